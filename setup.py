@@ -1,0 +1,22 @@
+"""Builds the CPU kernels. Everything else is declared in pyproject.toml."""
+
+import sys
+
+from setuptools import Extension, setup
+
+# On Linux the library binds to the OpenMP runtime that torch has loaded, so the two share one pool of threads.
+openmp = ["-fopenmp"] if sys.platform == "linux" else []
+
+setup(
+    ext_modules=[
+        Extension(
+            "structsurgeon.kernels._cpu",
+            ["structsurgeon/kernels/cpu.c"],
+            extra_compile_args=["-O3", "-ffp-contract=fast", "-Wno-psabi", *openmp],
+            extra_link_args=openmp,
+            py_limited_api=True,
+            optional=True,  # With no compiler the package still installs, and runs on plain torch.
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

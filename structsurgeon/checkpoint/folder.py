@@ -1,0 +1,79 @@
+"""Write an output folder so that it is either whole or plainly not a checkpoint."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from ..errors import UserError
+
+REPORT = "report.json"
+_CONFIG = "config.json"  # Its presence makes a folder a checkpoint, so it is removed first and written last.
+
+
+def require_writable(out: Path, overwrite: bool, size: int) -> None:
+    """Refuse now what would otherwise fail after the long work."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file, not a folder.")
+    if out.is_dir() and (names := sorted(path.name for path in out.iterdir())):
+        if not _written_by_us(out):
+            raise UserError(f"--out {out} holds other files, such as {names[0]}. Choose a new or empty folder.")
+        if not overwrite:
+            raise UserError(f"--out {out} already holds a checkpoint. Pass --overwrite to replace it.")
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    with _writing(out), tempfile.TemporaryFile(dir=nearest):
+        require_space(nearest, size, "the checkpoint")
+
+
+def require_space(folder: Path, size: int, purpose: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise UserError(f"{folder} has {free / 1e9:.1f} GB free, and {purpose} needs {size / 1e9:.1f} GB.")
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A scratch folder whose files move to `out` on success, in place of those of an earlier checkpoint."""
+    with _writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out) as name:
+            yield Path(name)
+            old = _written_by_us(out)
+            new = sorted(_files_in(Path(name)), key=lambda file: file == _CONFIG)
+            if clashes := [file for file in new if file not in old and (out / file).exists()]:
+                raise UserError(f"--out {out} holds a {clashes[0]} that structsurgeon did not write.")
+            for file in sorted(old, key=lambda file: file != _CONFIG):
+                (out / file).unlink()
+            for file in new:
+                (out / file).parent.mkdir(exist_ok=True)
+                Path(name, file).rename(out / file)
+
+
+def write_report(folder: Path, report: dict[str, Any]) -> None:
+    """Write the report last: it lists the folder's files, which is how --overwrite knows what is ours."""
+    report["files"] = sorted({*_files_in(folder), REPORT})
+    (folder / REPORT).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+
+def _written_by_us(folder: Path) -> set[str]:
+    try:
+        report = json.loads((folder / REPORT).read_text(encoding="utf-8-sig"))
+        return set(_files_in(folder)) & set(report["files"]) if "recipe" in report else set()
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None

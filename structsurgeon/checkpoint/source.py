@@ -1,0 +1,97 @@
+"""Open a model by its Hub id or folder, with errors that a user can act on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+from ..errors import UserError
+from .loader import METHOD
+
+
+def load_config(source: str) -> PreTrainedConfig:
+    if not Path(source).is_dir() and (Path(source).exists() or source.startswith((".", "~", os.sep))):
+        raise UserError(f"There is no folder {source}. A model is a Hub id, or a folder that holds config.json.")
+    if Path(source).is_dir() and not Path(source, "config.json").is_file():
+        raise UserError(f"The folder {source} holds no config.json, so it is not a model.")
+    with _opening(source):
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def surgery_record(config: PreTrainedConfig) -> dict | None:
+    """What a converted model's config says of its conversion. None for any other model."""
+    record = dict(getattr(config, "quantization_config", None) or {})
+    return record if record.get("quant_method") == METHOD else None
+
+
+def require_unconverted(config: PreTrainedConfig) -> None:
+    if surgery_record(config):
+        raise UserError("This model is already converted. Start from the original.")
+    if record := getattr(config, "quantization_config", None):
+        method = dict(record).get("quant_method", "an unknown method")
+        raise UserError(f"This model is quantized ({method}). Start from its unquantized original.")
+
+
+def load_skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model with no weights, on the meta device."""
+    model_class = _model_class(config)
+    with _opening(config.name_or_path), torch.device("meta"):
+        build = getattr(model_class, "from_config", None) or model_class._from_config
+        return build(config, dtype=config.dtype or torch.float32)
+
+
+def load_model(source: str, device: str = "cpu") -> PreTrainedModel:
+    model_class = _model_class(load_config(source))
+    with _opening(source):
+        model, loading = model_class.from_pretrained(source, dtype="auto", output_loading_info=True)
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"The weights of {source} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+    return model.to(device)
+
+
+def load_processor(source: str) -> PreTrainedTokenizerBase | ProcessorMixin | None:
+    """The model's tokenizer or processor, or None if it comes with neither."""
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, ImportError):
+        return None
+    # A folder with no tokenizer files can still give a tokenizer, which knows only its special tokens.
+    if isinstance(processor, PreTrainedTokenizerBase) and len(processor) <= len(processor.all_special_ids) + 1:
+        return None
+    return processor
+
+
+def tokenizer_of(processor: object) -> PreTrainedTokenizerBase | None:
+    return processor if isinstance(processor, PreTrainedTokenizerBase) else getattr(processor, "tokenizer", None)
+
+
+def require_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {device} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """The class that the model was saved from, which keeps its task head."""
+    if not config.architectures:
+        return transformers.AutoModel
+    name = config.architectures[0]
+    if not hasattr(transformers, name):
+        raise UserError(f"transformers {transformers.__version__} has no model class {name}.")
+    return getattr(transformers, name)
+
+
+@contextmanager
+def _opening(source: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"Cannot open the model {source!r}: {str(error).strip().splitlines()[0]}") from None

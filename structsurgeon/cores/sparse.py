@@ -1,0 +1,89 @@
+"""The sparse core: the kept values, and one bit per position."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..kernels import cpu, reference
+from ..kernels.packing import pack_mask, unpack_mask
+from ..linalg import kth_largest
+from .base import Core, Problem
+
+# ADMM's penalty rises between these multiples of the problem's geometric mean eigenvalue.
+_FIRST_PENALTY, _LAST_PENALTY = 0.15, 3.0
+
+
+class Sparse(Core):
+    """`values` holds the kept entries row by row, and `mask` has a bit set at each of their positions."""
+
+    kind = "sparse"
+    mask: Tensor
+
+    def __init__(self, in_features: int, out_features: int, kept: int) -> None:
+        super().__init__(in_features, out_features)
+        self.kept = kept
+        self.values = nn.Parameter(torch.zeros(kept))
+        self.register_buffer("mask", torch.zeros(out_features, (in_features + 7) // 8, dtype=torch.uint8))
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "kept": self.kept}
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] == self.in_features and cpu.serves(x, self.values):
+            return cpu.structured_linear(x, core=self.packed())
+        return super().forward(x)
+
+    def packed(self) -> tuple[Tensor, Tensor]:
+        return self.values, self.mask
+
+    def to_dense(self) -> Tensor:
+        return reference.sparse_to_dense(self.values, self.mask, self.in_features)
+
+    def check(self) -> None:
+        bits = unpack_mask(self.mask, 8 * self.mask.shape[1])
+        if bits.count_nonzero() != self.kept or bits[:, self.in_features :].any():
+            raise UserError(f"the core's mask does not mark a place for each of its {self.kept} values")
+
+    @classmethod
+    def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
+        return cls(in_features, out_features, budget)
+
+    @classmethod
+    def select(cls, sizes: Tensor, budget: int) -> Tensor:
+        """The mask of exactly `budget` entries that are largest in `sizes`."""
+        threshold = kth_largest(sizes, budget)
+        mask = (sizes >= threshold).contiguous()
+        if surplus := int(mask.count_nonzero()) - budget:
+            mask.view(-1)[(sizes == threshold).flatten().nonzero()[:surplus, 0]] = False
+        return mask
+
+    @classmethod
+    def fit(cls, problem: Problem, budget: int, iterations: int) -> Self:
+        """ADMM. In the metrics' eigenbases the quadratic step is a division, and the other step is a top-k."""
+        rows, columns = problem.scales()
+        scale = rows[:, None] * columns
+        weight = problem.weight * scale
+        out_spectrum, out_basis = torch.linalg.eigh(problem.output_metric / rows / rows[:, None])
+        in_spectrum, in_basis = torch.linalg.eigh(problem.input_metric / columns / columns[:, None])
+        curvature = out_spectrum.clamp_min(1e-6)[:, None] * in_spectrum.clamp_min(1e-6)
+        curvature /= curvature.log().mean().exp()
+
+        growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / max(iterations - 1, 1))
+        mask = cls.select(weight.abs(), budget)
+        sparse, dual = weight * mask, torch.zeros_like(weight)
+        for step in range(iterations):
+            penalty = _FIRST_PENALTY * growth**step
+            pull = out_basis.T @ (sparse - dual).sub_(weight) @ in_basis
+            pull.div_((curvature / penalty).add_(1))
+            moved = (out_basis @ pull @ in_basis.T).add_(weight).add_(dual)
+            if step < iterations - math.ceil(iterations / 8):  # The last steps settle the values on a fixed mask.
+                mask = cls.select(moved.abs(), budget)
+            sparse = moved * mask
+            dual = moved.sub_(sparse).div_(growth)
+
+        core = cls.sized(weight.shape[1], weight.shape[0], budget)
+        core.load_state_dict({"values": (sparse / scale)[mask], "mask": pack_mask(mask)}, assign=True)
+        return core

@@ -1,0 +1,20 @@
+"""The error for a user's mistake, as opposed to a fault in this package."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Bad input. The command line prints its message and exits 2."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the choices nearest to `word`, or nothing where none is near."""
+    near = difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise UserError(f"{option} must be one of {', '.join(choices)}, not {value!r}.{suggest(str(value), choices)}")

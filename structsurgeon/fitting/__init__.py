@@ -1,0 +1,1 @@
+"""Statistics, and the projection of one matrix. Nothing here knows transformers."""

@@ -1,0 +1,89 @@
+"""One dense weight into mixers and a core."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..cores.base import Core, Problem
+from ..layer import StructuredLinear
+from ..linalg import kth_largest
+from ..mixers.base import Factors, Mixer
+from ..structure import count_values
+from .effort import Effort
+
+# The estimate that chooses the depth sees a factor's whole cost, but only about half of its gain, because the
+# core's solver also profits from the decorrelation.
+_COST_SHARE = 0.5
+_LEAST_GAIN = 1e-3
+
+
+@torch.no_grad()
+def project(
+    problem: Problem, mixer: type[Mixer] | None, core: type[Core], budget: int, effort: Effort
+) -> StructuredLinear:
+    """The layer, with no bias, that best solves `problem` with `budget` values in its mixers and core together."""
+    if mixer is None:
+        return StructuredLinear(core.fit(problem, budget, effort.iterations))
+    in_mixer, out_transpose, remainder = _peel(problem, mixer.factors, budget, effort.depth)
+    inner = Problem(
+        remainder,
+        out_transpose(out_transpose(problem.output_metric).T),
+        in_mixer(in_mixer(problem.input_metric).T),
+    )
+    fitted = core.fit(inner, budget - count_values(in_mixer) - count_values(out_transpose), effort.iterations)
+    return StructuredLinear(fitted, in_mixer, out_transpose.transposed())
+
+
+def outline(
+    in_features: int, out_features: int, mixer: type[Mixer] | None, core: type[Core], budget: int
+) -> StructuredLinear | None:
+    """The layer that `project` gives at the least depth, without its tensors, or None if the budget is too small."""
+    with torch.device("meta"):
+        mixers = [] if mixer is None else [mixer.factors(in_features), mixer.factors(out_features)]
+        left = budget - sum(map(count_values, mixers))
+        return StructuredLinear(core.sized(in_features, out_features, left), *mixers) if left >= 1 else None
+
+
+def _peel(problem: Problem, family: type[Factors], budget: int, depth: int) -> tuple[Factors, Factors, Tensor]:
+    """Mixers A and B and the remainder R, with `weight == B.T @ R @ A`.
+
+    The two sides take turns, and a side stops at the first factor that does not pay for the values it takes
+    from the core. Side 0 is the rows' and side 1 the columns'.
+    """
+    weight, scales = problem.weight, list(problem.scales())
+    identities = [family(width).to(weight) for width in weight.shape]
+    costs = [count_values(identity) for identity in identities]
+    budget -= sum(costs)  # The first factor of each side stands whether or not it helps.
+    most = budget // 2
+    error, threshold = _dropped(weight, scales, budget)
+    found: list[list[Factors]] = [[], []]
+    growing = [1, 0]
+    for level in range(depth):
+        for side in list(growing):
+            cost = costs[side] if level else 0
+            if cost > most or not error > 0:
+                growing.remove(side)
+                continue
+            across = scales[1 - side]
+            columns = ((weight.T if side else weight) * across).contiguous()
+            factor, reduced = family.peel(columns, threshold / scales[side][:, None])
+            trial = (reduced / across).T if side else reduced / across
+            trial_scales = [scale * factor.gains() if at == side else scale for at, scale in enumerate(scales)]
+            trial_error, trial_threshold = _dropped(trial, trial_scales, budget - cost)
+            refund = (1 - _COST_SHARE) * cost * trial_threshold**2
+            if not (math.isfinite(trial_error) and trial_error - refund < (1 - _LEAST_GAIN) * error):
+                growing.remove(side)
+                continue
+            found[side].append(factor)
+            weight, scales, error, threshold = trial, trial_scales, trial_error, trial_threshold
+            budget, most = budget - cost, most - cost
+    rows, columns_ = (family.join(parts or [identity]) for parts, identity in zip(found, identities, strict=True))
+    return columns_, rows, weight.contiguous()
+
+
+def _dropped(weight: Tensor, scales: list[Tensor], kept: int) -> tuple[float, float]:
+    """A cheap estimate of a sparse core's error: the energy of all but the `kept` largest entries, and their limit."""
+    energy = (weight * scales[0][:, None]).mul_(scales[1]).square_()
+    limit = kth_largest(energy, kept)
+    return float(energy.mul_(energy < limit).sum()), math.sqrt(limit)

@@ -1,0 +1,1 @@
+"""Fast products (`cpu`), each beside its definition in plain torch (`reference`)."""

@@ -1,0 +1,45 @@
+"""The packed forms that checkpoints store and kernels read.
+
+Masks and orders are held as bytes, because torch.distributed cannot broadcast 16-bit integers.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Paths(NamedTuple):
+    """A product of factors, each of which couples the neighbours along its own order of the channels.
+
+    In its order, factor k is `I + superdiagonal(coefficients[k])`, or with `solve` the inverse of
+    `I - superdiagonal(coefficients[k]) - subdiagonal(coefficients[k])`. Factor 0 acts first.
+    """
+
+    order: Tensor  # (depth, width, 2 or 4) bytes, from `pack_order`
+    coefficients: Tensor  # (depth, width - 1)
+    solve: bool = False
+
+
+def pack_order(order: Tensor) -> Tensor:
+    """(..., width) indices as (..., width, 2) little-endian bytes, or 4 bytes each above 32,768 channels."""
+    index_type = torch.int16 if order.shape[-1] <= 2**15 else torch.int32
+    return order.to(index_type).contiguous().view(torch.uint8).unflatten(-1, (order.shape[-1], -1))
+
+
+def unpack_order(packed: Tensor) -> Tensor:
+    return packed.view(torch.int16 if packed.shape[-1] == 2 else torch.int32)[..., 0].long()
+
+
+def pack_mask(mask: Tensor) -> Tensor:
+    """(rows, columns) booleans as (rows, ceil(columns / 8)) bytes, with the first column in the lowest bit."""
+    bits = nn.functional.pad(mask, (0, -mask.shape[1] % 8)).unflatten(1, (-1, 8))
+    return (bits * _bit_values(mask.device)).sum(-1, dtype=torch.uint8)
+
+
+def unpack_mask(packed: Tensor, columns: int) -> Tensor:
+    return (packed[..., None] & _bit_values(packed.device)).bool().flatten(1)[:, :columns]
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)

@@ -1,0 +1,133 @@
+"""The mixer interface."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from ..kernels import cpu, reference
+from ..kernels.packing import Paths, pack_order, unpack_order
+from ..structure import Structure
+
+
+class Mixer(Structure):
+    """A square linear map on the last axis: (..., width) -> (..., width)."""
+
+    depth: int = 1
+    factors: ClassVar[type["Factors"]]
+    """The form of this mixer that is moved out of a pretrained weight."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        require_positive(width=width)
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.width:
+            raise ValueError(f"{type(self).__name__} mixes {self.width} channels, but its input has {x.shape[-1]}.")
+        return self.mix(x)
+
+    @abstractmethod
+    def mix(self, x: Tensor) -> Tensor:
+        """The product itself, on an input of the right width."""
+
+    def to_dense(self) -> Tensor:
+        like = next(self.parameters())
+        return self(torch.eye(self.width, dtype=like.dtype, device=like.device)).T
+
+    def after(self, matrix: Tensor) -> Tensor:
+        """`matrix @ self.to_dense()`: the map that applies this mixer, then the (rows, width) `matrix`."""
+        return matrix @ self.to_dense()
+
+    def paths(self) -> Paths | None:
+        """This mixer in the form that the kernels fuse with a core, if it has one."""
+        return None
+
+
+class Factors(Mixer):
+    """A product of invertible factors that starts as the identity. Each tensor has the factors on its first axis."""
+
+    def __init__(self, width: int, depth: int = 1) -> None:
+        super().__init__(width)
+        require_positive(depth=depth)
+        self.depth = depth
+
+    def settings(self) -> dict[str, Any]:
+        return {"width": self.width, "depth": self.depth}
+
+    @classmethod
+    @abstractmethod
+    def peel(cls, columns: Tensor, small: Tensor) -> tuple[Self, Tensor]:
+        """One factor F and the remainder R, with `columns.T == R.T @ F` and as many small entries in R as F allows.
+
+        columns: (width, rows), a weight's columns. small: (width, 1), the size below which a core drops an entry.
+        """
+
+    @abstractmethod
+    def transposed(self) -> Self:
+        """The mixer whose matrix is the transpose of this one's."""
+
+    def gains(self) -> Tensor | float:
+        """How much the mixer enlarges each channel. The product over the channels is the determinant."""
+        return 1.0
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The mixer that applies `parts` in turn."""
+        states = [part.state_dict() for part in parts]
+        tensors = {name: torch.cat([state[name] for state in states]) for name in states[0]}
+        return cls.holding(parts[0].width, **tensors)
+
+    @classmethod
+    def holding(cls, width: int, **tensors: Tensor) -> Self:
+        mixer = cls(width, len(next(iter(tensors.values()))))
+        mixer.load_state_dict({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, assign=True)
+        return mixer
+
+
+class PathFactors(Factors):
+    """Factors that each couple the neighbours along an order of their own."""
+
+    order: Tensor
+
+    def __init__(self, width: int, depth: int = 1) -> None:
+        super().__init__(width, depth)
+        self.register_buffer("order", pack_order(torch.arange(width).repeat(depth, 1)))
+
+    @abstractmethod
+    def paths(self) -> Paths: ...
+
+    def mix(self, x: Tensor) -> Tensor:
+        return _apply(x, self.paths())
+
+    def after(self, matrix: Tensor) -> Tensor:
+        order, coefficients, solve = self.paths()
+        return _apply(matrix, Paths(order.flip(0, 1), coefficients.flip(0, 1), solve))
+
+    def transposed(self) -> Self:
+        # A factor's transpose is the same factor along the reversed order.
+        return self.holding(self.width, **{name: tensor.flip(0, 1) for name, tensor in self.state_dict().items()})
+
+    def check(self) -> None:
+        order = unpack_order(self.order)
+        if not (order.sort().values == torch.arange(self.width, device=order.device)).all():
+            raise UserError(f"a mixer's order does not list each of its {self.width} channels once")
+
+
+def _apply(x: Tensor, paths: Paths) -> Tensor:
+    return cpu.structured_linear(x, paths) if cpu.serves_paths(x, paths) else reference.apply_paths(x, paths)
+
+
+def require_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise UserError(f"{name} must be a whole number of at least 1, not {size!r}.")
+
+
+def inverse_softplus(value: Tensor, floor: float = 1e-6) -> Tensor:
+    """The parameter whose softplus is `value`. Softplus never reaches zero, hence the floor."""
+    value = value.clamp_min(floor)
+    return value + torch.log(-torch.expm1(-value))

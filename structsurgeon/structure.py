@@ -1,0 +1,51 @@
+"""What mixers and cores have in common: a dense equivalent, and a description that rebuilds them."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from .errors import UserError
+
+
+class Structure(nn.Module, ABC):
+    """A linear map held in fewer values than its matrix. A class that sets `kind` can stand in a checkpoint."""
+
+    kind: ClassVar[str]
+    _kinds: ClassVar[dict[str, type["Structure"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            cls._kinds[cls.kind] = cls
+
+    @abstractmethod
+    def to_dense(self) -> Tensor:
+        """The matrix M for which `self(x) == x @ M.T`."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON values."""
+
+    def check(self) -> None:
+        """Raise `UserError` if loaded tensors of the right shapes still disagree with each other."""
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": self.kind, **self.settings()}
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> Self:
+        """A module of the shape that `describe` recorded, ready to take its saved tensors."""
+        settings = dict(description)
+        kind = settings.pop("kind")
+        found = cls._kinds.get(kind)
+        if found is None or not issubclass(found, cls):
+            raise UserError(f"This version of structsurgeon has no {cls.__name__.lower()} of kind {kind!r}.")
+        return found(**settings)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.settings().items())
+
+
+def count_values(module: nn.Module) -> int:
+    """The module's parameters, with a shared one counted once. Masks and orders are not values."""
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,119 @@
+"""A report as plain text, for the terminal and the model card."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Report = dict[str, Any]
+
+
+def summarize(report: Report) -> str:
+    """One screen. A dry run's report has only the sizes."""
+    recipe = report["recipe"]
+    title = f"{len(report['layers'])} layers replaced: mixer {recipe['mixer']}, core {recipe['core']}"
+    quality = report.get("quality") or {}
+    rows = [
+        ("", "before", "after", ""),
+        _change("Values, whole model", report["values"], _count),
+        _change("Values, replaced layers", report["targeted_values"], _count),
+        _change("Bytes on disk", report["bytes"], _bytes),
+    ]
+    if quality.get("metric"):
+        rows.append(_change(quality["metric"].capitalize(), quality, "{:.4g}".format))
+    rows += speed_rows(report.get("speed"))
+    parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
+    parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    return "\n\n".join(filter(None, parts))
+
+
+def layer_table(report: Report) -> str:
+    """The layers, with those that repeat from block to block on one line."""
+    groups = defaultdict(list)
+    for layer in report["layers"]:
+        groups[re.sub(r"(?<![^.])\d+(?=\.)", "*", layer["name"]), *layer["shape"]].append(layer)
+    rows = [("Layer", "count", "shape", "values each")]
+    for (pattern, height, width), layers in groups.items():
+        name = pattern if len(layers) > 1 else layers[0]["name"]
+        rows.append((name, str(len(layers)), f"{height} x {width}", _count(layers[0]["values"])))
+    return table(rows)
+
+
+def speed_rows(speed: dict[str, Any] | None) -> list[tuple[str, str, str, str]]:
+    if speed is None:
+        return []
+    labels = {"prompt": f"Time for {speed['prompt_tokens']} tokens in", "token": "Time per new token"}
+    return [_change(label, speed[key], _milliseconds) for key, label in labels.items() if key in speed]
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _notes(report: Report) -> Iterable[str]:
+    if "quality" not in report:
+        return
+    quality, calibration, contribution = report["quality"], report["calibration"], report["mixer_contribution"]
+    if calibration:
+        yield f"Fitted on {calibration['tokens']:,} tokens of {_printable(calibration['data'])}."
+    if quality["metric"] is None:
+        yield "Quality was not measured: there was no data to measure it on."
+    else:
+        yield f"Measured on {_printable(quality['data'])}, which was not fitted on."
+    if quality["divergence"] is not None:
+        yield (
+            f"Divergence from the original: {quality['divergence']:.3f} nats, "
+            f"with the same top prediction {quality['agreement']:.1%} of the time."
+        )
+    if contribution:
+        gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
+        verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
+        yield (
+            f"{verdict}: {abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone "
+            f"({count} of the layers fitted both ways)."
+        )
+
+
+def _samples(samples: dict[str, str] | None) -> str:
+    return "\n".join(
+        f"{name.capitalize():<8}{_printable(json.dumps(text, ensure_ascii=False))}"
+        for name, text in (samples or {}).items()
+    )
+
+
+def _skipped(report: Report) -> str:
+    groups = defaultdict(list)
+    for entry in report["skipped"]:
+        groups[entry["reason"]].append(entry)
+    lines = []
+    for reason, entries in groups.items():
+        share = sum(entry["values"] for entry in entries) / report["values"]["before"]
+        more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
+        lines.append(f"Skipped {entries[0]['name']}{more} ({share:.1%} of the model): {reason}.")
+    return "\n".join(lines)
+
+
+def _change(label: str, figure: dict[str, Any], show: Any) -> tuple[str, str, str, str]:
+    before, after = figure["before"], figure["after"]
+    return label, show(before), show(after), f"x{after / before:.3f}" if before else ""
+
+
+def _count(number: int) -> str:
+    return f"{number:,}"
+
+
+def _bytes(number: int) -> str:
+    return f"{number / 1e6:,.1f} MB" if number >= 1e6 else f"{number / 1e3:.1f} kB"
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f} ms"
+
+
+def _printable(text: str) -> str:
+    """A model's output or a file's name must not steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,0 +1,1 @@
+"""Walk a model, plan what to replace, and swap it."""

@@ -1,0 +1,115 @@
+"""Decide what a recipe replaces. Only shapes are read, so a model on the meta device will do."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..cores import CORES
+from ..errors import UserError, suggest
+from ..fitting.projection import outline
+from ..layer import StructuredLinear
+from ..mixers import MIXERS
+from ..recipe import Recipe
+from .walk import ROLES, Projection, find_projections
+
+_LEAST_WIDTH = 8
+
+
+class Target(NamedTuple):
+    projection: Projection
+    budget: int  # values, for the mixers and the core together
+    outline: StructuredLinear  # on the meta device, with the mixers at their least depth
+
+
+class Skipped(NamedTuple):
+    name: str
+    values: int
+    reason: str
+
+
+class Plan(NamedTuple):
+    targets: list[Target]
+    skipped: list[Skipped]
+
+
+def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
+    projections = find_projections(model)
+    require_matches(projections, recipe)
+    targets, skipped, refused = [], [], []
+    for projection in projections:
+        name, size = projection.name, projection.weight.numel()
+        if reason := why_not_chosen(projection, recipe):
+            skipped.append(Skipped(name, size, reason))
+            continue
+        budget = int(recipe.keep * size)
+        out_features, in_features = projection.weight.shape
+        layer = outline(in_features, out_features, MIXERS.get(recipe.mixer), CORES[recipe.core], budget)
+        reason = _why_unfit(projection)
+        if layer is None or reason:
+            reason = reason or f"--keep {recipe.keep} leaves too few values for this mixer and core"
+            refused.append(Skipped(name, size, reason))
+        else:
+            targets.append(Target(projection, budget, layer))
+    if not targets:
+        first = (refused or skipped or [None])[0]
+        cause = "the model has no Linear or Conv1D layers" if first is None else f"{first.name}: {first.reason}"
+        raise UserError(f"Nothing is left to replace ({cause}).")
+    return Plan(targets, [*skipped, *refused, *_other_matrices(model, projections)])
+
+
+def require_matches(projections: Sequence[Projection], recipe: Recipe) -> None:
+    for option, patterns in (("--targets", recipe.targets), ("--exclude", recipe.exclude)):
+        for pattern in patterns:
+            if not any(_matches(projection, pattern) for projection in projections):
+                parts = [projection.name.split(".") for projection in projections]
+                names = [".".join(part[-length:]) for part in parts for length in (1, 2, len(part))]
+                hint = suggest(pattern, [*names, *ROLES]) or " `structsurgeon inspect` lists the layers."
+                raise UserError(f"{option} {pattern!r} matches no layer.{hint}")
+
+
+def why_not_chosen(projection: Projection, recipe: Recipe) -> str | None:
+    if any(_matches(projection, pattern) for pattern in recipe.exclude):
+        return "matched by --exclude"
+    if recipe.targets:
+        return None if any(_matches(projection, pattern) for pattern in recipe.targets) else "not among --targets"
+    if projection.block is None:
+        return _why_unfit(projection) or "outside the repeated blocks"
+    return None
+
+
+def _matches(projection: Projection, pattern: str) -> bool:
+    if pattern in ROLES:
+        return projection.role == pattern
+    # The leading dot lets `*.h.5.*` match in a base model too, whose names start at `h`.
+    return any(fnmatchcase(f".{projection.name}", glob) for glob in (pattern, f"*.{pattern}"))
+
+
+def _why_unfit(projection: Projection) -> str | None:
+    if projection.tied:
+        return "its weight is tied to another layer's"
+    if type(projection.module).forward not in (nn.Linear.forward, Conv1D.forward):
+        return f"{type(projection.module).__name__} has a forward pass of its own"
+    if min(projection.weight.shape) < _LEAST_WIDTH:
+        return f"narrower than {_LEAST_WIDTH} channels"
+    return None
+
+
+def _other_matrices(model: nn.Module, projections: Sequence[Projection]) -> Iterator[Skipped]:
+    """Every remaining parameter with two axes or more, so that nothing large is passed over in silence."""
+    known = {id(projection.module.weight) for projection in projections}
+    for name, parameter in model.named_parameters():
+        if parameter.squeeze().ndim < 2 or id(parameter) in known:
+            continue
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(owner, nn.Embedding):
+            reason = "an embedding table"
+        elif isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            reason = "a convolution"
+        elif parameter.ndim == 3 and "expert" in name:
+            reason = "fused experts, held as one 3-D parameter"
+        else:
+            reason = "a bare parameter, not a Linear or Conv1D"
+        yield Skipped(name.removesuffix(".weight"), parameter.numel(), reason)
