@@ -70,6 +70,11 @@ class StructuredLinear(nn.Module):
         return weight if self.out_mixer is None else self.out_mixer(weight.T).T
 
     @property
+    def depths(self) -> list[int]:
+        """The factors in the input mixer and in the output mixer."""
+        return [0 if mixer is None else mixer.depth for mixer in (self.in_mixer, self.out_mixer)]
+
+    @property
     def weight(self) -> Tensor:
         """The dense weight as the replaced layer held it, for parents that read it. Writing to it changes nothing."""
         return _LazyWeight(self)

@@ -1,15 +1,15 @@
-"""What mixers and cores have in common: a dense equivalent, and a description that rebuilds them."""
+"""What mixers and cores have in common: a description that rebuilds them from a checkpoint."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
-from torch import Tensor, nn
+from torch import nn
 
 from .errors import UserError
 
 
 class Structure(nn.Module, ABC):
-    """A linear map held in fewer values than its matrix. A class that sets `kind` can stand in a checkpoint."""
+    """A class that sets `kind` can stand in a checkpoint under that name."""
 
     kind: ClassVar[str]
     _kinds: ClassVar[dict[str, type["Structure"]]] = {}
@@ -17,10 +17,6 @@ class Structure(nn.Module, ABC):
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
             cls._kinds[cls.kind] = cls
-
-    @abstractmethod
-    def to_dense(self) -> Tensor:
-        """The matrix M for which `self(x) == x @ M.T`."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A report as plain text, for the terminal and the model card."""
 
+import itertools
 import json
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,12 +14,13 @@ Report = dict[str, Any]
 def summarize(report: Report) -> str:
     """One screen. A dry run's report has only the sizes."""
     recipe = report["recipe"]
-    title = f"{len(report['layers'])} layers replaced: mixer {recipe['mixer']}, core {recipe['core']}"
+    change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {recipe['core']}"
+    title = f"--mixer {recipe['mixer']} {change}, in {len(report['layers'])} of the model's layers"
     quality = report.get("quality") or {}
     rows = [
         ("", "before", "after", ""),
         _change("Values, whole model", report["values"], _count),
-        _change("Values, replaced layers", report["targeted_values"], _count),
+        _change("Values, added" if recipe["insert"] else "Values, replaced layers", report["targeted_values"], _count),
         _change("Bytes on disk", report["bytes"], _bytes),
     ]
     if quality.get("metric"):
@@ -37,6 +40,17 @@ def layer_table(report: Report) -> str:
     for (pattern, height, width), layers in groups.items():
         name = pattern if len(layers) > 1 else layers[0]["name"]
         rows.append((name, str(len(layers)), f"{height} x {width}", _count(layers[0]["values"])))
+    return table(rows)
+
+
+def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:
+    """One line for each mixer."""
+    headings = list(dict.fromkeys(name for mixer in mixers for name in mixer["figures"]))
+    wrapped = [textwrap.wrap(heading, 11) for heading in ("Layer", "side", "depth", *headings)]
+    rows: list[Sequence[str]] = list(itertools.zip_longest(*wrapped, fillvalue=""))
+    for mixer in mixers:
+        figures = (f"{mixer['figures'][name]:.4g}" if name in mixer["figures"] else "" for name in headings)
+        rows.append((mixer["name"], mixer["side"], str(mixer.get("depth", 1)), *figures))
     return table(rows)
 
 
@@ -63,12 +77,14 @@ def _notes(report: Report) -> Iterable[str]:
     if quality["metric"] is None:
         yield "Quality was not measured: there was no data to measure it on."
     else:
-        yield f"Measured on {_printable(quality['data'])}, which was not fitted on."
+        yield f"Measured on {_printable(quality['data'])} (held out)."
     if quality["divergence"] is not None:
         yield (
             f"Divergence from the original: {quality['divergence']:.3f} nats, "
             f"with the same top prediction {quality['agreement']:.1%} of the time."
         )
+    if report["recipe"]["insert"]:
+        yield "The inserted mixers change no output until they are trained."
     if contribution:
         gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
         verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"

@@ -15,8 +15,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import UserError
 from ..layer import StructuredLinear
+from ..mixers.base import AnyMixer
 from ..structure import Structure
+from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
 from ..surgery.swap import swap
+from ..surgery.walk import enclosing_block
 
 METHOD = "structsurgeon"
 FORMAT_VERSION = 1
@@ -34,6 +37,24 @@ class SurgeryConfig(QuantizationConfigMixin):
         self.source: str | None = fields.get("source")
         self.recipe: dict[str, Any] = fields.get("recipe", {})
         self.layers: dict[str, Any] = fields.get("layers", {})
+        self.insertions: dict[str, Any] = fields.get("insertions", {})
+        self.guard: str | None = fields.get("guard")
+
+    def describe(self, model: nn.Module) -> None:
+        """Record the model's layers and insertions as they are now."""
+        modules = list(model.named_modules())
+        self.layers = {name: module.describe() for name, module in modules if isinstance(module, StructuredLinear)}
+        self.insertions = {
+            name.removesuffix(f".{CHILD}"): module.mixer.describe()
+            for name, module in modules
+            if isinstance(module, Insertion)
+        }
+        self.guard = None
+        if self.insertions and not self.layers:
+            host = next(iter(self.insertions))
+            block = enclosing_block(model, host) or host
+            own = [entry for entry in model.get_submodule(block).named_parameters(block) if CHILD not in entry[0]]
+            self.guard = min(own, key=lambda entry: entry[1].numel())[0]
 
 
 @register_quantizer(METHOD)
@@ -47,11 +68,13 @@ class SurgeryLoader(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        layers = {}
-        for saved_name, description in self.quantization_config.layers.items():
-            if (name := _locate(model, saved_name)) is not None:
-                layers[name] = StructuredLinear.rebuild(description)
+        config = self.quantization_config
+        layers = {name: StructuredLinear.rebuild(saved) for name, saved in _located(model, config.layers).items()}
         swap(model, layers)
+        hosts = _located(model, config.insertions)
+        insert(model, {name: insertion_of(AnyMixer.rebuild(saved)) for name, saved in hosts.items()})
+        for module, name in self._guard(model):
+            setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
         guards = {rf"(^|\.){re.escape(_without_prefix(model, name))}\.weight$" for name in layers}
         model._keys_to_ignore_on_load_unexpected = guards.union(model._keys_to_ignore_on_load_unexpected or ())
         # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
@@ -59,7 +82,7 @@ class SurgeryLoader(HfQuantizer):
 
         def require_complete(loading_info: Any) -> None:
             del model._adjust_missing_and_unexpected_keys
-            ours = tuple(f"{name}." for name in layers)
+            ours = (*(f"{name}." for name in layers), *(f"{name}.{CHILD}." for name in hosts))
             if absent := sorted(key for key in loading_info.missing_and_mismatched() if key.startswith(ours)):
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
             finish(loading_info)
@@ -68,6 +91,10 @@ class SurgeryLoader(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         model.is_quantized = False  # Otherwise .half() and .float() refuse.
+        for module, name in self._guard(model):
+            if (guard := module.get_parameter(name)).is_meta:
+                raise UserError("The first block that holds an inserted mixer cannot be offloaded.")
+            guard.data = guard.data[..., 0]
         for name, module in model.named_modules():
             if isinstance(module, Structure) and not any(tensor.is_meta for tensor in module.state_dict().values()):
                 try:
@@ -76,19 +103,28 @@ class SurgeryLoader(HfQuantizer):
                     raise UserError(f"The checkpoint is damaged: in {name}, {error}.") from None
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """Add an empty tensor for each replaced weight.
+        """Add an empty tensor for each replaced weight or, where nothing is replaced, an axis to one small tensor.
 
         Without this package, transformers skips the unknown method with a warning, and would leave the replaced
-        layers random. A weight of the wrong shape makes it raise instead.
+        layers random and the insertions out. A tensor of the wrong shape makes it raise instead.
         """
-        self.quantization_config.layers = layers = _describe(model)
-        guards = {f"{name}.weight": torch.empty(0, 0, dtype=model.dtype) for name in layers}
-        return {**model.state_dict(), **guards}, {}
+        config, state = self.quantization_config, model.state_dict()
+        config.describe(model)
+        model.config.quantization_config = config
+        if config.guard:
+            state[config.guard] = state[config.guard][..., None]
+        return {**state, **{f"{name}.weight": torch.empty(0, 0, dtype=model.dtype) for name in config.layers}}, {}
+
+    def _guard(self, model: PreTrainedModel) -> list[tuple[nn.Module, str]]:
+        """The module and the name of the tensor that is saved with an extra axis, if there is one."""
+        owner, _, name = (self.quantization_config.guard or "").rpartition(".")
+        return [(model.get_submodule(found), name) for found in _located(model, {owner: None} if owner else {})]
 
 
 def mark_converted(model: PreTrainedModel, recipe: dict[str, Any], source: str | None) -> None:
     """Make `save_pretrained` write a checkpoint that loads again."""
-    config = SurgeryConfig(recipe=recipe, source=source, layers=_describe(model))
+    config = SurgeryConfig(recipe=recipe, source=source)
+    config.describe(model)
     model.config.quantization_config = config
     model.hf_quantizer = SurgeryLoader(config)
 
@@ -100,20 +136,17 @@ def saved_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in unique.values() if name not in ignored}
 
 
-def _describe(model: nn.Module) -> dict[str, Any]:
-    return {name: module.describe() for name, module in model.named_modules() if isinstance(module, StructuredLinear)}
-
-
 def _without_prefix(model: PreTrainedModel, name: str) -> str:
     return name.removeprefix(f"{model.base_model_prefix}.")
 
 
-def _locate(model: PreTrainedModel, name: str) -> str | None:
-    """A saved layer's name in this model, whose class may have another head than the one that was saved, or none."""
-    for candidate in (name, _without_prefix(model, name), f"{model.base_model_prefix}.{name}"):
-        try:
-            model.get_submodule(candidate)
-        except AttributeError:
-            continue
-        return candidate
-    return None
+def _located(model: PreTrainedModel, saved: dict[str, Any]) -> dict[str, Any]:
+    """`saved` under the names of this model, whose class may have another head than the saved one, or none."""
+    names, found = {name for name, _ in model.named_modules()}, {}
+    for name, entry in saved.items():
+        candidates = (name, _without_prefix(model, name), f"{model.base_model_prefix}.{name}")
+        if here := next((candidate for candidate in candidates if candidate in names), None):
+            found[here] = entry
+        elif type(model).__name__ in (model.config.architectures or ()):
+            raise UserError(f"The checkpoint names the layer {name}, which {type(model).__name__} does not have.")
+    return found

@@ -31,7 +31,7 @@ def surgery_record(config: PreTrainedConfig) -> dict | None:
 
 def require_unconverted(config: PreTrainedConfig) -> None:
     if surgery_record(config):
-        raise UserError("This model is already converted. Start from the original.")
+        raise UserError("This model is already converted. Start from the original, or see `inspect --diagnose`.")
     if record := getattr(config, "quantization_config", None):
         method = dict(record).get("quant_method", "an unknown method")
         raise UserError(f"This model is quantized ({method}). Start from its unquantized original.")

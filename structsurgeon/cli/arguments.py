@@ -6,7 +6,7 @@ import dataclasses
 from ..cores import CORES
 from ..fitting.effort import EFFORTS
 from ..mixers import MIXERS
-from ..recipe import NO_MIXER, Recipe
+from ..recipe import INSERTIONS, NO_MIXER, Recipe
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -23,7 +23,9 @@ def build_parser() -> argparse.ArgumentParser:
         return added
 
     _conversion_options(command("convert", "replace a model's projections, and save the result"))
-    _conversion_options(command("inspect", "show what convert would replace and save, without reading weights"))
+    inspect = command("inspect", "show what convert would replace and save, without reading weights")
+    _conversion_options(inspect)
+    inspect.add_argument("--diagnose", action="store_true", help="measure each mixer of a converted checkpoint")
     bench = command("bench", "time a converted model against its original")
     bench.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
     return parser
@@ -47,6 +49,7 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
         help="a name suffix, a glob, attention or mlp; may be repeated (default: every projection in the blocks)",
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
+    add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")
     add("--data", help="a text file, or a folder of .txt files, to calibrate on (default: the model's own samples)")
     add("--eval-data", metavar="DATA", help="text to measure on (default: the last tenth of --data)")
     add("--effort", help=f"{', '.join(EFFORTS)} (default: {Recipe.effort})")

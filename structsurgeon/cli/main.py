@@ -11,8 +11,9 @@ from pathlib import Path
 from ..errors import UserError
 from ..jobs.bench import bench
 from ..jobs.convert_folder import convert_to_folder, default_folder
+from ..jobs.diagnose import diagnose
 from ..jobs.inspect import inspect
-from ..summary import Report, layer_table, speed_rows, summarize, table
+from ..summary import Report, diagnosis_table, layer_table, speed_rows, summarize, table
 from .arguments import build_parser, recipe_from
 
 
@@ -41,7 +42,7 @@ def _convert(arguments: argparse.Namespace) -> tuple[Report, str]:
 
 def _next_command(report: Report, out: Path) -> str:
     if report["samples"]:
-        use = f"transformers.pipeline('text-generation', {str(out)!r})('Once upon a time')"
+        use = f"transformers.pipeline('text-generation', {str(out)!r})('Once upon a time', max_new_tokens=30)"
     else:
         use = f"transformers.AutoModel.from_pretrained({str(out)!r})"
     code = f"import structsurgeon, transformers; print({use})"
@@ -50,8 +51,11 @@ def _next_command(report: Report, out: Path) -> str:
 
 
 def _inspect(arguments: argparse.Namespace) -> tuple[Report, str]:
+    if arguments.diagnose:
+        result = diagnose(arguments.model, recipe_from(arguments))
+        return result, diagnosis_table(result["mixers"])
     report = inspect(arguments.model, recipe_from(arguments))
-    return report, f"A dry run. {summarize(report)}\n\n{layer_table(report)}"
+    return report, f"A dry run of {summarize(report)}\n\n{layer_table(report)}"
 
 
 def _bench(arguments: argparse.Namespace) -> tuple[Report, str]:

@@ -1,7 +1,8 @@
 """The core interface, and the problem that a core is fitted to."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple, Self
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -18,13 +19,30 @@ class Problem(NamedTuple):
     def energy(self, matrix: Tensor) -> Tensor:
         return ((self.output_metric @ matrix) * (matrix @ self.input_metric)).sum()
 
+    def error(self, matrix: Tensor) -> float:
+        return float(self.energy(self.weight - matrix))
+
     def scales(self) -> tuple[Tensor, Tensor]:
         """The factors on rows and on columns that give both metrics a unit diagonal."""
         return self.output_metric.diagonal().sqrt(), self.input_metric.diagonal().sqrt()
 
 
+class Mixing(Enum):
+    """What mixers do for a core."""
+
+    THIN = "they decorrelate the weight, so that the core loses less by dropping entries"
+    NOTHING = "the core's error is the same whatever stands beside it, so they stay the identity"
+    ALL = "the core mixes no channels, so the specs' own operators are fitted to the whole weight"
+
+
 class Core(Structure):
     """The thin matrix between two mixers: (..., in_features) -> (..., out_features)."""
+
+    mixing: ClassVar[Mixing] = Mixing.THIN
+    fixed_keep: ClassVar[float | None] = None
+    """The fraction that the core's format dictates, if any. Its mixers then come on top of that."""
+    shares_budget: ClassVar[bool] = False
+    """Whether layers trade values with each other along their `error_curve`."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -32,6 +50,10 @@ class Core(Structure):
 
     def settings(self) -> dict[str, Any]:
         return {"in_features": self.in_features, "out_features": self.out_features}
+
+    @abstractmethod
+    def to_dense(self) -> Tensor:
+        """The (out_features, in_features) matrix."""
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.to_dense())
@@ -49,3 +71,8 @@ class Core(Structure):
     @abstractmethod
     def fit(cls, problem: Problem, budget: int, iterations: int) -> Self:
         """The core that best solves `problem` with `budget` values."""
+
+    @classmethod
+    def error_curve(cls, problem: Problem) -> tuple[Tensor, Tensor]:
+        """Rising budgets, and the error that `fit` leaves at each."""
+        raise NotImplementedError(f"{cls.__name__} does not share its budget.")

@@ -51,18 +51,18 @@ class Sparse(Core):
     def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
         return cls(in_features, out_features, budget)
 
-    @classmethod
-    def select(cls, sizes: Tensor, budget: int) -> Tensor:
-        """The mask of exactly `budget` entries that are largest in `sizes`."""
-        threshold = kth_largest(sizes, budget)
+    def select(self, sizes: Tensor) -> Tensor:
+        """The mask of the largest entries of `sizes` that this core can hold."""
+        threshold = kth_largest(sizes, self.kept)
         mask = (sizes >= threshold).contiguous()
-        if surplus := int(mask.count_nonzero()) - budget:
+        if surplus := int(mask.count_nonzero()) - self.kept:
             mask.view(-1)[(sizes == threshold).flatten().nonzero()[:surplus, 0]] = False
         return mask
 
     @classmethod
     def fit(cls, problem: Problem, budget: int, iterations: int) -> Self:
         """ADMM. In the metrics' eigenbases the quadratic step is a division, and the other step is a top-k."""
+        core = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget)
         rows, columns = problem.scales()
         scale = rows[:, None] * columns
         weight = problem.weight * scale
@@ -72,7 +72,7 @@ class Sparse(Core):
         curvature /= curvature.log().mean().exp()
 
         growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / max(iterations - 1, 1))
-        mask = cls.select(weight.abs(), budget)
+        mask = core.select(weight.abs())
         sparse, dual = weight * mask, torch.zeros_like(weight)
         for step in range(iterations):
             penalty = _FIRST_PENALTY * growth**step
@@ -80,10 +80,9 @@ class Sparse(Core):
             pull.div_((curvature / penalty).add_(1))
             moved = (out_basis @ pull @ in_basis.T).add_(weight).add_(dual)
             if step < iterations - math.ceil(iterations / 8):  # The last steps settle the values on a fixed mask.
-                mask = cls.select(moved.abs(), budget)
+                mask = core.select(moved.abs())
             sparse = moved * mask
             dual = moved.sub_(sparse).div_(growth)
 
-        core = cls.sized(weight.shape[1], weight.shape[0], budget)
         core.load_state_dict({"values": (sparse / scale)[mask], "mask": pack_mask(mask)}, assign=True)
         return core

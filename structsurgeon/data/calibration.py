@@ -10,7 +10,7 @@ from .sampling import sample_batches
 from .tasks import Batch, CausalTask, Task, reads_text, task_for
 from .text import Corpus, hold_out
 
-_OWN_SAMPLES = "the model's own samples"
+_SAMPLES = "samples from the original model"
 _HELD_OUT_TOKENS = 4096
 
 
@@ -35,7 +35,10 @@ def prepare(
     data: Corpus | None,
     eval_data: Corpus | None,
     tokens: int,
+    *,
+    fitting: bool = True,
 ) -> Calibration:
+    """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on."""
     if tokenizer is None or not reads_text(model):
         if data is None and eval_data is None:
             return Calibration()
@@ -44,7 +47,7 @@ def prepare(
         raise UserError(f"This model reads {model.main_input_name}, and only text can be given as data.")
     task = task_for(model, tokenizer)
     held_out_tokens = min(_HELD_OUT_TOKENS, tokens // 4)
-    fitting = held_out = None
+    fitted_on = held_out = None
     if eval_data is not None:
         held_out = _split(task, eval_data.name, task.texts(eval_data), held_out_tokens)
     if data is not None:
@@ -53,11 +56,11 @@ def prepare(
             texts, rest = hold_out(texts)
             held_out = _split(task, f"the last tenth of {data.name}", rest, held_out_tokens)
         # Many short passages from all over the data give better statistics than a few long ones.
-        fitting = _split(task, data.name, [texts[at] for at in torch.randperm(len(texts)).tolist()], tokens)
-    elif isinstance(task, CausalTask):
-        own, more = sample_batches(model, task, tokens, 0 if held_out else held_out_tokens)
-        fitting, held_out = Split(_OWN_SAMPLES, own), held_out or Split(f"more of {_OWN_SAMPLES}", more)
-    return Calibration(task, fitting, held_out)
+        fitted_on = _split(task, data.name, [texts[at] for at in torch.randperm(len(texts)).tolist()], tokens)
+    elif isinstance(task, CausalTask) and (fitting or held_out is None):
+        own, more = sample_batches(model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens)
+        fitted_on, held_out = Split(_SAMPLES, own), held_out or Split(f"fresh {_SAMPLES}", more)
+    return Calibration(task, fitted_on if fitting else None, held_out)
 
 
 def _split(task: Task, name: str, texts: list[str], tokens: int) -> Split:

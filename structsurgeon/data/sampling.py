@@ -48,7 +48,7 @@ def sample_batches(model: PreTrainedModel, task: CausalTask, *token_counts: int)
             for group in starts.chunk(rounds)
         ]
     packed = torch.cat(samples).cpu().view(-1, per_window * length)
-    return [[task.batch(ids) for ids in part.split(max(1, 1024 // task.window))] for part in packed.split(windows)]
+    return [task.group(part) if len(part) else [] for part in packed.split(windows)]
 
 
 @torch.no_grad()

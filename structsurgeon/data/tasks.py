@@ -5,7 +5,7 @@ metric, and a tokenizer needs no pad token.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from .text import Corpus
 
 IGNORED = -100
 _WINDOW = 1024
+_PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
 
 
@@ -45,7 +46,7 @@ class Task:
     def texts(self, corpus: Corpus) -> list[str]:
         return corpus.examples()
 
-    def batches(self, texts: Iterable[str], tokens: int) -> list[Batch]:
+    def batches(self, texts: Sequence[str], tokens: int) -> list[Batch]:
         """Batches of about `tokens` tokens in all, from the start of `texts`."""
         by_length, count = defaultdict(list), 0
         for ids in self._sequences(texts):
@@ -55,11 +56,11 @@ class Task:
                 raise UserError(f"The tokenizer gave token {max(ids)}, but the model knows only {self.vocabulary}.")
             by_length[len(ids)].append(ids)
             count += len(ids)
-        return [
-            self.batch(ids)
-            for length, sequences in by_length.items()
-            for ids in torch.tensor(sequences).split(max(1, _WINDOW // length))
-        ]
+        return [batch for sequences in by_length.values() for batch in self.group(torch.tensor(sequences))]
+
+    def group(self, sequences: Tensor) -> list[Batch]:
+        """(count, length) tokens as batches of about one window's size."""
+        return [self.batch(ids) for ids in sequences.split(max(1, _WINDOW // sequences.shape[1]))]
 
     def batch(self, ids: Tensor) -> Batch:
         return Batch({"input_ids": ids, **({"decoder_input_ids": ids} if self.is_encoder_decoder else {})})
@@ -74,7 +75,7 @@ class Task:
         inputs = {name: tensor.to(model.device) for name, tensor in batch.inputs.items()}
         return model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), return_dict=True, **options)
 
-    def _sequences(self, texts: Iterable[str]) -> Iterator[list[int]]:
+    def _sequences(self, texts: Sequence[str]) -> Iterator[list[int]]:
         encoded = (self.tokenizer(text, truncation=True, max_length=self.window).input_ids for text in texts)
         return filter(None, encoded)
 
@@ -91,11 +92,12 @@ class _RunningText(Task):
         ids, plain = probe.input_ids, [at for at, special in enumerate(probe.special_tokens_mask) if not special]
         return (ids[: plain[0]], ids[plain[-1] + 1 :]) if plain else (ids, [])
 
-    def _sequences(self, texts: Iterable[str]) -> Iterator[list[int]]:
+    def _sequences(self, texts: Sequence[str]) -> Iterator[list[int]]:
         before, after = self.special_tokens()
         room = self.window - len(before) - len(after)
         pending: list[int] = []
-        for text in texts:
+        for start in range(0, len(texts), _PASSAGES_AT_ONCE):
+            text = "".join(texts[start : start + _PASSAGES_AT_ONCE])
             pending += self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
             while len(pending) >= room:
                 yield before + pending[:room] + after

@@ -23,7 +23,7 @@ class Corpus(NamedTuple):
         """The running text in short pieces, each cut before a space where there is one."""
         text = "\n".join(self.documents)
         length = max(2, min(_PASSAGE, len(text) // 20))
-        return re.findall(rf".{{{length // 2},{length}}}(?=\s)|.{{1,{length}}}", text, re.DOTALL)
+        return re.findall(rf".{{{length // 2},{length}}}(?=\s)|.{{1,{length}}}\S{{0,40}}", text, re.DOTALL)
 
     def examples(self) -> list[str]:
         """One text for each document, or for each line where there is only one document."""

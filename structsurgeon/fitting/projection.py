@@ -5,17 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from ..cores.base import Core, Problem
+from ..cores.base import Core, Mixing, Problem
 from ..layer import StructuredLinear
 from ..linalg import kth_largest
 from ..mixers.base import Factors, Mixer
 from ..structure import count_values
 from .effort import Effort
+from .literal import literal_mixers, project_literally
 
 # The estimate that chooses the depth sees a factor's whole cost, but only about half of its gain, because the
 # core's solver also profits from the decorrelation.
 _COST_SHARE = 0.5
 _LEAST_GAIN = 1e-3
+_TRUSTED_SHARE = 0.08
 
 
 @torch.no_grad()
@@ -25,7 +27,22 @@ def project(
     """The layer, with no bias, that best solves `problem` with `budget` values in its mixers and core together."""
     if mixer is None:
         return StructuredLinear(core.fit(problem, budget, effort.iterations))
-    in_mixer, out_transpose, remainder = _peel(problem, mixer.factors, budget, effort.depth)
+    if core.mixing is Mixing.ALL:
+        return project_literally(problem, mixer, core, budget, effort)
+    layer = _around_core(problem, mixer.factors, core, budget, effort, effort.depth * (core.mixing is Mixing.THIN))
+    # On narrow layers the mixers cost so much that the estimate can mislead. Those are cheap to fit again.
+    while max(layer.depths) > 1 and count_values(layer) - count_values(layer.core) > _TRUSTED_SHARE * budget:
+        shallower = _around_core(problem, mixer.factors, core, budget, effort, max(layer.depths) // 2)
+        if problem.error(shallower.to_dense()) >= problem.error(layer.to_dense()):
+            break
+        layer = shallower
+    return layer
+
+
+def _around_core(
+    problem: Problem, family: type[Factors], core: type[Core], budget: int, effort: Effort, depth: int
+) -> StructuredLinear:
+    in_mixer, out_transpose, remainder = _peel(problem, family, budget, depth)
     inner = Problem(
         remainder,
         out_transpose(out_transpose(problem.output_metric).T),
@@ -40,9 +57,16 @@ def outline(
 ) -> StructuredLinear | None:
     """The layer that `project` gives at the least depth, without its tensors, or None if the budget is too small."""
     with torch.device("meta"):
-        mixers = [] if mixer is None else [mixer.factors(in_features), mixer.factors(out_features)]
+        mixers: list[Mixer] = []
+        if mixer is not None and core.mixing is Mixing.ALL:
+            mixers = literal_mixers(in_features, out_features, mixer, core, budget)
+        elif mixer is not None:
+            mixers = [mixer.factors(in_features), mixer.factors(out_features)]
         left = budget - sum(map(count_values, mixers))
-        return StructuredLinear(core.sized(in_features, out_features, left), *mixers) if left >= 1 else None
+        if left < 1:
+            return None
+        sized = core.sized(in_features, out_features, left)
+        return StructuredLinear(sized, *mixers) if core.fixed_keep or count_values(sized) <= left else None
 
 
 def _peel(problem: Problem, family: type[Factors], budget: int, depth: int) -> tuple[Factors, Factors, Tensor]:
@@ -78,8 +102,10 @@ def _peel(problem: Problem, family: type[Factors], budget: int, depth: int) -> t
             found[side].append(factor)
             weight, scales, error, threshold = trial, trial_scales, trial_error, trial_threshold
             budget, most = budget - cost, most - cost
-    rows, columns_ = (family.join(parts or [identity]) for parts, identity in zip(found, identities, strict=True))
-    return columns_, rows, weight.contiguous()
+    out_transpose, in_mixer = (
+        family.join(parts or [identity]) for parts, identity in zip(found, identities, strict=True)
+    )
+    return in_mixer, out_transpose, weight.contiguous()
 
 
 def _dropped(weight: Tensor, scales: list[Tensor], kept: int) -> tuple[float, float]:

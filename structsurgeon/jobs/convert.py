@@ -2,9 +2,10 @@
 
 import functools
 import logging
+import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,19 +22,21 @@ from ..errors import UserError
 from ..fitting.effort import EFFORTS
 from ..fitting.statistics import Statistics
 from ..recipe import Recipe
+from ..surgery.insertion import insert, inserted
 from ..surgery.plan import make_plan
+from ..surgery.sites import plan_insertions
 from ..surgery.swap import swap, swapped
 from ..surgery.walk import Projection
+from .accounts import account_insertions, account_layers
 from .bench import compare_speed
 from .borrow import borrowed
 from .calibrate import calibrated
 from .fit import fit_layers
-from .inspect import account
 from .quality import UNMEASURED, Variant, compare_quality, compare_samples
 
 logger = logging.getLogger(__name__)
 
-_RUINOUS_PERPLEXITY_RATIO, _RUINOUS_LIKENESS = 3.0, 0.6
+_RUINOUS_NATS, _RUINOUS_LIKENESS = math.log(3), 0.6
 
 
 def convert(
@@ -49,6 +52,7 @@ def convert(
     tokenizer: PreTrainedTokenizerBase | None = None,
     effort: str = "default",
     seed: int = 0,
+    insert: str | None = None,
     cache: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Replace the model's projections with structured layers, in place, and return the report.
@@ -61,7 +65,7 @@ def convert(
     """
     if not isinstance(model, PreTrainedModel):
         raise UserError(f"convert takes a transformers model, not a {type(model).__name__}.")
-    recipe = Recipe(mixer, core, keep, _patterns(targets), _patterns(exclude), effort, seed)
+    recipe = Recipe(mixer, core, keep, _patterns(targets), _patterns(exclude), effort, seed, insert)
     corpora = [None if given is None else read_corpus(given) for given in (data, eval_data)]
     if tokenizer is None and model.name_or_path:
         tokenizer = load_processor(model.name_or_path)
@@ -81,45 +85,61 @@ def convert_model(
     require_unconverted(model.config)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("Some of the model's weights are not in memory. Load it without offloading.")
+    batches = functools.partial(prepare, model, tokenizer, data, eval_data, EFFORTS[recipe.effort].tokens)
+    with torch.random.fork_rng():
+        torch.manual_seed(recipe.seed)
+        report = _insert(model, recipe, batches) if recipe.insert else _replace(model, recipe, batches, cache)
+    mark_converted(model, recipe.to_json(), report["source"])
+    report["warnings"] += _quality_warnings(report["quality"])
+    return {**report, "seconds": round(time.monotonic() - start, 1)}
+
+
+def _replace(
+    model: PreTrainedModel, recipe: Recipe, batches: Callable[..., Calibration], cache: str | os.PathLike[str] | None
+) -> dict[str, Any]:
     plan = make_plan(model, recipe)
     projections = [target.projection for target in plan.targets]
     dtypes = {projection.name: projection.weight.dtype for projection in projections}
     cache = _cache_folder(cache)
-    with borrowed(model), torch.random.fork_rng():
-        torch.manual_seed(recipe.seed)
-        calibration = prepare(model, tokenizer, data, eval_data, EFFORTS[recipe.effort].tokens)
+    with borrowed(model):
+        calibration = batches()
         with calibrated(model, projections, calibration, recipe.seed, cache) as statistics:
             warnings = list(_data_warnings(projections, calibration, statistics))
             for warning in warnings:
                 logger.warning(warning)
+            torch.manual_seed(recipe.seed)  # The same draws whether or not the statistics came from the cache.
             fit = fit_layers(plan.targets, statistics, recipe)
         for projection in projections:  # Rounded first, so that what is measured is what will be saved.
             fit.layers[projection.name].to(dtypes[projection.name]).to(projection.weight.dtype)
-        measured = _measure(lambda: nullcontext(model), functools.partial(swapped, model, fit.layers), calibration)
+        measured = _measure(model, functools.partial(swapped, model, fit.layers), calibration)
     for name, layer in fit.layers.items():
         layer.to(dtypes[name])
-    source = model.name_or_path or None
-    report = account(model, plan, fit.layers, recipe, source)
+    report = account_layers(model, plan, fit.layers, recipe)
     for entry in report["layers"]:
         entry["error"] = fit.errors[entry["name"]]
     swap(model, fit.layers)
-    mark_converted(model, recipe.to_json(), source)
-    fitted_on = calibration.fitting
-    return {
-        **report,
-        **measured,
-        "calibration": None if fitted_on is None else {"data": fitted_on.name, "tokens": fitted_on.tokens},
-        "mixer_contribution": fit.contribution,
-        "warnings": [*warnings, *_quality_warnings(measured["quality"])],
-        "seconds": round(time.monotonic() - start, 1),
-    }
+    return {**report, **measured, "mixer_contribution": fit.contribution, "warnings": warnings}
 
 
-def _measure(original: Variant, converted: Variant, calibration: Calibration) -> dict[str, Any]:
-    task, held_out = calibration.task, calibration.held_out
+def _insert(model: PreTrainedModel, recipe: Recipe, batches: Callable[..., Calibration]) -> dict[str, Any]:
+    sites = plan_insertions(model, recipe)
+    with borrowed(model):
+        measured = _measure(model, functools.partial(inserted, model, sites.insertions), batches(fitting=False))
+    report = account_insertions(model, sites, recipe)
+    for entry in report["layers"]:
+        entry["error"] = 0.0
+    insert(model, sites.insertions)
+    return {**report, **measured, "mixer_contribution": None, "warnings": []}
+
+
+def _measure(model: PreTrainedModel, converted: Variant, calibration: Calibration) -> dict[str, Any]:
+    task, fitting, held_out = calibration
+    fitted_on = {"calibration": None if fitting is None else {"data": fitting.name, "tokens": fitting.tokens}}
     if task is None or held_out is None:
-        return {"quality": dict(UNMEASURED), "samples": None, "speed": None}
+        return {**fitted_on, "quality": dict(UNMEASURED), "samples": None, "speed": None}
+    original = functools.partial(nullcontext, model)
     return {
+        **fitted_on,
         "quality": compare_quality(original, converted, task, held_out),
         "samples": compare_samples(original, converted, task) if isinstance(task, CausalTask) else None,
         "speed": compare_speed(original, converted, rounds=3),
@@ -151,7 +171,8 @@ def _quality_warnings(quality: dict[str, Any]) -> Iterator[str]:
     if quality["metric"] is None:
         return
     ratio = quality["after"] / quality["before"]
-    if not (ratio < _RUINOUS_PERPLEXITY_RATIO if quality["metric"] == "perplexity" else ratio > _RUINOUS_LIKENESS):
+    within = math.log(ratio) < _RUINOUS_NATS if quality["metric"] == "perplexity" else ratio > _RUINOUS_LIKENESS
+    if not (within and (quality["divergence"] or 0) < _RUINOUS_NATS):  # A NaN fails too.
         yield "This model is too damaged to use without training."
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..errors import UserError
+
 
 class Paths(NamedTuple):
     """A product of factors, each of which couples the neighbours along its own order of the channels.
@@ -29,6 +31,12 @@ def pack_order(order: Tensor) -> Tensor:
 
 def unpack_order(packed: Tensor) -> Tensor:
     return packed.view(torch.int16 if packed.shape[-1] == 2 else torch.int32)[..., 0].long()
+
+
+def require_permutation(packed: Tensor) -> None:
+    order = unpack_order(packed)
+    if not (order.sort().values == torch.arange(order.shape[-1], device=order.device)).all():
+        raise UserError(f"an order does not list each of its {order.shape[-1]} channels once")
 
 
 def pack_mask(mask: Tensor) -> Tensor:

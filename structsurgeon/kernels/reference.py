@@ -43,6 +43,8 @@ def _solve_tridiagonal(c: Tensor, rows: Tensor) -> Tensor:
         n = len(rows)
         if n == 1:
             return rows / diagonal
+        if n == 2:
+            return (diagonal.flip(0) * rows + c * rows.flip(0)) / (diagonal.prod() - c.square())
         if n % 2 == 0:
             last = (0, 0, 0, 1)
             return solve(pad(diagonal, last, value=1.0), pad(c, last), pad(rows, last))[:n]

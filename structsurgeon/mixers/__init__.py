@@ -1,10 +1,26 @@
-"""Structured square maps on the last axis, each with `m(x) == x @ m.to_dense().T`."""
+"""Structured maps as plain `nn.Module`s.
 
+`Bidiag`, `VarDim`, `Capacitance` and `Sprugnoli` act on the last axis, with `m(x) == x @ m.to_dense().T`.
+`CapacitanceRecurrence` and `SprugnoliSequence` act causally along the axis before it.
+"""
+
+from . import diagnostics
 from .base import Mixer
 from .bidiag import Bidiag
+from .capacitance import Capacitance, CapacitanceRecurrence
+from .reversible import Reversible
+from .sprugnoli import Sprugnoli, SprugnoliSequence
+from .vardim import VarDim
 
-__all__ = ["Bidiag"]
+__all__ = [
+    "Bidiag",
+    "Capacitance",
+    "CapacitanceRecurrence",
+    "Reversible",
+    "Sprugnoli",
+    "SprugnoliSequence",
+    "VarDim",
+    "diagnostics",
+]
 
-MIXERS: dict[str, type[Mixer]] = {
-    "bidiag": Bidiag,
-}
+MIXERS: dict[str, type[Mixer]] = {mixer.kind: mixer for mixer in (Bidiag, VarDim, Capacitance, Sprugnoli)}

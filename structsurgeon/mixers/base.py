@@ -9,21 +9,58 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..kernels import cpu, reference
-from ..kernels.packing import Paths, pack_order, unpack_order
+from ..kernels.packing import Paths, pack_order, require_permutation
 from ..structure import Structure
 
 
-class Mixer(Structure):
-    """A square linear map on the last axis: (..., width) -> (..., width)."""
+class AnyMixer(Structure):
+    """A mixer of `width` channels, across them or along the sequence."""
 
     depth: int = 1
-    factors: ClassVar[type["Factors"]]
-    """The form of this mixer that is moved out of a pretrained weight."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         require_positive(width=width)
         self.width = width
+
+    @abstractmethod
+    def diagnose(self) -> dict[str, float]:
+        """The figures from `diagnostics` that bear on this mixer's law."""
+
+    def penalty(self) -> Tensor | float:
+        """What training should add to its loss to keep the mixer well behaved."""
+        return 0.0
+
+
+class SequenceMixer(AnyMixer):
+    """A causal map along the sequence: (..., length, channels) -> (..., length, width).
+
+    It comes in two halves, so that generation can cache what the first half makes of each token.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.respond(self.remember(x, torch.arange(x.shape[-2], device=x.device)), x.shape[-2])
+
+    @abstractmethod
+    def remember(self, x: Tensor, positions: Tensor) -> Tensor:
+        """(..., length, features), each row from its own token alone. Rows of zeros at the start have no effect."""
+
+    @abstractmethod
+    def respond(self, history: Tensor, last: int) -> Tensor:
+        """The outputs at the `last` final positions of a remembered `history`."""
+
+    @classmethod
+    @abstractmethod
+    def for_insertion(cls, width: int) -> Self:
+        """The mixer to add to a pretrained model whose hidden states have `width` channels."""
+
+
+class Mixer(AnyMixer):
+    """A square linear map on the last axis: (..., width) -> (..., width)."""
+
+    factors: ClassVar[type["Factors"]]
+    """The form of this mixer that is moved out of a pretrained weight."""
+    along_sequence: ClassVar[type[SequenceMixer] | None] = None
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.width:
@@ -34,7 +71,18 @@ class Mixer(Structure):
     def mix(self, x: Tensor) -> Tensor:
         """The product itself, on an input of the right width."""
 
+    @classmethod
+    def near_identity(cls, width: int, depth: int) -> "Mixer":
+        """The spec's operator in the natural order, as close to the identity as it trains well from."""
+        return cls(width)
+
+    @classmethod
+    def from_matrix(cls, matrix: Tensor, depth: int) -> "Mixer | None":
+        """A mixer that resembles the square `matrix`, where there is a direct way to find one."""
+        return None
+
     def to_dense(self) -> Tensor:
+        """The (width, width) matrix M for which `self(x) == x @ M.T`."""
         like = next(self.parameters())
         return self(torch.eye(self.width, dtype=like.dtype, device=like.device)).T
 
@@ -112,9 +160,7 @@ class PathFactors(Factors):
         return self.holding(self.width, **{name: tensor.flip(0, 1) for name, tensor in self.state_dict().items()})
 
     def check(self) -> None:
-        order = unpack_order(self.order)
-        if not (order.sort().values == torch.arange(self.width, device=order.device)).all():
-            raise UserError(f"a mixer's order does not list each of its {self.width} channels once")
+        require_permutation(self.order)
 
 
 def _apply(x: Tensor, paths: Paths) -> Tensor:
@@ -127,7 +173,7 @@ def require_positive(**sizes: int) -> None:
             raise UserError(f"{name} must be a whole number of at least 1, not {size!r}.")
 
 
-def inverse_softplus(value: Tensor, floor: float = 1e-6) -> Tensor:
+def inverse_softplus(value: Tensor, floor: float = 1e-9) -> Tensor:
     """The parameter whose softplus is `value`. Softplus never reaches zero, hence the floor."""
     value = value.clamp_min(floor)
     return value + torch.log(-torch.expm1(-value))

@@ -1,7 +1,7 @@
 """The totally positive bidiagonal mixer."""
 
+import math
 from fractions import Fraction
-from math import factorial
 from typing import Any, Self
 
 import torch
@@ -11,12 +11,13 @@ from torch.nn.functional import pad, softplus
 from ..errors import require_choice
 from ..kernels.packing import Paths, pack_order
 from ..kernels.reference import widened
-from . import sweeps
+from . import diagnostics, sweeps
 from .barycentric import barycentric_matrix, neville_table
 from .base import Mixer, PathFactors, inverse_softplus, require_positive
 
 _LOG_SCALE_LIMIT = 3.0
 _LARGEST_BLOCK = 8  # The pivots of a larger barycentric block span more than the limit on `s` allows.
+_LARGEST_MULTIPLIER = 20.0  # A smaller pivot than this allows is taken for zero.
 _NEAR_ZERO = 0.01  # Close to the identity, yet where softplus still passes a gradient.
 
 
@@ -35,6 +36,9 @@ class BidiagFactors(PathFactors):
 
     def paths(self) -> Paths:
         return Paths(self.order, self.coefficients)
+
+    def diagnose(self) -> dict[str, float]:
+        return _diagnose(self)
 
     @classmethod
     def peel(cls, columns: Tensor, small: Tensor) -> tuple[Self, Tensor]:
@@ -96,11 +100,59 @@ class Bidiag(Mixer):
             y = y + pad(y[..., 1:] * b, (0, 1))
         return y.to(x.dtype)
 
+    def diagnose(self) -> dict[str, float]:
+        return _diagnose(self)
+
+    @classmethod
+    def near_identity(cls, width: int, depth: int) -> Self:
+        return cls(width, depth)
+
+    @classmethod
+    def from_matrix(cls, matrix: Tensor, depth: int) -> Self:
+        """Neville elimination of the matrix's non-negative band, with every factor in the natural order.
+
+        It is exact for a product of this form. For any other matrix, a negative multiplier becomes zero.
+        """
+        rows = matrix.detach().double().cpu().clamp_min(0).tril(depth).triu(-depth)
+        upper = _clear_above(rows, depth)
+        rows = rows.tril().flip(0, 1)
+        lower = _clear_above(rows, depth).flip(0, 1)
+        mixer = cls(len(matrix), depth)
+        limit = math.exp(_LOG_SCALE_LIMIT)
+        mixer._hold(lower, upper, rows.diagonal().flip(0).clamp(1 / limit, limit))
+        return mixer
+
     @torch.no_grad()
     def _hold(self, lower: Tensor, upper: Tensor, diagonal: Tensor) -> None:
         self.lower.copy_(inverse_softplus(lower) if self.constrained else lower)
         self.upper.copy_(inverse_softplus(upper) if self.constrained else upper)
         self.log_scale.copy_(diagonal.log())
+
+
+def _diagnose(mixer: Mixer) -> dict[str, float]:
+    spectrum = diagnostics.singular_values(mixer)
+    return {
+        **{f"negative minors of order {k}": diagnostics.minor_signs(mixer, k)["negative"] for k in (2, 3, 4)},
+        "largest singular value": float(spectrum[0]),
+        "smallest singular value": float(spectrum[-1]),
+        "error on a random target": diagnostics.random_target_error(mixer),
+    }
+
+
+def _clear_above(rows: Tensor, depth: int) -> Tensor:
+    """Zero the superdiagonals of `rows` in place, outermost first, each row by the one below it.
+
+    Returns the (depth, width - 1) multipliers, the leftmost factor's first.
+    """
+    entries, width = rows.numpy(), len(rows)
+    multipliers = rows.new_zeros(depth, width - 1)
+    for k, offset in enumerate(range(depth, 0, -1)):
+        for i in reversed(range(width - offset)):
+            entry, pivot = entries[i, i + offset], entries[i + 1, i + offset]
+            if entry > 0 and pivot > entry / _LARGEST_MULTIPLIER:
+                multipliers[k, i] = entry / pivot
+                entries[i] -= entry / pivot * entries[i + 1]
+    return multipliers
 
 
 def _barycentric_blocks(width: int, depth: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -113,8 +165,8 @@ def _barycentric_blocks(width: int, depth: int) -> tuple[Tensor, Tensor, Tensor,
     block = min(_LARGEST_BLOCK, depth + 1)
     for start in range(0, width, block):
         size = min(block, width - start)
-        last = size - 1
-        table = neville_table([[Fraction(entry, factorial(last)) for entry in row] for row in barycentric_matrix(last)])
+        last, total = size - 1, math.factorial(size - 1)
+        table = neville_table([[Fraction(entry, total) for entry in row] for row in barycentric_matrix(last)])
         # Elimination gives H = L D U. H is unchanged when both axes are reversed, which turns that into U' D' L',
         # and moving D' through L' to the right gives the mixer's own form.
         pivots = [table[last - i][last - i] for i in range(size)]

@@ -51,17 +51,19 @@ def heaviest_path(weights: Tensor) -> Tensor:
     return ends.new_tensor(order)
 
 
-def fit_multipliers(columns: Tensor, small: Tensor) -> Tensor:
+def fit_multipliers(columns: Tensor, small: Tensor, *, one_size: bool = False) -> Tensor:
     """For columns in order, the (width - 1) multiples of each reduced column to take from the next one.
 
     Reweighted least squares, for all columns at once: each round sees the neighbours as the last one left them.
+    With `one_size` the multiples differ only in sign.
     """
     softness = SOFTNESS * small[1:].square()
     reduced = columns.clone()
     for _ in range(ROUNDS):
         weighted = reduced[:-1] / torch.addcmul(softness, reduced[1:], reduced[1:])
         along = torch.linalg.vecdot(weighted, columns[1:])
-        multipliers = along / torch.linalg.vecdot(weighted, reduced[:-1]).clamp_min(1e-12)
+        curvature = torch.linalg.vecdot(weighted, reduced[:-1]).clamp_min(1e-12)
+        multipliers = (along.abs().sum() / curvature.sum()).copysign(along) if one_size else along / curvature
         reduced[1:] = torch.addcmul(columns[1:], multipliers[:, None], reduced[:-1], value=-1)
     return multipliers
 

@@ -81,10 +81,12 @@ def why_not_chosen(projection: Projection, recipe: Recipe) -> str | None:
 
 
 def _matches(projection: Projection, pattern: str) -> bool:
-    if pattern in ROLES:
-        return projection.role == pattern
+    return projection.role == pattern if pattern in ROLES else matches_name(projection.name, pattern)
+
+
+def matches_name(name: str, pattern: str) -> bool:
     # The leading dot lets `*.h.5.*` match in a base model too, whose names start at `h`.
-    return any(fnmatchcase(f".{projection.name}", glob) for glob in (pattern, f"*.{pattern}"))
+    return any(fnmatchcase(f".{name}", glob) for glob in (pattern, f"*.{pattern}"))
 
 
 def _why_unfit(projection: Projection) -> str | None:

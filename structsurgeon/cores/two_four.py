@@ -1,0 +1,36 @@
+"""The 2:4 core: the pattern that sparse tensor cores take."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..errors import UserError
+from ..kernels.packing import unpack_mask
+from .sparse import Sparse
+
+
+class TwoFour(Sparse):
+    """A sparse core that keeps two of every four neighbouring values in a row."""
+
+    kind = "2:4"
+    fixed_keep = 0.5
+
+    @classmethod
+    def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
+        return cls(in_features, out_features, out_features * (in_features // 4 * 2 + min(2, in_features % 4)))
+
+    def select(self, sizes: Tensor) -> Tensor:
+        fours = _in_fours(sizes, fill=-1)
+        mask = torch.zeros_like(fours, dtype=torch.bool).scatter_(-1, fours.topk(2).indices, True)
+        return mask.flatten(1)[:, : self.in_features]
+
+    def check(self) -> None:
+        super().check()
+        if (_in_fours(unpack_mask(self.mask, self.in_features), fill=0).sum(-1) > 2).any():
+            raise UserError("the core's mask keeps more than two values of some four")
+
+
+def _in_fours(matrix: Tensor, fill: float) -> Tensor:
+    return pad(matrix, (0, -matrix.shape[1] % 4), value=fill).unflatten(1, (-1, 4))

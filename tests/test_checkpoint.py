@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import structsurgeon
+from structsurgeon import UserError
+
+from .tiny import build, example, outputs
+
+LAYER = "transformer.h.0.mlp.c_fc"
+
+
+@pytest.fixture
+def model(tmp_path):
+    model = build("gpt2")
+    structsurgeon.convert(model)
+    model.save_pretrained(tmp_path)
+    return model
+
+
+def test_stock_transformers_refuses_replaced_and_inserted_models(model, tmp_path):
+    inserted = build("llama")
+    structsurgeon.convert(inserted, insert="before-mlp")
+    inserted.save_pretrained(tmp_path / "inserted")
+    program = """
+import sys, transformers
+for folder in sys.argv[1:]:
+    try:
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+    except RuntimeError as error:
+        print("mismatch" in str(error))
+"""
+    result = subprocess.run([sys.executable, "-c", program, tmp_path, tmp_path / "inserted"], capture_output=True)
+    assert result.stdout.split() == [b"True", b"True"]
+
+
+def test_loads_with_another_head_and_saves_again(model, tmp_path):
+    base = transformers.AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(outputs(base), outputs(model.transformer))
+    base.save_pretrained(tmp_path / "base")
+    assert torch.equal(outputs(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")), outputs(model))
+
+
+def test_loads_sharded_and_offloaded(model, tmp_path):
+    model.save_pretrained(tmp_path / "shards", max_shard_size="20kB")
+    device_map = dict.fromkeys(["lm_head", *(f"transformer.{name}" for name in ("wte", "wpe", "ln_f", "h.0"))], "cpu")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "shards", device_map={**device_map, "transformer.h.1": "disk"}, offload_folder=tmp_path / "offload"
+    )
+    assert_close(outputs(loaded), outputs(model))
+
+
+def test_a_loaded_model_casts_copies_and_runs_under_autocast(model, tmp_path):
+    loaded, expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), outputs(model)
+    with torch.inference_mode():
+        assert torch.equal(loaded(**example(loaded)).logits, expected)
+    with torch.autocast("cpu"):
+        assert_close(outputs(loaded).float(), expected, atol=0.02, rtol=0)
+    assert_close(outputs(loaded.half()).float(), expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors: tensors.pop(f"{LAYER}.in_mixer.coefficients"), "in_mixer.coefficients is missing"),
+        (lambda tensors: tensors.pop(f"{LAYER}.core.mask"), "core.mask is missing"),
+        (lambda tensors: tensors[f"{LAYER}.core.mask"][0].fill_(255), "mask does not mark"),
+        (lambda tensors: tensors[f"{LAYER}.out_mixer.order"][0, 0].fill_(99), "channels once"),
+    ],
+)
+def test_damage_is_found_at_loading(model, tmp_path, damage, message):
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    damage(tensors)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match=message):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_newer_format_is_refused(model, tmp_path):
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["format_version"] += 1
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="Upgrade structsurgeon"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

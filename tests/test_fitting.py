@@ -1,0 +1,145 @@
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from structsurgeon.cores import LU, Diagonal, Sparse, TwoFour
+from structsurgeon.data.tasks import Outputs
+from structsurgeon.fitting.budget import share
+from structsurgeon.fitting.effort import EFFORTS, Effort
+from structsurgeon.fitting.projection import project
+from structsurgeon.fitting.statistics import Moments, Statistics
+from structsurgeon.jobs.calibrate import _probe
+from structsurgeon.mixers import MIXERS
+from structsurgeon.mixers.sweeps import heaviest_path
+from structsurgeon.structure import count_values
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def problem_for(weight):
+    inputs, gradients = ((torch.randn(size, size) @ torch.randn(size, 500)).cov() for size in weight.shape[::-1])
+    return Moments(None, inputs, gradients).problem(weight, has_bias=True)
+
+
+def least_error(problem, mask):
+    """The exact optimum on a given support."""
+    curvature = torch.kron(problem.output_metric, problem.input_metric).double()
+    kept, weight = mask.flatten(), problem.weight.flatten().double()
+    best = torch.zeros_like(weight)
+    best[kept] = torch.linalg.solve(curvature[kept][:, kept], (curvature @ weight)[kept])
+    return float((weight - best) @ curvature @ (weight - best))
+
+
+def test_statistics_are_exact_beside_a_huge_mean_and_survive_reopening(tmp_path):
+    x, gradients = torch.randn(700, 400) + 1000, torch.randn(700, 5) + 1
+    statistics = Statistics(tmp_path)
+    for rows in torch.arange(700).split([1, 399, 300]):
+        statistics.add_inputs("layer", x[rows][None])
+        statistics.add_gradients("layer", gradients[rows])
+    statistics.finish()
+    moments = Statistics(tmp_path).moments("layer")
+    assert_close(moments.mean, x.mean(0))
+    assert_close(moments.inputs, x.double().T.cov(correction=0).float(), atol=1e-3, rtol=0)
+    assert_close(moments.gradients, gradients.T @ gradients / 700)
+
+
+def test_the_probe_has_the_covariance_of_sampled_labels():
+    logits = torch.tensor([2.0, 0, -1, 1])
+    probe, p = _probe(Outputs(logits.expand(50_000, 4), are_logits=True)), logits.softmax(0)
+    assert_close(probe.T @ probe / len(probe), p.diag() - p.outer(p), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("core", [Sparse, TwoFour])
+def test_admm_beats_magnitude_pruning_with_optimal_values(core):
+    problem = problem_for(torch.randn(24, 32))
+    fitted = core.fit(problem, 384, 30)
+    assert fitted.values.count_nonzero() == 384
+    assert problem.error(fitted.to_dense()) < least_error(problem, fitted.select(problem.weight.abs()))
+    assert problem.error(fitted.to_dense()) < 1.2 * least_error(problem, fitted.to_dense() != 0)
+
+
+def test_two_four_keeps_two_of_every_four():
+    kept = TwoFour.fit(problem_for(torch.randn(9, 19)), 0, 4).to_dense() != 0
+    assert all((four.sum(1) == 2).all() for four in kept.split(4, 1))
+
+
+def test_lu_is_the_best_matrix_of_its_rank():
+    problem = problem_for(torch.randn(20, 30))
+    core = LU.fit(problem, 7 * (50 - 7) + 5, 0)
+    assert (core.rank, count_values(core)) == (7, 7 * 43)
+    weight, output_metric, input_metric = (matrix.double() for matrix in problem)
+    energies = torch.linalg.eigvals(output_metric @ weight @ input_metric @ weight.T).real.sort().values
+    assert problem.error(core.to_dense()) == pytest.approx(float(energies[:13].sum()), 1e-4)
+    assert float(LU.error_curve(problem)[1][6]) == pytest.approx(float(energies[:13].sum()), 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (14, 6), (6, 14)])
+def test_diagonal_scales_are_optimal(shape):
+    problem = problem_for(torch.randn(shape))
+    matrix = Diagonal.fit(problem, 0, 0).to_dense()
+    assert matrix.count_nonzero() == max(shape)
+    assert problem.error(matrix) == pytest.approx(least_error(problem, matrix != 0), 1e-4)
+
+
+def test_a_diagonal_layer_recovers_a_totally_positive_weight():
+    source = MIXERS["bidiag"](48, 8)
+    source.lower.normal_(-2, 0.2), source.upper.normal_(-2, 0.2)
+    problem = problem_for(torch.randn(48, 1).sign() * source.to_dense())
+    layer = project(problem, MIXERS["bidiag"], Diagonal, 48 * 48, Effort(0, 0, 10))
+    assert problem.error(layer.to_dense()) < 0.1 * problem.error(Diagonal.fit(problem, 0, 0).to_dense())
+
+
+@pytest.mark.parametrize("mixer", ["bidiag", "vardim", "capacitance"])
+def test_mixers_lower_the_error_of_a_correlated_weight_at_equal_values(mixer):
+    weight = torch.randn(384, 256)
+    problem = problem_for(weight + 0.8 * weight[:, torch.randperm(256)])
+    mixed, bare = (project(problem, family, Sparse, 49152, Effort(0, 8, 14)) for family in (MIXERS[mixer], None))
+    assert count_values(mixed) == count_values(bare) == 49152
+    assert problem.error(mixed.to_dense()) < 0.9 * problem.error(bare.to_dense())
+
+
+def test_a_narrow_layer_is_no_worse_for_being_allowed_deep_mixers():
+    weight = torch.randn(96, 64)
+    problem = problem_for(weight + 0.8 * weight[:, torch.randperm(64)])
+    deep, shallow = (project(problem, MIXERS["bidiag"], Sparse, 3072, Effort(0, depth, 14)) for depth in (12, 1))
+    assert problem.error(deep.to_dense()) <= problem.error(shallow.to_dense())
+
+
+def test_a_mixer_stays_shallow_where_it_cannot_help():
+    weight = torch.randn(64, 64) * (torch.rand(64, 64) < 0.3)
+    layer = project(Moments().problem(weight, has_bias=True), MIXERS["bidiag"], Sparse, 2048, Effort(0, 8, 4))
+    assert layer.in_mixer.depth == layer.out_mixer.depth == 1
+    assert_close(layer.to_dense(), weight)
+
+
+@pytest.mark.parametrize("core", [Sparse, TwoFour, LU, Diagonal])
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_dead_channels_and_zero_weights_give_finite_layers(mixer, core):
+    x = torch.randn(3, 32) * (torch.arange(32) < 5)
+    for weight in (torch.randn(32, 32) * (torch.arange(32) > 3), torch.zeros(32, 32)):
+        problem = Moments(x.mean(0), x.T.cov(), torch.zeros(32, 32)).problem(weight, has_bias=False)
+        assert project(problem, MIXERS[mixer], core, 512, EFFORTS["fast"]).to_dense().isfinite().all()
+
+
+def test_heaviest_path_finds_a_planted_one():
+    order, weights = torch.randperm(50), 0.5 * torch.rand(50, 50)
+    weights[order[:-1], order[1:]] = 1
+    assert heaviest_path(torch.maximum(weights, weights.T)).tolist() in (order.tolist(), order.flip(0).tolist())
+
+
+def test_shared_budget_is_the_best_within_what_it_spends():
+    budgets = torch.arange(1, 9)
+    curves = [(budgets, weight / budgets) for weight in (1.0, 5.0, 20.0)]
+
+    def error(choice):
+        return sum(float(errors[budget - 1]) for (_, errors), budget in zip(curves, choice, strict=True))
+
+    assert share(curves, 12) == [*min((c for c in itertools.product(range(1, 9), repeat=3) if sum(c) <= 12), key=error)]
