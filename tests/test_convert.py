@@ -113,7 +113,7 @@ def test_one_line_repeated_warns_and_stays_finite(tokenizer):
 
 
 def test_a_ruined_model_is_called_so(text, tokenizer):
-    model = build("bert", initializer_range=0.5)
+    model = build("gpt2", initializer_range=0.5)
     report = structsurgeon.convert(model, core="diagonal", data=[text], tokenizer=tokenizer)
     assert "too damaged to use without training" in report["warnings"][-1]
 

@@ -1,6 +1,7 @@
 """Fit the specs' own operators to a weight, around a core that mixes no channels."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ def _refined(start: StructuredLinear, problem: Problem, steps: int) -> Structure
     root = torch.linalg.cholesky(problem.input_metric)
     core_rate = _LEARNING_RATE * max(float(values.abs().mean()) for values in layer.core.parameters())
     mixers = [values for name, values in layer.named_parameters() if not name.startswith("core.")]
-    groups = [{"params": mixers}, {"params": layer.core.parameters(), "lr": core_rate}]
+    groups: list[dict[str, Any]] = [{"params": mixers}, {"params": layer.core.parameters(), "lr": core_rate}]
     optimizer = torch.optim.Adam(groups, lr=_LEARNING_RATE, eps=1e-20)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     with torch.enable_grad():

@@ -66,7 +66,9 @@ def outline(
         if left < 1:
             return None
         sized = core.sized(in_features, out_features, left)
-        return StructuredLinear(sized, *mixers) if core.fixed_keep or count_values(sized) <= left else None
+        if count_values(sized) > left and not core.fixed_keep:
+            return None
+        return StructuredLinear(sized, mixers[0], mixers[1]) if mixers else StructuredLinear(sized)
 
 
 def _peel(problem: Problem, family: type[Factors], budget: int, depth: int) -> tuple[Factors, Factors, Tensor]:

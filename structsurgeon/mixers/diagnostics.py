@@ -35,7 +35,7 @@ def minor_signs(mixer: Mixer | Tensor, order: int, samples: int = 2000) -> dict[
     window = min(len(matrix), 3 * order)
     rows = torch.rand(samples, window, generator=generator).topk(order).indices.sort().values
     rows += torch.randint(len(matrix) - window + 1, (samples, 1), generator=generator)
-    reach = sum(matrix[row].abs() for row in rows.T) + 1e-30
+    reach = matrix[rows].abs().sum(1) + 1e-30
     columns = torch.multinomial(reach, order, generator=generator).sort().values
     blocks = matrix[rows[:, :, None], columns[:, None, :]].double()
     minors = blocks.det() / blocks.norm(dim=2).prod(1).clamp_min(1e-300)

@@ -54,7 +54,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         else:
             targets.append(Target(projection, budget, layer))
     if not targets:
-        first = (refused or skipped or [None])[0]
+        first = next(iter(refused or skipped), None)
         cause = "the model has no Linear or Conv1D layers" if first is None else f"{first.name}: {first.reason}"
         raise UserError(f"Nothing is left to replace ({cause}).")
     return Plan(targets, [*skipped, *refused, *_other_matrices(model, projections)])
