@@ -14,6 +14,17 @@ from .kernels.packing import Paths
 from .mixers.base import Mixer
 
 
+class LowRank(nn.Module):
+    """up @ down: what merged LoRA adapters add to a layer."""
+
+    def __init__(self, up: Tensor, down: Tensor) -> None:
+        super().__init__()
+        self.up, self.down = nn.Parameter(up), nn.Parameter(down)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.down.T @ self.up.T
+
+
 class StructuredLinear(nn.Module):
     """y = out_mixer(core(in_mixer(x))) + bias, from (..., in_features) to (..., out_features).
 
@@ -36,12 +47,16 @@ class StructuredLinear(nn.Module):
                 raise UserError(f"A mixer of width {mixer.width} cannot stand beside {width} channels of a core.")
         self.in_mixer, self.core, self.out_mixer = in_mixer, core, out_mixer
         self.bias = None if bias is None else nn.Parameter(bias)
+        self.low_rank: LowRank | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"This layer takes {self.in_features} channels, but its input has {x.shape[-1]}.")
-        if (fused := self._fused(x)) is not None:
-            return fused
+        y = self._fused(x)
+        y = self._part_by_part(x) if y is None else y
+        return y if self.low_rank is None else y + self.low_rank(x)
+
+    def _part_by_part(self, x: Tensor) -> Tensor:
         if self.in_mixer is not None:
             x = self.in_mixer(x)
         y = self.core(x)
@@ -67,7 +82,17 @@ class StructuredLinear(nn.Module):
         weight = self.core.to_dense()
         if self.in_mixer is not None:
             weight = self.in_mixer.after(weight)
-        return weight if self.out_mixer is None else self.out_mixer(weight.T).T
+        if self.out_mixer is not None:
+            weight = self.out_mixer(weight.T).T
+        return weight if self.low_rank is None else weight + self.low_rank.up @ self.low_rank.down
+
+    @torch.no_grad()
+    def add_low_rank(self, up: Tensor, down: Tensor) -> None:
+        """Add the (out, rank) by (rank, in) product to the weight, exactly, by keeping its two factors."""
+        if self.low_rank is not None:
+            up, down = torch.cat([self.low_rank.up, up], 1), torch.cat([self.low_rank.down, down])
+        like = next(self.core.parameters())
+        self.low_rank = LowRank(up.to(like, copy=True), down.to(like, copy=True))
 
     @property
     def depths(self) -> list[int]:
@@ -79,10 +104,16 @@ class StructuredLinear(nn.Module):
         """The dense weight as the replaced layer held it, for parents that read it. Writing to it changes nothing."""
         return _LazyWeight(self)
 
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        if getattr(value, "layer", None) is not self:  # PEFT assigns a layer its own weight when it unwraps it.
+            raise AttributeError("A structured layer's weight follows from its mixers and core, and cannot be set.")
+
     def describe(self) -> dict[str, Any]:
         parts = {"in_mixer": self.in_mixer, "core": self.core, "out_mixer": self.out_mixer}
         described = {name: None if part is None else part.describe() for name, part in parts.items()}
-        return {**described, "bias": self.bias is not None, "transposed": self.transposed}
+        rank = 0 if self.low_rank is None else len(self.low_rank.down)
+        return {**described, "low_rank": rank, "bias": self.bias is not None, "transposed": self.transposed}
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> Self:
@@ -93,7 +124,10 @@ class StructuredLinear(nn.Module):
             for side in ("in_mixer", "out_mixer")
         )
         bias = torch.zeros(core.out_features) if description["bias"] else None
-        return cls(core, in_mixer, out_mixer, bias, transposed=description["transposed"])
+        layer = cls(core, in_mixer, out_mixer, bias, transposed=description["transposed"])
+        if rank := description.get("low_rank"):
+            layer.add_low_rank(torch.zeros(core.out_features, rank), torch.zeros(rank, core.in_features))
+        return layer
 
 
 class _LazyWeight(Tensor):

@@ -23,12 +23,45 @@ def summarize(report: Report) -> str:
         _change("Values, added" if recipe["insert"] else "Values, replaced layers", report["targeted_values"], _count),
         _change("Bytes on disk", report["bytes"], _bytes),
     ]
-    if quality.get("metric"):
+    if quality.get("before") is not None:
         rows.append(_change(quality["metric"].capitalize(), quality, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
     parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
     parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
     return "\n\n".join(filter(None, parts))
+
+
+def describe_training(run: dict[str, Any]) -> str:
+    quality = run["quality"]
+    done = f"Fine-tuned ({run['options']['method']}) on {run['tokens']:,} tokens of {_printable(run['data'])}"
+    if not run["best_step"]:
+        return f"{done}. No state was better than the start, so the start was kept."
+    change = f"{quality['metric']} went from {quality['before']:.4g} to {quality['after']:.4g}"
+    return f"{done}: {change}, at step {run['best_step']} of {run['steps']}."
+
+
+def evaluation_table(result: dict[str, Any]) -> str:
+    against = result.get("against")
+    rows = [("", "model", "against" if against else "")]
+    for name, value in result["metrics"].items():
+        rows.append((name, f"{value:.4f}", f"{against['metrics'][name]:.4f}" if against else ""))
+    lines = [f"{result['predictions']:,} predictions on {_printable(result['data'])}", table(rows)]
+    if against:
+        interval = against["interval"]
+        spread = "too little data for an interval" if interval is None else "95% interval {:+.4f} to {:+.4f}"
+        lines.append(
+            f"Difference in {result['metric']}: {against['difference']:+.4f} ({spread.format(*interval or ())})."
+        )
+        if against["divergence"] is not None:
+            lines.append(_divergence(against))
+    return "\n".join(lines)
+
+
+def _divergence(figures: dict[str, Any]) -> str:
+    return (
+        f"Divergence: {figures['divergence']:.3f} nats, "
+        f"with the same top prediction {figures['agreement']:.1%} of the time."
+    )
 
 
 def layer_table(report: Report) -> str:
@@ -79,11 +112,10 @@ def _notes(report: Report) -> Iterable[str]:
     else:
         yield f"Measured on {_printable(quality['data'])} (held out)."
     if quality["divergence"] is not None:
-        yield (
-            f"Divergence from the original: {quality['divergence']:.3f} nats, "
-            f"with the same top prediction {quality['agreement']:.1%} of the time."
-        )
-    if report["recipe"]["insert"]:
+        yield _divergence(quality)
+    for run in report.get("training", ()):
+        yield describe_training(run)
+    if report["recipe"]["insert"] and "training" not in report:
         yield "The inserted mixers change no output until they are trained."
     if contribution:
         gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])

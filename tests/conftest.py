@@ -1,10 +1,14 @@
+import json
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from structsurgeon.cli.main import main
 from structsurgeon.fitting.effort import EFFORTS, Effort
 
 from .tiny import VOCABULARY, build
@@ -42,7 +46,7 @@ def tokenizer(text):
 def source(tmp_path_factory, tokenizer):
     """The folder of a tiny GPT-2."""
     folder = tmp_path_factory.mktemp("models") / "tiny"
-    build("gpt2").save_pretrained(folder)
+    build("gpt2", initializer_range=0.1).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -52,3 +56,46 @@ def text_file(tmp_path_factory, text):
     file = tmp_path_factory.mktemp("data") / "my text [1].txt"
     file.write_text(text + "\n", encoding="utf-8")
     return file
+
+
+@pytest.fixture(scope="session")
+def labelled_file(tmp_path_factory, text):
+    file = tmp_path_factory.mktemp("data") / "rows [1].tsv"
+    rows = "".join(f"{int('é' in line[:9])}\t{line}\n" for line in text.splitlines())
+    file.write_text(f"Label\ttext_a\n{rows}", encoding="utf-8")
+    return file
+
+
+@pytest.fixture(scope="session")
+def image_folder(tmp_path_factory):
+    """Dark images of class 0, and bright ones of class 1."""
+    folder, rng = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    for at in range(60):
+        (folder / f"LABEL_{at % 2}").mkdir(exist_ok=True)
+        pixels = rng.integers(128, size=(20, 20, 3), dtype=np.uint8) + np.uint8(127 * (at % 2))
+        Image.fromarray(pixels).save(folder / f"LABEL_{at % 2}/{at}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory, source, text_file):
+    """The folder of `source`, converted."""
+    out = tmp_path_factory.mktemp("models") / "converted"
+    assert (
+        main([*map(str, ("convert", source, "--data", text_file, "--effort", "fast", "--keep", 0.3, "--out", out))])
+        == 0
+    )
+    return out
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run a command in a scratch folder. Returns its JSON or its screen, or its errors if it is to fail."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        assert main([*map(str, arguments)]) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in arguments else out
+
+    return run

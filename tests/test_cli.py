@@ -8,20 +8,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from structsurgeon.checkpoint.card import model_card
-from structsurgeon.cli.main import main
 from structsurgeon.jobs import convert_folder
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        assert main([*map(str, arguments)]) == status
-        out, err = capsys.readouterr()
-        return err if status else json.loads(out) if "--json" in arguments else out
-
-    return run
 
 
 def contents(folder):
@@ -135,6 +122,6 @@ def test_overwrite_replaces_only_our_files_and_only_on_success(run, source, text
 def test_a_models_output_stays_text_in_the_card(run, source, text_file, tmp_path):
     report = run("convert", source, "--data", text_file, "--json")
     report["samples"]["after"] = "\x1b[2J\n````\n<script>"
-    card = model_card(report, "GPT2LMHeadModel", tmp_path)
+    card = model_card(report, "GPT2LMHeadModel", "name")
     assert "\x1b" not in card and "<script>" in card.split("`````")[1]
     assert str(source.parent) not in card

@@ -166,8 +166,8 @@ def test_refusals(text):
     model = build("gpt2")
     with pytest.raises(UserError, match="tokenizer"):
         structsurgeon.convert(model, data=[text])
-    with pytest.raises(UserError, match="pixel_values"):
-        structsurgeon.convert(build("vit"), data=[text])
+    with pytest.raises(UserError, match="input_values"):
+        structsurgeon.convert(build("wavlm"), data=[text])
     structsurgeon.convert(model)
     with pytest.raises(UserError, match="already converted"):
         structsurgeon.convert(model)

@@ -1,6 +1,7 @@
 """The model card."""
 
 import re
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -8,30 +9,61 @@ import yaml
 
 from ..summary import summarize
 
+CARD, PLOT = "README.md", "layers.svg"
 
-def model_card(report: dict[str, Any], model_class: str, folder: Path) -> str:
+
+def write_card(folder: Path, report: dict[str, Any], model_class: str, name: str) -> None:
+    (folder / CARD).write_text(model_card(report, model_class, name), encoding="utf-8")
+    if _has_errors(report):
+        (folder / PLOT).write_text(_plot(report["layers"]), encoding="utf-8")
+
+
+def model_card(report: dict[str, Any], model_class: str, name: str) -> str:
     """Whatever came from a user or a model stands inside a code fence, where it stays text."""
-    metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["structsurgeon"]}
-    source = Path(report["source"])
-    if not source.exists():
-        metadata["base_model"] = report["source"]
-    usage = (
-        "import structsurgeon  # lets transformers load this checkpoint\n"
-        f"from transformers import {model_class}\n\n"
-        f"model = {model_class}.from_pretrained({folder.resolve().name!r})"
-    )
-    original = source.resolve().name if source.exists() else report["source"]
-    paragraphs = [
-        f"---\n{yaml.safe_dump(metadata)}---",
-        "# A model converted by structsurgeon",
-        _fenced(f"Original: {original}\n{summarize(report)}", "text"),
-        "`report.json` has these figures, and those of each layer.",
-        "## Loading",
-        _fenced(usage, "python"),
-        "Without the import, transformers stops with a size mismatch. Do not follow its advice to pass "
-        "`ignore_mismatched_sizes=True`: that would fill the replaced layers with random numbers.",
-    ]
+    metadata = {"library_name": "transformers", "tags": ["structsurgeon"], **report.get("source_card", {})}
+    usage = f"from transformers import {model_class}\n\nmodel = {model_class}.from_pretrained({name!r})"
+    original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
+    paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", "# A model converted by structsurgeon"]
+    if "layers" in report:
+        paragraphs += [_fenced(f"{original}\n{summarize(report)}", "text"), "`report.json` has each layer's figures."]
+    else:
+        paragraphs += [_fenced(original, "text"), "It was saved without its report, so its quality is not known."]
+    if _has_errors(report):
+        paragraphs.append(f"![The error of each layer at conversion]({PLOT})")
+    paragraphs.append("## Loading")
+    if report.get("exported"):
+        paragraphs += ["This is a dense export, for any runtime.", _fenced(usage, "python")]
+    else:
+        paragraphs += [
+            _fenced(f"import structsurgeon  # lets transformers load this checkpoint\n{usage}", "python"),
+            "Without the import, transformers stops with a size mismatch. Do not follow its advice to pass "
+            "`ignore_mismatched_sizes=True`: that would fill those weights with random numbers.",
+        ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _has_errors(report: dict[str, Any]) -> bool:
+    return any(layer["error"] for layer in report.get("layers", ()))
+
+
+def _plot(layers: list[dict[str, Any]]) -> str:
+    """One bar for each layer."""
+    row, left, span = 14, 20 + 7 * max(len(layer["name"]) for layer in layers), 300
+    largest = max(layer["error"] for layer in layers)
+    width, height = left + span + 70, row * (len(layers) + 3)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="monospace" '
+        'font-size="11"><rect width="100%" height="100%" fill="white"/>',
+        f'<text x="10" y="{row}" font-weight="bold">Weighted squared error, as a share of the weight\'s own</text>',
+    ]
+    for at, layer in enumerate(layers, 2):
+        y, length = row * at, span * max(0, layer["error"]) / largest
+        parts.append(
+            f'<text x="10" y="{y + 9}">{escape(layer["name"])}</text>'
+            f'<rect x="{left}" y="{y}" width="{length:.1f}" height="10" fill="#4878a8"/>'
+            f'<text x="{left + length + 5:.1f}" y="{y + 9}">{layer["error"]:.2%}</text>'
+        )
+    return "\n".join([*parts, "</svg>\n"])
 
 
 def _fenced(text: str, language: str) -> str:

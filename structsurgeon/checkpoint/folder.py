@@ -13,20 +13,25 @@ from safetensors import SafetensorError
 from ..errors import UserError
 
 REPORT = "report.json"
+TRAINING = ".training"  # An unfinished fine-tuning run.
+_STAGING = ".unfinished-"
 _CONFIG = "config.json"  # Its presence makes a folder a checkpoint, so it is removed first and written last.
 
 
-def require_writable(out: Path, overwrite: bool, size: int) -> None:
+def require_writable(out: Path, overwrite: bool, size: int, *, source: str | None = None) -> None:
     """Refuse now what would otherwise fail after the long work."""
+    if source is not None and out.resolve() == Path(source).resolve():
+        raise UserError(f"--out {out} is the model that is being read. Choose another folder.")
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file, not a folder.")
-    if out.is_dir() and (names := sorted(path.name for path in out.iterdir())):
-        if not _written_by_us(out):
+    ours = (TRAINING, _STAGING)
+    if out.is_dir() and (names := sorted(path.name for path in out.iterdir() if not path.name.startswith(ours))):
+        if not written_by_us(out):
             raise UserError(f"--out {out} holds other files, such as {names[0]}. Choose a new or empty folder.")
         if not overwrite:
             raise UserError(f"--out {out} already holds a checkpoint. Pass --overwrite to replace it.")
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    with _writing(out), tempfile.TemporaryFile(dir=nearest):
+    with writing(out), tempfile.TemporaryFile(dir=nearest):
         require_space(nearest, size, "the checkpoint")
 
 
@@ -38,15 +43,17 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
     """A scratch folder whose files move to `out` on success, in place of those of an earlier checkpoint."""
-    with _writing(out):
+    with writing(out):
         out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out) as name:
+        for stale in out.glob(f"{_STAGING}*"):  # Left by a run that was killed.
+            shutil.rmtree(stale)
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=out) as name:
             yield Path(name)
-            old = _written_by_us(out)
-            new = sorted(_files_in(Path(name)), key=lambda file: file == _CONFIG)
+            old = written_by_us(out)
+            new = sorted(_files_in(Path(name)), key=_arrival)
             if clashes := [file for file in new if file not in old and (out / file).exists()]:
                 raise UserError(f"--out {out} holds a {clashes[0]} that structsurgeon did not write.")
-            for file in sorted(old, key=lambda file: file != _CONFIG):
+            for file in sorted(old, key=_arrival, reverse=True):
                 (out / file).unlink()
             for file in new:
                 (out / file).parent.mkdir(exist_ok=True)
@@ -59,11 +66,16 @@ def write_report(folder: Path, report: dict[str, Any]) -> None:
     (folder / REPORT).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
 
 
+def _arrival(file: str) -> int:
+    """The report stands for as long as any file that it lists does."""
+    return {REPORT: 0, _CONFIG: 2}.get(file, 1)
+
+
 def _files_in(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
 
 
-def _written_by_us(folder: Path) -> set[str]:
+def written_by_us(folder: Path) -> set[str]:
     try:
         report = json.loads((folder / REPORT).read_text(encoding="utf-8-sig"))
         return set(_files_in(folder)) & set(report["files"]) if "recipe" in report else set()
@@ -72,7 +84,7 @@ def _written_by_us(folder: Path) -> set[str]:
 
 
 @contextmanager
-def _writing(out: Path) -> Iterator[None]:
+def writing(out: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -4,6 +4,7 @@ A checkpoint's `quantization_config` describes each replaced layer. transformers
 quantizer of that name before it loads any weights, whatever the architecture, and ours swaps the layers in.
 """
 
+import functools
 import re
 from typing import Any
 
@@ -63,6 +64,8 @@ class SurgeryLoader(HfQuantizer):
     is_trainable = True
     is_qat_trainable = True
     is_compileable = True
+    report: dict[str, Any] | None = None  # These two are set on a model that was converted in this process.
+    processor: Any = None
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -91,6 +94,7 @@ class SurgeryLoader(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         model.is_quantized = False  # Otherwise .half() and .float() refuse.
+        model.push_to_hub = functools.partial(_push_to_hub, model)
         for module, name in self._guard(model):
             if (guard := module.get_parameter(name)).is_meta:
                 raise UserError("The first block that holds an inserted mixer cannot be offloaded.")
@@ -121,12 +125,27 @@ class SurgeryLoader(HfQuantizer):
         return [(model.get_submodule(found), name) for found in _located(model, {owner: None} if owner else {})]
 
 
-def mark_converted(model: PreTrainedModel, recipe: dict[str, Any], source: str | None) -> None:
-    """Make `save_pretrained` write a checkpoint that loads again."""
-    config = SurgeryConfig(recipe=recipe, source=source)
+def mark_converted(model: PreTrainedModel, report: dict[str, Any], processor: Any) -> None:
+    """Make `save_pretrained` write a checkpoint that loads again, and `push_to_hub` upload all of it."""
+    config = SurgeryConfig(recipe=report["recipe"], source=report["source"])
     config.describe(model)
     model.config.quantization_config = config
     model.hf_quantizer = SurgeryLoader(config)
+    model.hf_quantizer.report, model.hf_quantizer.processor = report, processor
+    model.push_to_hub = functools.partial(_push_to_hub, model)
+
+
+def unmark_converted(model: PreTrainedModel) -> dict[str, Any]:
+    """Make `save_pretrained` write a plain checkpoint. Returns the source and the recipe."""
+    config = model.hf_quantizer.quantization_config
+    del model.hf_quantizer, model.config.quantization_config, model.push_to_hub
+    return {"source": config.source, "recipe": config.recipe}
+
+
+def _push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> Any:
+    from .hub import push_model  # It imports this module.
+
+    return push_model(model, repo_id, **options)
 
 
 def saved_tensors(model: PreTrainedModel) -> dict[str, Tensor]:

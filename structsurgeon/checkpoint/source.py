@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import ModelCard
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils import cached_file
+from yaml import YAMLError
 
 from ..errors import UserError
 from .loader import METHOD
@@ -66,8 +70,44 @@ def load_processor(source: str) -> PreTrainedTokenizerBase | ProcessorMixin | No
     return processor
 
 
-def tokenizer_of(processor: object) -> PreTrainedTokenizerBase | None:
-    return processor if isinstance(processor, PreTrainedTokenizerBase) else getattr(processor, "tokenizer", None)
+def fetch(source: str | None, name: str) -> Path | None:
+    """One file of a model's folder or repository, or None if it has none or cannot be reached."""
+    if not source:
+        return None
+    try:
+        found = cached_file(source, name)
+    except (OSError, ValueError):
+        return None
+    return None if found is None else Path(found)
+
+
+def card_metadata(source: str | None) -> dict[str, Any]:
+    """What a derived model's card should say of `source`: its id, if it is on the Hub, and its licence."""
+    metadata: dict[str, Any] = {} if not source or Path(source).exists() else {"base_model": source}
+    if card := fetch(source, "README.md"):
+        with suppress(ValueError, YAMLError):
+            own = ModelCard(card.read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
+            metadata |= {key: own[key] for key in ("license", "license_name", "license_link") if key in own}
+    return metadata
+
+
+def require_converted(source: str) -> dict[str, Any]:
+    if (record := surgery_record(load_config(source))) is None:
+        raise UserError(f"{source} is not a converted checkpoint. Run `structsurgeon convert` on it first.")
+    return record
+
+
+def require_alike(model: PreTrainedModel, other: PreTrainedModel) -> None:
+    """Two models can be compared only if they read the same inputs and predict the same classes."""
+
+    def traits(model: PreTrainedModel) -> dict[str, Any]:
+        head = type(model).__name__.partition("For")[2] if not model.can_generate() else "generation"
+        vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
+        return {"task": head, "vocabulary": vocabulary, "number of classes": model.config.num_labels}
+
+    for (trait, ours), theirs in zip(traits(model).items(), traits(other).values(), strict=True):
+        if ours != theirs:
+            raise UserError(f"{other.name_or_path} and {model.name_or_path} differ in {trait}: {theirs} and {ours}.")
 
 
 def require_device(device: str) -> None:

@@ -2,11 +2,17 @@
 
 import argparse
 import dataclasses
+from typing import TypeVar
 
 from ..cores import CORES
+from ..data.table import Columns
 from ..fitting.effort import EFFORTS
+from ..jobs.training.options import LEARNING_RATES, PRECISIONS, Options
 from ..mixers import MIXERS
 from ..recipe import INSERTIONS, NO_MIXER, Recipe
+
+Choices = TypeVar("Choices", Recipe, Options)
+_DATA = "a text file, a table, or a folder of .txt files or images"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -15,26 +21,84 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, *, device: str | None = "cpu") -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         added.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
-        added.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
         added.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+        if name not in ("export", "push"):
+            added.add_argument("--device", default=device, help=f"such as cuda (default: {device or 'the fastest'})")
         return added
 
     _conversion_options(command("convert", "replace a model's projections, and save the result"))
     inspect = command("inspect", "show what convert would replace and save, without reading weights")
     _conversion_options(inspect)
     inspect.add_argument("--diagnose", action="store_true", help="measure each mixer of a converted checkpoint")
+    _training_options(command("finetune", "train a converted model, to win back quality", device=None))
+
+    evaluate = command("evaluate", "measure a model's perplexity, or its accuracy and F1")
+    evaluate.add_argument("--data", required=True, help=_DATA)
+    evaluate.add_argument("--against", metavar="MODEL", help="compare with this model, such as the original")
+    evaluate.add_argument("--max-tokens", type=int, metavar="N", help="stop after about N tokens (default: use all)")
+    _column_options(evaluate)
+
     bench = command("bench", "time a converted model against its original")
     bench.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
+    _output_options(command("export", "save a converted model as a plain dense checkpoint"), default=None)
+    push = command("push", "upload a checkpoint folder to the Hub")
+    push.add_argument("repo", metavar="REPO", help="such as your-name/gpt2-bidiag")
+    push.add_argument("--private", action="store_true", help="create the repository as private")
     return parser
 
 
-def recipe_from(arguments: argparse.Namespace) -> Recipe:
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Recipe)}
-    given |= {name: tuple(given[name] or ()) for name in ("targets", "exclude")}
-    return Recipe(**{name: value for name, value in given.items() if value is not None})
+def choices_from(arguments: argparse.Namespace, kind: type[Choices]) -> Choices:
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(kind)}
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+
+
+def columns_from(arguments: argparse.Namespace) -> Columns:
+    return Columns(arguments.text_column, arguments.label_column)
+
+
+def _column_options(parser: argparse.ArgumentParser) -> None:
+    for role in Columns._fields:
+        parser.add_argument(f"--{role}-column", metavar="NAME", help=f"a table's {role} column, if it is not found")
+
+
+def _output_options(parser: argparse.ArgumentParser, default: str | None) -> None:
+    add = parser.add_argument
+    add(
+        "--out",
+        metavar="DIR",
+        required=not default,
+        help="where to save" + (f" (default: {default})" if default else ""),
+    )
+    add("--overwrite", action="store_true", help="replace an earlier checkpoint in --out")
+    add("--push-to-hub", metavar="REPO", help="then upload the result")
+    add("--private", action="store_true", help="create that repository as private")
+
+
+def _training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", required=True, help=_DATA)
+    add("--eval-data", metavar="DATA", help="data that chooses the best state (default: a tenth of --data)")
+    _column_options(parser)
+    _output_options(parser, default=None)
+    add("--method", help=f"{', '.join(LEARNING_RATES)} (default: {Options.method})")
+    add("--max-tokens", type=int, metavar="N", help="a limit; with none, the run is one pass over the data")
+    add("--max-steps", type=int, metavar="N", help="a limit")
+    add("--max-minutes", type=float, metavar="M", help="a limit")
+    rates = ", ".join(f"{rate:g} for {method}" for method, rate in LEARNING_RATES.items())
+    add("--learning-rate", type=float, metavar="RATE", help=f"Adam's peak rate (default: {rates})")
+    add("--batch-tokens", type=int, metavar="N", help=f"tokens in one forward pass (default: {Options.batch_tokens})")
+    add("--batches-per-step", type=int, metavar="N", help="over all processes (default: 2, or one for each)")
+    add("--teacher", metavar="MODEL", help="the model to distil from (default: the original)")
+    add("--task-weight", type=float, metavar="W", help="the task loss's share (default: 0.5 with labels, else 0)")
+    add("--lora-rank", type=int, metavar="R", help=f"for --method lora (default: {Options.lora_rank})")
+    add("--evaluations", type=int, metavar="N", help=f"how often to measure (default: {Options.evaluations} times)")
+    add("--gradient-checkpointing", action="store_true", help="recompute activations, to save memory")
+    add("--mixed-precision", help=f"{', '.join(PRECISIONS)} (default: as Accelerate is configured)")
+    add("--log-with", metavar="TRACKER", help="one of Accelerate's trackers, such as tensorboard")
+    add("--seed", type=int, metavar="N", help=f"for the order of the data (default: {Options.seed})")
 
 
 def _conversion_options(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +114,10 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
     add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")
-    add("--data", help="a text file, or a folder of .txt files, to calibrate on (default: the model's own samples)")
-    add("--eval-data", metavar="DATA", help="text to measure on (default: the last tenth of --data)")
+    add("--data", help=f"{_DATA}, to calibrate on (default: the model's own samples)")
+    add("--eval-data", metavar="DATA", help="data to measure on (default: a tenth of --data)")
+    _column_options(parser)
     add("--effort", help=f"{', '.join(EFFORTS)} (default: {Recipe.effort})")
-    add("--out", metavar="DIR", help="where to save (default: <model name>-<mixer>)")
-    add("--overwrite", action="store_true", help="replace an earlier checkpoint in --out")
+    _output_options(parser, default="<model name>-<mixer>")
     add("--seed", type=int, metavar="N", help=f"for the choice of calibration data (default: {Recipe.seed})")
     add("--cache", metavar="DIR", help="keep the calibration statistics here, and reuse them for the same data")

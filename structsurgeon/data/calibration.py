@@ -1,17 +1,18 @@
-"""Choose the batches that a conversion is fitted on, and the ones that it is measured on."""
+"""Choose the batches that a model is fitted on, and the ones that it is measured on."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from ..errors import UserError
+from .corpus import Corpus, Example
 from .sampling import sample_batches
-from .tasks import Batch, CausalTask, Task, reads_text, task_for
-from .text import Corpus, hold_out
+from .tasks import WINDOW, Batch, CausalTask, Task, is_causal, task_for
 
 _SAMPLES = "samples from the original model"
-_HELD_OUT_TOKENS = 4096
+HELD_OUT_TOKENS = 4096
 
 
 class Split(NamedTuple):
@@ -20,7 +21,7 @@ class Split(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return sum(batch.inputs["input_ids"].numel() for batch in self.batches)
+        return sum(batch.tokens for batch in self.batches)
 
 
 class Calibration(NamedTuple):
@@ -31,7 +32,7 @@ class Calibration(NamedTuple):
 
 def prepare(
     model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase | None,
+    processor: Any,
     data: Corpus | None,
     eval_data: Corpus | None,
     tokens: int,
@@ -39,32 +40,43 @@ def prepare(
     fitting: bool = True,
 ) -> Calibration:
     """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on."""
-    if tokenizer is None or not reads_text(model):
-        if data is None and eval_data is None:
-            return Calibration()
-        if reads_text(model):
-            raise UserError("Text needs the model's tokenizer, and none was found. In Python, pass `tokenizer=`.")
-        raise UserError(f"This model reads {model.main_input_name}, and only text can be given as data.")
-    task = task_for(model, tokenizer)
-    held_out_tokens = min(_HELD_OUT_TOKENS, tokens // 4)
+    if data is None and eval_data is None and (processor is None or not is_causal(model)):
+        return Calibration()
+    task = task_for(model, processor)
+    held_out_tokens = min(HELD_OUT_TOKENS, tokens // 4)
     fitted_on = held_out = None
-    if eval_data is not None:
-        held_out = _split(task, eval_data.name, task.texts(eval_data), held_out_tokens)
     if data is not None:
-        texts = task.texts(data)
-        if eval_data is None or eval_data.documents == data.documents:
-            texts, rest = hold_out(texts)
-            held_out = _split(task, f"the last tenth of {data.name}", rest, held_out_tokens)
+        examples, held_out = divide(task, data, eval_data, held_out_tokens)
         # Many short passages from all over the data give better statistics than a few long ones.
-        fitted_on = _split(task, data.name, [texts[at] for at in torch.randperm(len(texts)).tolist()], tokens)
-    elif isinstance(task, CausalTask) and (fitting or held_out is None):
+        fitted_on = make_split(task, data.name, shuffled(examples), tokens)
+    elif eval_data is not None:
+        held_out = make_split(task, eval_data.name, task.examples(eval_data), held_out_tokens)
+    if data is None and isinstance(task, CausalTask) and (fitting or held_out is None):
         own, more = sample_batches(model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens)
         fitted_on, held_out = Split(_SAMPLES, own), held_out or Split(f"fresh {_SAMPLES}", more)
     return Calibration(task, fitted_on if fitting else None, held_out)
 
 
-def _split(task: Task, name: str, texts: list[str], tokens: int) -> Split:
-    batches = task.batches(texts, tokens)
+def divide(task: Task, data: Corpus, eval_data: Corpus | None, tokens: int) -> tuple[list[Example], Split]:
+    """The examples to fit on, and up to `tokens` tokens that are not among them."""
+    examples = task.examples(data)
+    if eval_data is not None and eval_data.documents != data.documents:
+        others = task.examples(eval_data)
+        return examples, make_split(task, eval_data.name, others if task.predicts_tokens else _mixed(others), tokens)
+    examples, rest = task.hold_out(examples)
+    return examples, make_split(task, f"a tenth of {data.name}", rest, tokens)
+
+
+def make_split(task: Task, name: str, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> Split:
+    batches = task.batches(examples, tokens, size)
     if not batches:
-        raise UserError(f"There is too little text in {name}. Give more: about 100 kB is enough.")
+        raise UserError(f"There is too little in {name}. Give more: about 100 kB of text is enough.")
     return Split(name, batches)
+
+
+def shuffled(items: Sequence[Any], generator: torch.Generator | None = None) -> list[Any]:
+    return [items[at] for at in torch.randperm(len(items), generator=generator).tolist()]
+
+
+def _mixed(examples: list[Example]) -> list[Example]:
+    return shuffled(examples, torch.Generator().manual_seed(0))

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..progress import progress
-from .tasks import Batch, CausalTask
+from .tasks import WINDOW, Batch, CausalTask
 
 _SAMPLE_LENGTH = 256
 _CACHE_BYTES = 2**30  # A bound on the keys and values of the sequences that are sampled together.
@@ -48,7 +48,10 @@ def sample_batches(model: PreTrainedModel, task: CausalTask, *token_counts: int)
             for group in starts.chunk(rounds)
         ]
     packed = torch.cat(samples).cpu().view(-1, per_window * length)
-    return [task.group(part) if len(part) else [] for part in packed.split(windows)]
+    return [
+        [task.batch(ids) for ids in part.split(max(1, WINDOW // task.window)) if len(ids)]
+        for part in packed.split(windows)
+    ]
 
 
 @torch.no_grad()

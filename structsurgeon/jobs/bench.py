@@ -15,7 +15,7 @@ from ..data.sampling import generate
 from ..data.tasks import is_causal, reads_text
 from ..errors import UserError
 from ..progress import progress
-from .quality import Variant
+from .scores import Variant
 
 _PROMPT_TOKENS, _NEW_TOKENS = 512, 24
 

@@ -57,18 +57,21 @@ def _collect(
             output.register_hook(functools.partial(statistics.add_gradients, name))
         return output
 
-    sizes = [batch.inputs["input_ids"].numel() for batch in batches]
-    with ExitStack() as hooks, torch.enable_grad(), progress("Calibrating", sum(sizes)) as bar:
+    with (
+        ExitStack() as hooks,
+        torch.enable_grad(),
+        progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
+    ):
         for projection in projections:
             hooks.enter_context(projection.module.register_forward_hook(functools.partial(observe, projection.name)))
-        for batch, size in zip(batches, sizes, strict=True):
+        for batch in batches:
             outputs = task.run(model, batch)
             if not outputs.rows.detach().sum().isfinite():
                 raise UserError("The original model's outputs are not finite on the calibration data.")
             if outputs.rows.requires_grad:
                 outputs.rows.backward(_probe(outputs))
             del outputs
-            bar.update(size)
+            bar.update(batch.tokens)
     statistics.finish()
 
 
@@ -97,4 +100,6 @@ def _fingerprint(model: PreTrainedModel, projections: Sequence[Projection], batc
     digest = hashlib.sha256(repr((_CACHE_VERSION, seed, names, model.config.to_json_string())).encode())
     for tensor in (*model.state_dict().values(), *(ids for batch in batches for ids in batch.inputs.values())):
         digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    for file in (file for batch in batches for file in batch.images):
+        digest.update(Path(file).read_bytes())
     return digest.hexdigest()[:16]

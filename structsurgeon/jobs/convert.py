@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from ..checkpoint.loader import mark_converted
-from ..checkpoint.source import load_processor, require_unconverted, tokenizer_of
+from ..checkpoint.source import card_metadata, load_processor, require_unconverted
 from ..data.calibration import Calibration, prepare
-from ..data.tasks import CausalTask
-from ..data.text import Corpus, Data, read_corpus
+from ..data.corpus import Corpus, Data, read_corpus
+from ..data.tasks import CausalTask, reads_text
 from ..errors import UserError
 from ..fitting.effort import EFFORTS
 from ..fitting.statistics import Statistics
@@ -32,11 +31,10 @@ from .bench import compare_speed
 from .borrow import borrowed
 from .calibrate import calibrated
 from .fit import fit_layers
-from .quality import UNMEASURED, Variant, compare_quality, compare_samples
+from .quality import UNMEASURED, compare_quality, compare_samples, quality_warnings
+from .scores import Variant
 
 logger = logging.getLogger(__name__)
-
-_RUINOUS_NATS, _RUINOUS_LIKENESS = math.log(3), 0.6
 
 
 def convert(
@@ -49,7 +47,7 @@ def convert(
     exclude: str | Iterable[str] | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    tokenizer: Any = None,
     effort: str = "default",
     seed: int = 0,
     insert: str | None = None,
@@ -58,7 +56,8 @@ def convert(
     """Replace the model's projections with structured layers, in place, and return the report.
 
     The arguments are the options of `structsurgeon convert`. `data` and `eval_data` are a path or a list of
-    texts. `tokenizer` defaults to the one saved with the model. After an error the model is as it was.
+    texts. `tokenizer`, which may be an image processor, defaults to the one saved with the model.
+    After an error the model is as it was.
 
     Raises:
         UserError: an argument, the model or the data cannot be used.
@@ -69,13 +68,13 @@ def convert(
     corpora = [None if given is None else read_corpus(given) for given in (data, eval_data)]
     if tokenizer is None and model.name_or_path:
         tokenizer = load_processor(model.name_or_path)
-    return convert_model(model, recipe, tokenizer_of(tokenizer), *corpora, cache=cache)
+    return convert_model(model, recipe, tokenizer, *corpora, cache=cache)
 
 
 def convert_model(
     model: PreTrainedModel,
     recipe: Recipe,
-    tokenizer: PreTrainedTokenizerBase | None,
+    processor: Any,
     data: Corpus | None,
     eval_data: Corpus | None,
     *,
@@ -85,13 +84,14 @@ def convert_model(
     require_unconverted(model.config)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("Some of the model's weights are not in memory. Load it without offloading.")
-    batches = functools.partial(prepare, model, tokenizer, data, eval_data, EFFORTS[recipe.effort].tokens)
+    batches = functools.partial(prepare, model, processor, data, eval_data, EFFORTS[recipe.effort].tokens)
     with torch.random.fork_rng():
         torch.manual_seed(recipe.seed)
         report = _insert(model, recipe, batches) if recipe.insert else _replace(model, recipe, batches, cache)
-    mark_converted(model, recipe.to_json(), report["source"])
-    report["warnings"] += _quality_warnings(report["quality"])
-    return {**report, "seconds": round(time.monotonic() - start, 1)}
+    report["warnings"] += quality_warnings(report["quality"])
+    report |= {"source_card": card_metadata(report["source"]), "seconds": round(time.monotonic() - start, 1)}
+    mark_converted(model, report, processor)
+    return report
 
 
 def _replace(
@@ -142,7 +142,7 @@ def _measure(model: PreTrainedModel, converted: Variant, calibration: Calibratio
         **fitted_on,
         "quality": compare_quality(original, converted, task, held_out),
         "samples": compare_samples(original, converted, task) if isinstance(task, CausalTask) else None,
-        "speed": compare_speed(original, converted, rounds=3),
+        "speed": compare_speed(original, converted, rounds=3) if reads_text(model) else None,
     }
 
 
@@ -157,23 +157,15 @@ def _data_warnings(projections: Sequence[Projection], calibration: Calibration, 
     trigrams = {
         trigram
         for batch in batches
+        if not batch.images
         for ids in batch.inputs["input_ids"].tolist()
         for trigram in zip(ids, ids[1:], ids[2:], strict=False)
     }
-    if len(trigrams) < widest:
+    if (distinct := len(trigrams) + sum(batch.tokens for batch in batches if batch.images)) < widest:
         yield (
-            f"Too little calibration data: about {len(trigrams)} tokens that are not repeats, for layers "
+            f"Too little calibration data: about {distinct} tokens that are not repeats, for layers "
             f"{widest} channels wide. More varied --data will give a better model."
         )
-
-
-def _quality_warnings(quality: dict[str, Any]) -> Iterator[str]:
-    if quality["metric"] is None:
-        return
-    ratio = quality["after"] / quality["before"]
-    within = math.log(ratio) < _RUINOUS_NATS if quality["metric"] == "perplexity" else ratio > _RUINOUS_LIKENESS
-    if not (within and (quality["divergence"] or 0) < _RUINOUS_NATS):  # A NaN fails too.
-        yield "This model is too damaged to use without training."
 
 
 def _patterns(given: str | Iterable[str] | None) -> tuple[str, ...]:

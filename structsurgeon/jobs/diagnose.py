@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.source import load_config, load_model, surgery_record
+from ..checkpoint.source import load_model, require_converted
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..progress import progress
@@ -16,8 +16,7 @@ from ..surgery.plan import matches_name
 @torch.no_grad()
 def diagnose(checkpoint: str, recipe: Recipe) -> dict[str, Any]:
     """Of the recipe only `targets` and `exclude` count, as patterns for names."""
-    if surgery_record(load_config(checkpoint)) is None:
-        raise UserError(f"--diagnose takes a converted checkpoint, and {checkpoint} is not one.")
+    require_converted(checkpoint)
     mixers = []
     for name, module in load_model(checkpoint).float().named_modules():
         name = name.removesuffix(f".{CHILD}")

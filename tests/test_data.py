@@ -6,7 +6,8 @@ import torch
 
 from structsurgeon import UserError
 from structsurgeon.data.calibration import prepare
-from structsurgeon.data.text import Corpus, read_corpus
+from structsurgeon.data.corpus import Corpus, read_corpus
+from structsurgeon.data.tasks import task_for
 
 from .tiny import build
 
@@ -23,7 +24,12 @@ def test_a_file_as_windows_saves_it_reads_as_the_clean_one(text, text_file, tmp_
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.txt", b"a\0b\0", "not UTF-8"),
         ("a.txt", b" \n\n", "no text"),
-        ("a.CSV", b"text\nhello", "only plain text"),
+        ("a.XLSX", b"PK", "cannot be read"),
+        ("a.csv", b"Question,Answer\nwhy,because", "--text-column"),
+        ("a.csv", b"text_a,text_b,label\nx,y,1", "Choose one with --text-column"),
+        ("a.csv", b"text,label\nx,1\ny,\n", "Row 2 .* column label"),
+        ("a.csv", b"text,label\nx,y,1\nz,w,0\n", "more cells"),
+        ("a.jsonl", b'{"text": "x"}\n{"text', "as a table"),
     ],
 )
 def test_unreadable_files_name_the_cause(tmp_path, name, content, message):
@@ -32,9 +38,30 @@ def test_unreadable_files_name_the_cause(tmp_path, name, content, message):
         read_corpus(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a [1].tsv", '\ufeffLABEL\tText\r\n1\t"Good" film\r\n\r\n0\tNA\r\n'),
+        ("a.csv", 'id,sentence,label\n7,"""Good"" film",1\n8,NA,0\n'),
+        ("a.jsonl", '{"text": "\\"Good\\" film", "label": 1}\n{"text": "NA", "label": 0}\n'),
+    ],
+)
+def test_tables(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_corpus(tmp_path / name).examples() == [('"Good" film', "1"), ("NA", "0")]
+
+
+def test_labels_may_be_numbers_or_names(tokenizer):
+    task = task_for(build("bert-classifier", id2label={0: "BAD", 1: "GOOD"}), tokenizer)
+    [batch] = task.batches(task.examples(Corpus("", ["a"] * 3, ["good", "0", "1.0"])), 100)
+    assert batch.labels.tolist() == [1, 0, 1]
+    with pytest.raises(UserError, match="Did you mean good"):
+        task.examples(Corpus("", ["a"], ["goood"]))
+
+
 @pytest.mark.parametrize("document", ["a", "two words", "字" * 5000, "some words here\n" * 3000])
 def test_passages_lose_nothing(document):
-    assert "".join(Corpus("", [document]).passages()) == document
+    assert "".join(passage.content for passage in Corpus("", [document]).passages()) == document
 
 
 @pytest.mark.parametrize("same_file_twice", [False, True])

@@ -1,0 +1,45 @@
+"""A checkpoint folder: weights, tokenizer, report and card."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..errors import UserError
+from .card import write_card
+from .folder import REPORT, staged, write_report
+from .size import stored_bytes
+from .source import fetch
+
+
+def save_checkpoint(
+    model: PreTrainedModel,
+    processor: Any,
+    report: dict[str, Any],
+    out: Path,
+    *,
+    name: str | None = None,
+    extras: Callable[[Path], None] | None = None,
+) -> None:
+    """The report gets the true size of the files. `name` is what the card says to load, and `extras` adds files."""
+    with staged(out) as folder:
+        model.save_pretrained(folder)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        if extras is not None:
+            extras(folder)
+        if "bytes" in report:
+            report["bytes"]["after"] = stored_bytes(folder)
+        write_card(folder, report, type(model).__name__, name or out.resolve().name)
+        write_report(folder, report)
+
+
+def read_report(checkpoint: str) -> dict[str, Any] | None:
+    """None for a checkpoint that `save_pretrained` wrote, which has no report."""
+    file = fetch(checkpoint, REPORT)
+    try:
+        return None if file is None else json.loads(file.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{file} is damaged: {error}.") from None

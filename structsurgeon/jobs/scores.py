@@ -1,0 +1,79 @@
+"""Per-prediction scores of one model, or of a model against a reference."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from ..data.tasks import IGNORED, Batch, Outputs, Task
+from ..progress import progress
+
+Variant = Callable[[], AbstractContextManager[nn.Module]]
+"""Gives a model for a while. In a conversion, the original and the result share all but their swapped layers."""
+
+Scores = dict[str, Tensor]
+"""One entry for each prediction, under whichever of these names apply.
+
+`group` numbers the units that are independent of each other: examples, or windows of running text.
+`label`, `loss` and `prediction` are the model's, and `reference_loss` and `reference_prediction` the reference's.
+`divergence` (KL, in nats), `agreement` and, where there are no logits, `similarity` compare the two.
+"""
+
+
+@torch.no_grad()
+def collect(
+    model: Variant, reference: Variant | None, task: Task, batches: Sequence[Batch], label: str | None
+) -> Scores:
+    parts, groups = defaultdict(list), 0
+    with progress(label, sum(batch.tokens for batch in batches)) as bar:
+        for batch in batches:
+            with model() as module:
+                own = task.run(module, batch)
+            other = None
+            if reference is not None:
+                with reference() as module:
+                    other = task.run(module, batch)
+            count = len(own.rows)
+            group = torch.zeros(count, dtype=torch.long) if task.predicts_tokens else torch.arange(count)
+            rows = torch.arange(count) if own.labels is None else (own.labels != IGNORED).nonzero()[:, 0].cpu()
+            parts["group"].append(groups + group[rows])
+            groups += int(group[-1]) + 1
+            for chunk in rows.split(64):
+                for name, score in _score(own, other, chunk).items():
+                    parts[name].append(score.cpu())
+            bar.update(batch.tokens)
+    return {name: torch.cat(chunks) for name, chunks in parts.items()}
+
+
+def mean(scores: Scores, name: str) -> float | None:
+    return float(scores[name].double().mean()) if name in scores else None
+
+
+def divergence(log_p: Tensor, reference_log_p: Tensor) -> Tensor:
+    """KL(reference, p) along the last axis. A class that the reference rules out adds nothing."""
+    p = reference_log_p.exp()
+    return (p * (reference_log_p - log_p).masked_fill(p == 0, 0)).sum(-1)
+
+
+def similarity(rows: Tensor, reference: Tensor) -> Tensor:
+    """1 for equal rows. Unlike the cosine it also sees a change of scale, and works on a single score."""
+    return 1 - (rows - reference).square().sum(-1) / (rows.square() + reference.square()).sum(-1).clamp_min(1e-30)
+
+
+def _score(own: Outputs, other: Outputs | None, rows: Tensor) -> Scores:
+    if not own.are_logits:
+        return {} if other is None else {"similarity": similarity(own.rows[rows].float(), other.rows[rows].float())}
+    log_ps = {"": own.rows[rows].float().log_softmax(-1)}
+    if other is not None:
+        log_ps["reference_"] = other.rows[rows].float().log_softmax(-1)
+    scores = {f"{whose}prediction": log_p.argmax(-1) for whose, log_p in log_ps.items()}
+    if own.labels is not None:
+        scores["label"] = own.labels[rows]
+        for whose, log_p in log_ps.items():
+            scores[f"{whose}loss"] = nn.functional.nll_loss(log_p, scores["label"], reduction="none")
+    if other is not None:
+        scores["divergence"] = divergence(*log_ps.values())
+        scores["agreement"] = scores["prediction"] == scores["reference_prediction"]
+    return scores

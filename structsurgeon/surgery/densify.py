@@ -1,0 +1,57 @@
+"""Turn a converted model back into plain Linear and Conv1D layers that compute the same."""
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ..errors import UserError
+from ..layer import StructuredLinear
+from ..mixers.base import Mixer
+from .insertion import CHILD, Insertion
+from .swap import swap
+from .walk import find_projections
+
+
+@torch.no_grad()
+def densify(model: nn.Module) -> None:
+    modules = list(model.named_modules())
+    hosts = {name.removesuffix(f".{CHILD}"): module for name, module in modules if isinstance(module, Insertion)}
+    for name, insertion in hosts.items():
+        if not isinstance(insertion.mixer, Mixer):
+            raise UserError(f"The mixer after {name} mixes along the sequence, so no dense weight can hold it.")
+    swap(model, {name: _dense(module) for name, module in modules if isinstance(module, StructuredLinear)})
+    for name, insertion in hosts.items():
+        _fold(name, model.get_submodule(name), insertion)
+
+
+def _dense(layer: StructuredLinear) -> nn.Module:
+    dtype = layer.weight.dtype
+    weight = layer.float().to_dense().to(dtype)
+    with torch.device("meta"):
+        sizes = layer.in_features, layer.out_features
+        dense = Conv1D(*sizes[::-1]) if layer.transposed else nn.Linear(*sizes)
+    dense.weight = nn.Parameter((weight.T if layer.transposed else weight).contiguous())
+    dense.bias = None if layer.bias is None else nn.Parameter(layer.bias.to(dtype))
+    return dense
+
+
+def _fold(name: str, host: nn.Module, insertion: Insertion) -> None:
+    """Multiply the insertion's matrix into each projection that reads its output, and leave the insertion idle."""
+    dtypes = [(parameter, parameter.dtype) for parameter in host.parameters()]
+    width = insertion.mixer.width
+    x = torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0))
+    expected, transpose = host.float()(x), insertion(torch.eye(width))
+    insertion.gate.zero_()
+    projections = find_projections(host)
+    for projection in projections[: max(1, len(projections) - 1)]:  # The last of an MLP's is its way out.
+        if projection.weight.shape[1] == width:
+            projection.weight.copy_(projection.weight @ transpose.T)
+    if not _alike(host(x), expected):
+        raise UserError(f"The mixer before {name} feeds more than its first projections, so it cannot be folded in.")
+    for parameter, dtype in dtypes:
+        parameter.data = parameter.data.to(dtype)
+    delattr(host, CHILD)
+
+
+def _alike(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= 1e-3 * expected.norm())
