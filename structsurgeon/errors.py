@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input. The command line prints its message and exits 2."""
 
 
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choices nearest to `word`, or nothing where none is near."""
     near = difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.5)

@@ -23,7 +23,7 @@ def summarize(report: Report) -> str:
         _change("Values, added" if recipe["insert"] else "Values, replaced layers", report["targeted_values"], _count),
         _change("Bytes on disk", report["bytes"], _bytes),
     ]
-    if quality.get("before") is not None:
+    if None not in (quality.get("before"), quality.get("after")):
         rows.append(_change(quality["metric"].capitalize(), quality, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
     parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
@@ -87,6 +87,15 @@ def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:
     return table(rows)
 
 
+def describe_machine(speed: dict[str, Any]) -> str:
+    return f"{speed['device']}, {speed['dtype']}, {speed['threads']} threads"
+
+
+def to_json(result: dict[str, Any], indent: int | None = None) -> str:
+    """Strict JSON, in which a figure that is not finite becomes null."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=indent)
+
+
 def speed_rows(speed: dict[str, Any] | None) -> list[tuple[str, str, str, str]]:
     if speed is None:
         return []
@@ -119,11 +128,12 @@ def _notes(report: Report) -> Iterable[str]:
         yield "The inserted mixers change no output until they are trained."
     if contribution:
         gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
+        change = f"{abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone"
+        values = "at equal values" if contribution.get("equal_values", True) else "which has fewer values"
         verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
-        yield (
-            f"{verdict}: {abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone "
-            f"({count} of the layers fitted both ways)."
-        )
+        yield f"{verdict}: {change}, {values} ({count} layers fitted both ways)."
+    if speed := report["speed"]:
+        yield f"Timed on {describe_machine(speed)}."
 
 
 def _samples(samples: dict[str, str] | None) -> str:

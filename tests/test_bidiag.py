@@ -67,6 +67,7 @@ def test_a_fitted_factor_is_totally_non_negative_in_its_own_signed_order():
     order = unpack_order(shake(factor, 2).order)[0]
     signs = torch.cat([torch.ones(1), factor.coefficients[0].sign().cumprod(0)])
     assert least_minor(factor.to_dense()[order][:, order] * signs * signs[:, None]) > -1e-6
+    assert factor.diagnose()["negative minors of order 2"] == 0
 
 
 def test_neville_elimination_recovers_a_product_in_one_order():

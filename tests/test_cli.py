@@ -1,12 +1,15 @@
 import json
 import shlex
+import shutil
 import subprocess
 
 import pytest
+import torch
 import transformers
 from huggingface_hub import ModelCard
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from structsurgeon.checkpoint import save
 from structsurgeon.checkpoint.card import model_card
 from structsurgeon.jobs import convert_folder
 
@@ -88,7 +91,7 @@ def test_diagnose_prints_each_mixer(run, source, text_file, options, heading, co
 )
 def test_mistakes_are_refused_before_the_weights_are_read(run, source, tmp_path, monkeypatch, options, message):
     (tmp_path / "notes").write_text("mine")
-    monkeypatch.delattr(convert_folder, "load_model")
+    monkeypatch.delattr(convert_folder, "load_model_and_leftovers")
     assert message in run("convert", source, *options, status=2)
     assert contents(tmp_path) == {"notes": b"mine"}
 
@@ -98,6 +101,24 @@ def test_what_is_not_a_model_is_refused(run, source, tmp_path):
     assert "no config.json" in run("convert", tmp_path, status=2)
     assert "Cannot open the model" in run("inspect", "not/a/hub/id", status=2)
     assert "converted checkpoint" in run("inspect", source, "--diagnose", status=2)
+
+
+def test_odd_source_files_are_reported_as_they_are(run, source, text_file, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "odd")
+    tensors = {name: tensor.half() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file({**tensors, "pooler.weight": torch.zeros(2)}, folder / "model.safetensors", {"format": "pt"})
+    report = run("convert", "odd", "--data", text_file, "--json")
+    assert report["bytes"]["before"] == (folder / "model.safetensors").stat().st_size
+    assert "pooler.weight" in report["warnings"][-1] and report["source"] == str(folder)
+
+    config = json.loads((folder / "config.json").read_text())
+    for change, message in [
+        ({"architectures": None}, "would lose"),
+        ({"n_embd": 64}, "shapes"),
+        ({"n_layer": "2"}, "n_layer"),
+    ]:
+        (folder / "config.json").write_text(json.dumps(config | change))
+        assert message in run("convert", "odd", "--out", "other", status=2)
 
 
 def test_overwrite_replaces_only_our_files_and_only_on_success(run, source, text_file, tmp_path, monkeypatch):
@@ -112,7 +133,7 @@ def test_overwrite_replaces_only_our_files_and_only_on_success(run, source, text
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(convert_folder, "write_report", full_disk)
+    monkeypatch.setattr(save, "write_report", full_disk)
     assert "No space left" in run(*command, "--overwrite", status=2)
     assert contents(out) == kept
     run(*command, "--out", "fresh", status=2)

@@ -60,9 +60,7 @@ class TestEveryLayer:
         description = json.loads(json.dumps({**start.describe(), "bias": True}))
         layer = StructuredLinear.rebuild(description)
         layer.load_state_dict({**start.state_dict(), "bias": torch.randn(shape[0])})
-        for name, parameter in shake(layer, 0.05).to(dtype).named_parameters():
-            if name.endswith("strength"):
-                parameter.data.abs_()  # Inside its bounds, where it has a gradient.
+        shake(layer, 0.05).to(dtype)
 
         exact, again = StructuredLinear.rebuild(description).double(), StructuredLinear.rebuild(description).to(dtype)
         for copy in (exact, again):

@@ -2,7 +2,9 @@ import copy
 import math
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from torch.testing import assert_close
 
 import structsurgeon
@@ -11,7 +13,7 @@ from structsurgeon.cores import CORES
 from structsurgeon.jobs import calibrate, convert
 from structsurgeon.mixers import MIXERS
 
-from .tiny import FAMILIES, build, dense_equivalent, example, outputs, run
+from .tiny import FAMILIES, IMAGE, TEXT, build, dense_equivalent, example, outputs, run
 
 
 def same_weights(a, b):
@@ -79,7 +81,7 @@ def test_reported_quality_is_what_the_models_score(text, tokenizer):
     ids = tokenizer(held_out, return_tensors="pt").input_ids
     with torch.no_grad():
         before, after = (each(ids, labels=ids) for each in (original, model))
-    old, new = (torch.distributions.Categorical(logits=each.logits) for each in (before, after))
+    old, new = (torch.distributions.Categorical(logits=each.logits[:, :-1]) for each in (before, after))
     quality = report["quality"]
     assert quality["before"] == pytest.approx(math.exp(before.loss), 1e-4)
     assert quality["after"] == pytest.approx(math.exp(after.loss), 1e-4)
@@ -116,6 +118,33 @@ def test_a_ruined_model_is_called_so(text, tokenizer):
     model = build("gpt2", initializer_range=0.5)
     report = structsurgeon.convert(model, core="diagonal", data=[text], tokenizer=tokenizer)
     assert "too damaged to use without training" in report["warnings"][-1]
+    assert "too damaged" in structsurgeon.convert(build("vit"), core="diagonal")["warnings"][-1]
+
+
+def test_an_encoder_decoder_classifier_is_measured_and_timed(text, tokenizer):
+    core = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    core.post_processor = tokenizers.processors.TemplateProcessing(single="$A <eos>", special_tokens=[("<eos>", 0)])
+    sizes = {
+        f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in [("layers", 1), ("ffn_dim", 32)]
+    }
+    model = transformers.BartForSequenceClassification(transformers.BartConfig(d_model=32, eos_token_id=0, **sizes))
+    report = structsurgeon.convert(model, data=[text], tokenizer=type(tokenizer)(tokenizer_object=core))
+    assert report["quality"]["metric"] == "agreement" and report["speed"]["prompt_tokens"] == 512
+
+
+def test_a_model_that_text_alone_cannot_run_says_so_and_converts_without_it(text, tokenizer):
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=TEXT, vision_config=IMAGE))
+    with pytest.raises(UserError, match="CLIPModel fails on this data"):
+        structsurgeon.convert(model, data=[text], tokenizer=tokenizer)
+    assert len(structsurgeon.convert(model, tokenizer=tokenizer)["layers"]) == 24
+
+
+def test_inference_mode_changes_nothing(text, tokenizer):
+    inside, outside = build("gpt2"), build("gpt2")
+    structsurgeon.convert(outside, data=[text], tokenizer=tokenizer)
+    with torch.inference_mode():
+        structsurgeon.convert(inside, data=[text], tokenizer=tokenizer)
+    assert same_weights(inside, outside)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -142,6 +171,10 @@ def test_seed_and_cache_give_the_same_weights(text, tokenizer, tmp_path, monkeyp
     assert not same_weights(converted(cache=tmp_path, data=[text[::-1]]), first)
     monkeypatch.delattr(calibrate, "_collect")
     assert same_weights(converted(cache=tmp_path), first)
+    for file in tmp_path.glob("*/3.f32"):
+        file.unlink()
+    with pytest.raises(UserError, match="damaged"):
+        converted(cache=tmp_path)
 
 
 def test_a_failure_leaves_the_model_as_it_was(text, tokenizer, monkeypatch):

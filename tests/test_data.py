@@ -73,6 +73,12 @@ def test_held_out_text_is_not_fitted_on(tokenizer, same_file_twice):
         assert ("b" in decoded) == holds_the_end
 
 
+def test_evaluation_files_inside_the_data_are_not_fitted_on(tokenizer):
+    data, other = Corpus("all", ["a " * 500, "b " * 500]), Corpus("one", ["b " * 500])
+    _, fitting, _ = prepare(build("gpt2"), tokenizer, data, other, 10**6)
+    assert not any("b" in tokenizer.decode(batch.inputs["input_ids"].flatten()) for batch in fitting.batches)
+
+
 def test_every_window_starts_with_bos_where_the_tokenizer_adds_one(text, tokenizer):
     core = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     core.post_processor = tokenizers.processors.TemplateProcessing(single="<eos> $A", special_tokens=[("<eos>", 0)])

@@ -65,7 +65,7 @@ def test_a_model_converted_in_python_pushes_its_tokenizer_and_report(hub, text, 
 
 
 def test_token_and_name_are_checked_before_the_work(run, hub, source, monkeypatch):
-    monkeypatch.delattr(convert_folder, "load_model")
+    monkeypatch.delattr(convert_folder, "load_model_and_leftovers")
     assert "cannot name a repository" in run("convert", source, "--push-to-hub", "a/b/c", status=2)
     monkeypatch.setenv("HF_TOKEN", "expired")
     assert "did not accept the token" in run("convert", source, "--push-to-hub", "tests/small", status=2)

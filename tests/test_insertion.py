@@ -31,7 +31,7 @@ def with_sequence_mixers(family, mixer, attention="sdpa"):
 
 
 @pytest.mark.parametrize(("insert", "mixer"), KINDS)
-@pytest.mark.parametrize("family", ["gpt2", "llama", "opt", "bert", "t5", "vit"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "opt", "phi3", "bert", "t5", "vit"])
 def test_is_a_no_op_until_trained_and_reloads(family, insert, mixer, tmp_path):
     model = build(family)
     original, names = outputs(model), set(model.state_dict())
@@ -62,6 +62,12 @@ def test_before_mlp_feeds_the_gate_and_the_up_projection_alike():
     assert_close(mlp(x), plain(x + mlp.inserted.gate * (x @ mlp.inserted.mixer.to_dense().T)))
 
 
+def test_a_decoders_sequence_mixer_follows_its_self_attention():
+    report = structsurgeon.convert(build("t5"), "sprugnoli", insert="sequence", targets="decoder.block.0.*")
+    expected = ["decoder.block.0.layer.0.SelfAttention.o", "decoder.block.0.layer.2.DenseReluDense.wo"]
+    assert [layer["name"] for layer in report["layers"]] == expected
+
+
 def test_targets_choose_where_sequence_mixers_go(text, tokenizer):
     model = build("llama")
     report = structsurgeon.convert(model, "sprugnoli", insert="sequence", targets="attention", tokenizer=tokenizer)
@@ -71,10 +77,10 @@ def test_targets_choose_where_sequence_mixers_go(text, tokenizer):
 
 @pytest.mark.parametrize("mixer", ALONG)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "opt", "neox"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "opt", "neox", "phi3", "mpt"])
 @torch.no_grad()
 def test_cached_generation_with_left_padding_equals_the_full_forward_pass(family, attention, mixer):
-    model = with_sequence_mixers(family, mixer, attention)
+    model = with_sequence_mixers(family, mixer, "eager" if family == "mpt" else attention)
     ids, pads = torch.randint(3, 100, (3, 7)), [0, 1, 4]
     mask = (torch.arange(7) >= torch.tensor(pads)[:, None]).long()
     result = model.generate(

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from structsurgeon import UserError
 from structsurgeon.recipe import Recipe
@@ -41,6 +42,17 @@ def test_skips_come_with_reasons_and_leave_no_matrix_out():
     assert "fused experts" in reasons["model.layers.0.mlp.experts.down_proj"]
     listed = sum(entry.values for entry in plan.skipped) + sum(t.projection.weight.numel() for t in plan.targets)
     assert listed == sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
+
+
+def test_a_subclass_that_does_more_is_skipped():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = build("falcon")
+    model.transformer.h[0].mlp.dense_h_to_4h = Scaled(32, 128)
+    plan = make_plan(model, Recipe())
+    assert len(plan.targets) == 7 and "Scaled does more than a Linear does" in [entry.reason for entry in plan.skipped]
 
 
 def test_a_weight_shared_between_blocks_is_skipped():

@@ -106,6 +106,12 @@ def test_reversible_gradients_equal_the_ordinary_ones(dtype, tolerance):
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < tolerance
 
 
+def test_a_stack_too_deep_for_float32_warns():
+    deep = Reversible(*(shake(Sprugnoli(64), 1) for _ in range(150)))
+    with pytest.warns(UserWarning, match="spoilt"):
+        deep(torch.randn(2, 64)).sum().backward()
+
+
 def test_reversible_refuses_what_is_not_an_involution():
     for mixer in (VarDim(4), SprugnoliSequence(4, from_identity=True)):
         with pytest.raises(ValueError, match="own inverse"):

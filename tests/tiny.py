@@ -21,6 +21,14 @@ FAMILIES = {
     "mistral": (tf.MistralForCausalLM, {**GROUPED, "sliding_window": 5}),
     "neox": (tf.GPTNeoXForCausalLM, TEXT),
     "opt": (tf.OPTForCausalLM, {**TEXT, "ffn_dim": 48, "word_embed_proj_dim": 32}),
+    "falcon": (tf.FalconForCausalLM, TEXT),
+    "phi3": (tf.Phi3ForCausalLM, {**GROUPED, "pad_token_id": 1}),
+    "mpt": (
+        tf.MptForCausalLM,
+        {"d_model": 32, "n_heads": 4, "n_layers": 2, "max_seq_len": 64, "vocab_size": VOCABULARY},
+    ),
+    "gpt2-classifier": (tf.GPT2ForSequenceClassification, TEXT),
+    "roberta": (tf.RobertaForMaskedLM, TEXT),
     "mixtral": (tf.MixtralForCausalLM, {**GROUPED, "num_local_experts": 4}),
     "mamba": (tf.MambaForCausalLM, {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": VOCABULARY}),
     "bert": (tf.BertForMaskedLM, TEXT),
@@ -45,6 +53,7 @@ def example(model):
         shape = (2, 3, 16, 16) if model.main_input_name == "pixel_values" else (2, 400)
         return {model.main_input_name: torch.randn(shape, generator=generator).to(model.dtype)}
     ids = torch.randint(3, VOCABULARY, (2, 12), generator=generator)
+    ids = ids[:1] if isinstance(model, tf.GPT2ForSequenceClassification) else ids  # It has no pad token.
     return {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ..errors import UserError
+from ..summary import to_json
 
 REPORT = "report.json"
 TRAINING = ".training"  # An unfinished fine-tuning run.
@@ -63,7 +64,7 @@ def staged(out: Path) -> Iterator[Path]:
 def write_report(folder: Path, report: dict[str, Any]) -> None:
     """Write the report last: it lists the folder's files, which is how --overwrite knows what is ours."""
     report["files"] = sorted({*_files_in(folder), REPORT})
-    (folder / REPORT).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    (folder / REPORT).write_text(to_json(report, indent=2) + "\n", encoding="utf-8")
 
 
 def _arrival(file: str) -> int:

@@ -10,7 +10,7 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 from transformers import PreTrainedModel
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 from .card import CARD, model_card
 from .folder import written_by_us
 from .save import read_report, save_checkpoint
@@ -28,7 +28,7 @@ def require_access(repo: str, token: str | bool | None = None) -> None:
     try:
         account = HfApi(token=token).whoami()
     except Exception as error:  # The client raises the errors of whichever HTTP library it is built on.
-        raise UserError(f"The Hub did not accept the token: {_first_line(error)}") from None
+        raise UserError(f"The Hub did not accept the token: {first_line(error)}") from None
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise UserError("The Hugging Face token can only read. Log in with one that can write.")
 
@@ -44,7 +44,7 @@ def push(folder: Path, repo: str, *, private: bool = False) -> dict[str, Any]:
         raise
     except Exception as error:
         retry = shlex.join(["structsurgeon", "push", str(folder), repo, *["--private"] * private])
-        message = f"The upload failed: {_first_line(error)}\nThe checkpoint is safe in {folder}. To try again:"
+        message = f"The upload failed: {first_line(error)}\nThe checkpoint is safe in {folder}. To try again:"
         raise UserError(f"{message}\n  {retry}") from None
     return {"repo": repo, "url": commit.commit_url}
 
@@ -79,7 +79,3 @@ def _upload(folder: Path, repo: str, *, private: bool | None, token: Any = None,
         api.create_branch(repo, branch=commit["revision"], exist_ok=True)
     commit["commit_message"] = commit.get("commit_message") or "Upload a model converted by structsurgeon"
     return api.create_commit(repo, [CommitOperationAdd(name, content) for name, content in files.items()], **commit)
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,6 +1,8 @@
 """Open a model by its Hub id or folder, with errors that a user can act on."""
 
+import json
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,12 +11,13 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import ModelCard
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import cached_file
 from yaml import YAMLError
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 from .loader import METHOD
 
 
@@ -50,12 +53,27 @@ def load_skeleton(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def load_model(source: str, device: str = "cpu") -> PreTrainedModel:
-    model_class = _model_class(load_config(source))
+    return load_model_and_leftovers(source, device)[0]
+
+
+def load_model_and_leftovers(source: str, device: str) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the names of the tensors in its files that its class has no place for."""
+    config = load_config(source)
     with _opening(source):
-        model, loading = model_class.from_pretrained(source, dtype="auto", output_loading_info=True)
-    if missing := sorted(loading["missing_keys"]):
+        model, loading = _model_class(config).from_pretrained(source, dtype="auto", output_loading_info=True)
+    missing, leftovers = sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"])
+    if missing:
         raise UserError(f"The weights of {source} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
-    return model.to(device)
+    if leftovers and not config.architectures:
+        raise UserError(f"{source} would lose {leftovers[0]}. Name its class under `architectures` in config.json.")
+    return model.to(device), leftovers
+
+
+def source_bytes(source: str) -> int | None:
+    """The size of the model's safetensors files, if it has such files."""
+    index = fetch(source, "model.safetensors.index.json")
+    names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
+    return sum(file.stat().st_size for name in names if (file := fetch(source, name))) or None
 
 
 def load_processor(source: str) -> PreTrainedTokenizerBase | ProcessorMixin | None:
@@ -114,7 +132,7 @@ def require_device(device: str) -> None:
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"--device {device} cannot be used: {str(error).splitlines()[0]}") from None
+        raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
 
 
 def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
@@ -133,5 +151,6 @@ def _opening(source: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"Cannot open the model {source!r}: {str(error).strip().splitlines()[0]}") from None
+    except (OSError, ValueError, RuntimeError, SafetensorError, pickle.PickleError, StrictDataclassError) as error:
+        cause = "its weights do not have the shapes that its config gives" if "mismatched" in str(error) else None
+        raise UserError(f"Cannot open the model {source!r}: {cause or first_line(error)}") from None

@@ -17,7 +17,16 @@ from ..jobs.finetune import finetune
 from ..jobs.inspect import inspect
 from ..jobs.training.options import Options
 from ..recipe import Recipe
-from ..summary import describe_training, diagnosis_table, evaluation_table, layer_table, speed_rows, summarize, table
+from ..summary import (
+    describe_machine,
+    describe_training,
+    diagnosis_table,
+    evaluation_table,
+    layer_table,
+    speed_rows,
+    summarize,
+    table,
+)
 from .arguments import choices_from, columns_from
 
 
@@ -75,8 +84,7 @@ def _evaluate(arguments: Namespace) -> Outcome:
 def _bench(arguments: Namespace) -> Outcome:
     result = bench(arguments.model, arguments.against, arguments.device)
     speed = result["speed"]
-    heading = f"{speed['device']}, {speed['dtype']}, {speed['threads']} threads"
-    return Outcome(result, table([(heading, "original", "converted", ""), *speed_rows(speed)]))
+    return Outcome(result, table([(describe_machine(speed), "original", "converted", ""), *speed_rows(speed)]))
 
 
 def _export(arguments: Namespace) -> Outcome:

@@ -1,11 +1,11 @@
 """The `structsurgeon` command."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Sequence
 
 from ..errors import UserError
+from ..summary import to_json
 from .arguments import build_parser
 from .commands import COMMANDS
 
@@ -22,5 +22,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("structsurgeon: interrupted.", file=sys.stderr)
         return 130
     if outcome is not None:
-        print(json.dumps(outcome.result) if arguments.json else outcome.screen)
+        print(to_json(outcome.result) if arguments.json else outcome.screen)
     return 0

@@ -59,11 +59,11 @@ def prepare(
 
 def divide(task: Task, data: Corpus, eval_data: Corpus | None, tokens: int) -> tuple[list[Example], Split]:
     """The examples to fit on, and up to `tokens` tokens that are not among them."""
-    examples = task.examples(data)
-    if eval_data is not None and eval_data.documents != data.documents:
+    if eval_data is not None and (rest_of_data := data.without(eval_data)).documents:
         others = task.examples(eval_data)
-        return examples, make_split(task, eval_data.name, others if task.predicts_tokens else _mixed(others), tokens)
-    examples, rest = task.hold_out(examples)
+        held_out = make_split(task, eval_data.name, others if task.predicts_tokens else _mixed(others), tokens)
+        return task.examples(rest_of_data), held_out
+    examples, rest = task.hold_out(task.examples(data))
     return examples, make_split(task, f"a tenth of {data.name}", rest, tokens)
 
 

@@ -27,6 +27,12 @@ class Corpus(NamedTuple):
     labels: list[str] | None = None
     are_images: bool = False
 
+    def without(self, other: "Corpus") -> "Corpus":
+        taken = set(other.documents)
+        kept = [at for at, document in enumerate(self.documents) if document not in taken]
+        labels = None if self.labels is None else [self.labels[at] for at in kept]
+        return self._replace(documents=[self.documents[at] for at in kept], labels=labels)
+
     def passages(self) -> list[Example]:
         """The running text in short pieces, each cut before a space where there is one."""
         text = "\n".join(self.documents)
@@ -67,7 +73,7 @@ def _read_folder(folder: Path) -> Corpus:
     if len(images) > len(texts):
         classes = [file.parent.name for file in images]
         labelled = len(set(classes)) > 1 and all(file.parent != folder for file in images)
-        return Corpus(name, [*map(str, images)], classes if labelled else None, are_images=True)
+        return Corpus(name, [str(file.resolve()) for file in images], classes if labelled else None, are_images=True)
     if not texts:
         raise UserError(f"The folder {folder} holds no .txt files and no images.")
     return Corpus(name, [*map(_read_text, texts)])

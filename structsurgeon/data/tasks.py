@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from ..errors import UserError, suggest
+from ..errors import UserError, first_line, suggest
 from .corpus import Corpus, Example
 
 IGNORED = -100
@@ -85,7 +85,7 @@ class Task:
 
     def _call(self, model: Any, batch: Batch, **options: Any) -> Any:
         inputs = {name: tensor.to(model.device) for name, tensor in batch.inputs.items()}
-        return model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), return_dict=True, **options)
+        return _forward(model, **inputs, attention_mask=torch.ones_like(inputs["input_ids"]), **options)
 
     def _classes(self, examples: Sequence[Example]) -> Tensor | None:
         """The examples' labels, which may be the model's names for its classes or their numbers."""
@@ -120,16 +120,19 @@ class ImageTask(Task):
 
     def _call(self, model: Any, batch: Batch, **options: Any) -> Any:
         pixels = self.processor(images=[*map(_open_image, batch.images)], return_tensors="pt").pixel_values
-        return model(pixel_values=pixels.to(model.device), return_dict=True)
+        return _forward(model, pixel_values=pixels.to(model.device))
 
 
 class TextTask(Task):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model)
         self.tokenizer = tokenizer
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW
-        self.window = min(WINDOW, positions if positions > 0 else WINDOW, tokenizer.model_max_length)
-        self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        self.window = min(WINDOW, _positions(model), tokenizer.model_max_length)
+        self.vocabulary = getattr(model.config.get_text_config(), "vocab_size", None) or len(tokenizer)
+        has_head = "For" in type(model).__name__
+        self.needs_decoder_inputs = getattr(model.config, "is_encoder_decoder", False) and not has_head
+        # With no pad token, a decoder's classification head refuses to look for the ends of several sequences.
+        self.one_at_a_time = has_head and not self.predicts_tokens and getattr(self.config, "pad_token_id", 0) is None
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         by_length, count = defaultdict(list), 0
@@ -142,14 +145,14 @@ class TextTask(Task):
             count += len(ids)
         batches = []
         for length, sequences in by_length.items():
-            step = max(1, size // length)
+            step = 1 if self.one_at_a_time else max(1, size // length)
             for start in range(0, len(sequences), step):
                 rows, sources = zip(*sequences[start : start + step], strict=True)
                 batches.append(self.batch(torch.tensor(rows), sources))
         return batches
 
     def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
-        decoder = {"decoder_input_ids": ids} if getattr(self.config, "is_encoder_decoder", False) else {}
+        decoder = {"decoder_input_ids": ids} if self.needs_decoder_inputs else {}
         return Batch({"input_ids": ids, **decoder}, self._classes(examples))
 
     def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
@@ -240,6 +243,24 @@ class Seq2SeqTask(_RunningText):
     def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
         paired = bool(examples) and examples[0].label is not None
         return TextTask._sequences(self, examples, size) if paired else super()._sequences(examples, size)
+
+
+def _forward(model: nn.Module, **inputs: Any) -> Any:
+    try:
+        return model(**inputs, return_dict=True)
+    except UserError:
+        raise
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"{type(model).__name__} fails on this data: {first_line(error)}") from error
+
+
+def _positions(model: PreTrainedModel) -> int:
+    """The longest input. RoBERTa and its kin start counting after their padding index."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return WINDOW if limit <= 0 else limit if padding is None else limit - padding - 1
 
 
 def _cut_a_tenth(examples: list[Example]) -> tuple[list[Example], list[Example]]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..cores.base import Problem
+from ..errors import UserError
 from ..linalg import add_lower_gram, from_lower
 
 _INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
@@ -99,4 +100,6 @@ class Statistics:
         file, width = self.folder / f"{entry['file']}.f32", entry["width"]
         if fresh:  # Written out now, a full disk is an error here and not a crash inside a mapped page.
             file.write_bytes(bytes(4 * (width + 1) * width))
+        elif not file.exists() or file.stat().st_size != 4 * (width + 1) * width:
+            raise UserError(f"The statistics in {self.folder} are damaged. Delete that folder, and run again.")
         return torch.from_file(str(file), True, (width + 1) * width, dtype=torch.float32).view(width + 1, width)

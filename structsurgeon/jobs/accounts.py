@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -65,7 +66,7 @@ def _account(
         after = size_of(model)
     return {
         "report_version": REPORT_VERSION,
-        "source": model.name_or_path or None,
+        "source": _source(model.name_or_path),
         "recipe": recipe.to_json(),
         "values": {"before": before.values, "after": after.values},
         "targeted_values": {"before": targeted, "after": sum(entry["values"] for entry in entries)},
@@ -73,3 +74,8 @@ def _account(
         "layers": entries,
         "skipped": [entry._asdict() for entry in skipped],
     }
+
+
+def _source(name: str) -> str | None:
+    """A folder in full, so that later commands find the original from anywhere."""
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name or None

@@ -1,5 +1,6 @@
 """Time a converted model against its original, interleaved, so that both meet the same machine."""
 
+import copy
 import functools
 import statistics
 import time
@@ -10,9 +11,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..checkpoint.source import load_config, load_model, require_device, surgery_record
+from ..checkpoint.source import load_config, load_model, load_processor, require_alike, require_device, surgery_record
+from ..data.corpus import Example
 from ..data.sampling import generate
-from ..data.tasks import is_causal, reads_text
+from ..data.tasks import CausalTask, TextTask, task_for
 from ..errors import UserError
 from ..progress import progress
 from .scores import Variant
@@ -26,32 +28,37 @@ def bench(checkpoint: str, against: str | None = None, device: str = "cpu") -> d
     if not against:
         raise UserError(f"{checkpoint} does not name an original. Pass --against MODEL.")
     original, converted = (load_model(source, device) for source in (against, checkpoint))
-    if not (reads_text(original) and reads_text(converted)):
+    require_alike(converted, original)
+    task = task_for(converted, load_processor(checkpoint))
+    if not isinstance(task, TextTask):
         raise UserError("bench times only models that read text.")
-    speed = compare_speed(lambda: nullcontext(original), lambda: nullcontext(converted), rounds=7)
+    speed = compare_speed(lambda: nullcontext(original), lambda: nullcontext(converted), task, rounds=7)
     return {"checkpoint": checkpoint, "against": against, "speed": speed}
 
 
 @torch.no_grad()
-def compare_speed(original: Variant, converted: Variant, rounds: int) -> dict[str, Any]:
-    """Median seconds for a long prompt and, where the model generates, for each new token."""
+def compare_speed(original: Variant, converted: Variant, task: TextTask, rounds: int) -> dict[str, Any]:
+    """Median seconds for a long prompt and, where the model is causal, for each new token."""
+    narrow = copy.copy(task)
+    narrow.window = min(_PROMPT_TOKENS, task.window - 1)
+    batch = narrow.batches([Example(" ".join(["a", "word"] * _PROMPT_TOKENS))], tokens=1)[0]
     with original() as model:
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-        length = min(_PROMPT_TOKENS, positions - 2) if positions > 2 else _PROMPT_TOKENS
-        vocabulary = model.get_input_embeddings().weight.shape[0]
-        ids = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0)).to(model.device)
-        workloads: dict[str, tuple[Callable[[PreTrainedModel], Any], int]]
-        if is_causal(model):
-            steps = min(_NEW_TOKENS, length)
-            workloads = {
-                "prompt": (functools.partial(generate, ids=ids, new_tokens=1), 1),
-                "token": (functools.partial(generate, ids=ids[:, :1], new_tokens=steps), steps),
-            }
-        else:
-            decoder = {"decoder_input_ids": ids[:, :1]} if getattr(model.config, "is_encoder_decoder", False) else {}
-            workloads = {"prompt": (lambda model: model(input_ids=ids, **decoder), 1)}
-        speed = {"device": model.device.type, "threads": torch.get_num_threads(), "prompt_tokens": length}
-        speed["dtype"] = str(model.dtype).removeprefix("torch.")
+        ids, dtype = batch.inputs["input_ids"].to(model.device), str(model.dtype).removeprefix("torch.")
+    speed = {
+        "device": ids.device.type,
+        "dtype": dtype,
+        "threads": torch.get_num_threads(),
+        "prompt_tokens": ids.numel(),
+    }
+    workloads: dict[str, tuple[Callable[[PreTrainedModel], Any], int]]
+    if isinstance(task, CausalTask):
+        steps = min(_NEW_TOKENS, ids.numel())
+        workloads = {
+            "prompt": (functools.partial(generate, ids=ids, new_tokens=1), 1),
+            "token": (functools.partial(generate, ids=ids[:, :1], new_tokens=steps), steps),
+        }
+    else:
+        workloads = {"prompt": (functools.partial(task.run, batch=batch), 1)}
     with progress("Timing", len(workloads) * rounds) as bar:
         for name, (work, steps) in workloads.items():
             times = []

@@ -16,7 +16,7 @@ from ..checkpoint.loader import mark_converted
 from ..checkpoint.source import card_metadata, load_processor, require_unconverted
 from ..data.calibration import Calibration, prepare
 from ..data.corpus import Corpus, Data, read_corpus
-from ..data.tasks import CausalTask, reads_text
+from ..data.tasks import CausalTask, TextTask
 from ..errors import UserError
 from ..fitting.effort import EFFORTS
 from ..fitting.statistics import Statistics
@@ -85,10 +85,10 @@ def convert_model(
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("Some of the model's weights are not in memory. Load it without offloading.")
     batches = functools.partial(prepare, model, processor, data, eval_data, EFFORTS[recipe.effort].tokens)
-    with torch.random.fork_rng():
+    with torch.inference_mode(False), torch.random.fork_rng():
         torch.manual_seed(recipe.seed)
         report = _insert(model, recipe, batches) if recipe.insert else _replace(model, recipe, batches, cache)
-    report["warnings"] += quality_warnings(report["quality"])
+    report["warnings"] += quality_warnings(report["quality"], [layer["error"] for layer in report["layers"]])
     report |= {"source_card": card_metadata(report["source"]), "seconds": round(time.monotonic() - start, 1)}
     mark_converted(model, report, processor)
     return report
@@ -142,7 +142,7 @@ def _measure(model: PreTrainedModel, converted: Variant, calibration: Calibratio
         **fitted_on,
         "quality": compare_quality(original, converted, task, held_out),
         "samples": compare_samples(original, converted, task) if isinstance(task, CausalTask) else None,
-        "speed": compare_speed(original, converted, rounds=3) if reads_text(model) else None,
+        "speed": compare_speed(original, converted, task, rounds=3) if isinstance(task, TextTask) else None,
     }
 
 

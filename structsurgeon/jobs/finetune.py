@@ -26,7 +26,7 @@ from ..data.tasks import task_for
 from ..errors import UserError, require_choice
 from ..layer import StructuredLinear
 from ..structure import count_values
-from .quality import quality_warnings
+from .quality import RUINED, quality_warnings
 from .training.loop import Loop
 from .training.methods import make_trainable
 from .training.objective import Objective
@@ -132,10 +132,9 @@ def _digest(model: PreTrainedModel, *choices: Any) -> str:
 def _record(report: dict[str, Any], position: Position, options: Options, data: str, held_out: str) -> None:
     """The report's quality becomes that of the trained model. What training has outdated goes."""
     start, best = position.evaluations[0], position.evaluations[position.best]
-    outdated = set(quality_warnings(report["quality"])) if "quality" in report else set()
     report["quality"] = {"metric": best["metric"], "data": held_out, "before": best["original"], "after": best["value"]}
     report["quality"] |= {name: best[name] for name in ("divergence", "agreement")}
-    kept = [warning for warning in report.get("warnings", ()) if warning not in outdated]
+    kept = [warning for warning in report.get("warnings", ()) if warning != RUINED or best["original"] is None]
     report |= {"samples": None, "warnings": [*kept, *quality_warnings(report["quality"])]}
     report.setdefault("training", []).append(
         {

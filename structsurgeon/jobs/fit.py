@@ -1,13 +1,14 @@
 """Fit a structured layer to each target of a plan."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..cores import CORES
-from ..cores.base import Core, Problem
+from ..cores.base import Core, Mixing, Problem
 from ..errors import UserError
 from ..fitting.budget import share
 from ..fitting.effort import EFFORTS
@@ -56,7 +57,10 @@ def fit_layers(targets: Sequence[Target], statistics: Statistics, recipe: Recipe
                 bare = problem.error(project(problem, None, core, target.budget, effort).to_dense()) / whole
                 ratios.append(errors[name] / bare if bare > 1e-12 else 1.0)
                 bar.update(_work(target))
-    return Fit(layers, errors, {"layers": ablated, "error_ratio": sum(ratios) / len(ratios)} if ratios else None)
+    if not ratios:
+        return Fit(layers, errors, None)
+    equal_values = core.fixed_keep is None and core.mixing is not Mixing.ALL
+    return Fit(layers, errors, {"layers": ablated, "error_ratio": fmean(ratios), "equal_values": equal_values})
 
 
 def _problem(target: Target, moments: Moments) -> Problem:

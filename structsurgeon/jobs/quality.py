@@ -1,7 +1,7 @@
 """Compare a converted model with its original on held-out data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from .scores import Scores, Variant, collect, mean
 UNMEASURED = dict.fromkeys(("metric", "data", "before", "after", "divergence", "agreement"))
 _PROMPT = "The most surprising thing about the old town is"
 _SAMPLE_TOKENS = 32
-_RUINOUS_NATS, _RUINOUS_LIKENESS = math.log(3), 0.6
+_RUINOUS_NATS, _RUINOUS_LIKENESS, _RUINOUS_ERROR = math.log(3), 0.6, 0.4
+RUINED = "This model is too damaged to use without training."
 
 
 def compare_quality(original: Variant, converted: Variant, task: Task, held_out: Split) -> dict[str, Any]:
@@ -40,13 +41,15 @@ def headline(scores: Scores, task: Task) -> tuple[str, float | None, float]:
     return metric, value("reference_") if "reference_loss" in scores else None, value("")
 
 
-def quality_warnings(quality: dict[str, Any]) -> Iterator[str]:
-    if not quality["before"]:
-        return
-    ratio = quality["after"] / quality["before"]
-    within = math.log(ratio) < _RUINOUS_NATS if quality["metric"] == "perplexity" else ratio > _RUINOUS_LIKENESS
-    if not (within and (quality["divergence"] or 0) < _RUINOUS_NATS):  # A NaN fails too.
-        yield "This model is too damaged to use without training."
+def quality_warnings(quality: dict[str, Any], layer_errors: Sequence[float] = ()) -> list[str]:
+    """Where there was nothing to measure on, the layers' errors decide. A NaN counts as ruin."""
+    if quality["before"]:
+        ratio = quality["after"] / quality["before"]
+        usable = math.log(ratio) < _RUINOUS_NATS if quality["metric"] == "perplexity" else ratio > _RUINOUS_LIKENESS
+        usable = usable and (quality["divergence"] or 0) < _RUINOUS_NATS
+    else:
+        usable = sum(layer_errors) <= _RUINOUS_ERROR * len(layer_errors)
+    return [] if usable else [RUINED]
 
 
 def compare_samples(original: Variant, converted: Variant, task: CausalTask) -> dict[str, str] | None:

@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..data.tasks import IGNORED, Batch, Outputs, Task
 from ..progress import progress
 
-Variant = Callable[[], AbstractContextManager[nn.Module]]
+Variant = Callable[[], AbstractContextManager[PreTrainedModel]]
 """Gives a model for a while. In a conversion, the original and the result share all but their swapped layers."""
 
 Scores = dict[str, Tensor]

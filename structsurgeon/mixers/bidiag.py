@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from ..errors import require_choice
-from ..kernels.packing import Paths, pack_order
+from ..kernels.packing import Paths, pack_order, unpack_order
 from ..kernels.reference import widened
 from . import diagnostics, sweeps
 from .barycentric import barycentric_matrix, neville_table
@@ -38,7 +38,13 @@ class BidiagFactors(PathFactors):
         return Paths(self.order, self.coefficients)
 
     def diagnose(self) -> dict[str, float]:
-        return _diagnose(self)
+        """The minors are those of the worst factor, each taken in its own signed order."""
+        minors = []
+        for packed, coefficients in zip(self.order, self.coefficients, strict=True):
+            factor = self.holding(self.width, order=packed[None], coefficients=coefficients[None])
+            order, signs = unpack_order(packed), pad(torch.where(coefficients < 0, -1, 1).cumprod(0), (1, 0), value=1)
+            minors.append(_negative_minors(factor.to_dense()[order][:, order] * signs * signs[:, None], samples=200))
+        return {**{name: max(each[name] for each in minors) for name in minors[0]}, **_expressiveness(self)}
 
     @classmethod
     def peel(cls, columns: Tensor, small: Tensor) -> tuple[Self, Tensor]:
@@ -101,7 +107,7 @@ class Bidiag(Mixer):
         return y.to(x.dtype)
 
     def diagnose(self) -> dict[str, float]:
-        return _diagnose(self)
+        return {**_negative_minors(self.to_dense(), samples=2000), **_expressiveness(self)}
 
     @classmethod
     def near_identity(cls, width: int, depth: int) -> Self:
@@ -129,10 +135,14 @@ class Bidiag(Mixer):
         self.log_scale.copy_(diagonal.log())
 
 
-def _diagnose(mixer: Mixer) -> dict[str, float]:
+def _negative_minors(matrix: Tensor, samples: int) -> dict[str, float]:
+    orders = range(2, min(4, len(matrix)) + 1)
+    return {f"negative minors of order {k}": diagnostics.minor_signs(matrix, k, samples)["negative"] for k in orders}
+
+
+def _expressiveness(mixer: Mixer) -> dict[str, float]:
     spectrum = diagnostics.singular_values(mixer)
     return {
-        **{f"negative minors of order {k}": diagnostics.minor_signs(mixer, k)["negative"] for k in (2, 3, 4)},
         "largest singular value": float(spectrum[0]),
         "smallest singular value": float(spectrum[-1]),
         "error on a random target": diagnostics.random_target_error(mixer),

@@ -1,5 +1,6 @@
 """A backward pass that rebuilds each input from its output."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..kernels.reference import widened
 
+_MOST_DRIFT = 1e-3
+
 
 class Reversible(nn.Module):
     """Apply involutions in turn, and keep only the last output for the backward pass, however many there are.
 
     Rounding errors in the rebuilt inputs grow with the condition number of the product, so the stack runs in
-    float32 or better.
+    float32 or better, and the backward pass warns if they pass one part in a thousand.
     """
 
     def __init__(self, *mixers: nn.Module) -> None:
@@ -30,6 +33,7 @@ class Reversible(nn.Module):
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mixers: nn.ModuleList, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.sample = _sample(x).clone()
         for mixer in mixers:
             x = mixer(x)
         ctx.mixers = mixers
@@ -48,4 +52,11 @@ class _Stack(torch.autograd.Function):
                 gradient, *parts = torch.autograd.grad(mixer(y), [y, *trained], gradient)
             for parameter, part in zip(trained, parts, strict=True):
                 totals[parameter] = totals.get(parameter, 0) + part
+        if (_sample(y.detach()) - ctx.sample).norm() > _MOST_DRIFT * ctx.sample.norm():
+            warnings.warn("Rounding has spoilt this stack's gradients. Split it, or use float64.", stacklevel=1)
         return None, gradient, *map(totals.get, ctx.mixers.parameters())
+
+
+def _sample(x: Tensor) -> Tensor:
+    """The last few entries, where a causal mixer's errors gather."""
+    return x.flatten()[-64:]

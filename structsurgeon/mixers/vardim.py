@@ -31,7 +31,8 @@ class VarDimFactors(PathFactors):
         self.register_buffer("signs", torch.ones(depth, width - 1, dtype=torch.int8))
 
     def paths(self) -> Paths:
-        return Paths(self.order, self.strength.clamp(0, _STRONGEST) * self.signs)
+        strength = torch.where(self.strength < 0, -self.strength, self.strength)  # Unlike abs, it has a slope at 0.
+        return Paths(self.order, strength.clamp_max(_STRONGEST) * self.signs)
 
     def check(self) -> None:
         super().check()

@@ -153,4 +153,8 @@ def _real_tokens(mask: Any, x: Tensor) -> Tensor:
         raise UserError("A model with sequence mixers needs eager, sdpa or flash attention.")
     mask = mask[..., -x.shape[1] :]
     allowed = mask > -1e3 if mask.is_floating_point() and mask.ndim > 2 else mask != 0
+    if mask.dtype == torch.bool and mask.ndim > 2:
+        # A token that is seen at all sees itself. If that fails, True means hidden, as it does in MPT.
+        itself = allowed.expand(*mask.shape[:-2], x.shape[1], -1).diagonal(dim1=-2, dim2=-1)
+        allowed = allowed ^ (~itself.any() | (allowed.any(-2) & ~itself).any())
     return allowed.reshape(len(mask), -1, x.shape[1]).any(1).expand(x.shape[:2])

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -92,11 +93,24 @@ def matches_name(name: str, pattern: str) -> bool:
 def _why_unfit(projection: Projection) -> str | None:
     if projection.tied:
         return "its weight is tied to another layer's"
-    if type(projection.module).forward not in (nn.Linear.forward, Conv1D.forward):
-        return f"{type(projection.module).__name__} has a forward pass of its own"
+    if not _is_plain(projection.module):
+        return f"{type(projection.module).__name__} does more than a Linear does"
     if min(projection.weight.shape) < _LEAST_WIDTH:
         return f"narrower than {_LEAST_WIDTH} channels"
     return None
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """A subclass with a forward pass of its own is tried on small stand-in weights."""
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    x, weight, bias = 100 * torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))
+    tensors = {"weight": weight, **({} if module.bias is None else {"bias": bias[0]})}
+    try:
+        found = torch.func.functional_call(module, tensors, x, strict=True)
+        return torch.allclose(found, nn.functional.linear(x, *tensors.values()), rtol=1e-4, atol=1)
+    except (RuntimeError, TypeError, ValueError):
+        return False
 
 
 def _other_matrices(model: nn.Module, projections: Sequence[Projection]) -> Iterator[Skipped]:

@@ -32,6 +32,8 @@ def plan_insertions(model: nn.Module, recipe: Recipe) -> Sites:
             parts[projection.block, projection.role].append(projection)
     mixer, sites = MIXERS[recipe.mixer], Sites({}, [])
     for (block, role), members in parts.items():
+        if role == "attention":
+            members = _self_attention(model, members)
         if all(why_not_chosen(member, recipe) for member in members):
             continue
         if any("expert" in name for name, _ in model.get_submodule(block).named_parameters()) and role == "mlp":
@@ -47,13 +49,20 @@ def plan_insertions(model: nn.Module, recipe: Recipe) -> Sites:
             continue
         weight = members[0].weight
         along = None if recipe.insert == BEFORE_MLP else mixer.along_sequence
-        width = weight.shape[1]
+        width = weight.shape[1] if along is None else next(m.weight.shape[0] for m in members if m.name == host)
         added = mixer.near_identity(width, _DEPTH) if along is None else along.for_insertion(width)
         sites.insertions[host] = insertion_of(added).to(weight.device, weight.dtype)
     if not sites.insertions:
         cause = f"{sites.skipped[0].name}: {sites.skipped[0].reason}" if sites.skipped else "no block was chosen"
         raise UserError(f"There is no place for --insert {recipe.insert} ({cause}).")
     return sites
+
+
+def _self_attention(model: nn.Module, members: list[Projection]) -> list[Projection]:
+    """Leave out the cross-attention that may follow it in the same block."""
+    attention = find_attention(model.get_submodule(members[0].block or ""))
+    inside = set() if attention is None else set(attention.modules())
+    return [member for member in members if member.module in inside] or members
 
 
 def _entrance(model: nn.Module, members: Sequence[Projection]) -> str | None:
@@ -69,7 +78,7 @@ def _entrance(model: nn.Module, members: Sequence[Projection]) -> str | None:
 
 
 def _exit(members: Sequence[Projection]) -> str | None:
-    """The projection that returns to the hidden width. Where several could, the name decides."""
+    """The projection with a usual name for it or, failing that, the last that returns to the hidden width."""
     back = [member.name for member in members[1:] if member.weight.shape[0] == members[0].weight.shape[1]]
-    named = [name for name in back if name.rpartition(".")[2] in _EXITS]
+    named = [member.name for member in members if member.name.rpartition(".")[2] in _EXITS]
     return named[-1] if named else back[-1] if back else None
