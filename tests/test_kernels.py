@@ -39,6 +39,29 @@ def test_both_forms_of_a_mixer_equal_its_matrix(width, solve):
     assert_close(cpu.structured_linear(x, paths), expected)
 
 
+@pytest.mark.parametrize("solve", [False, True])
+@pytest.mark.parametrize(("tokens", "width"), [(0, 5), (1, 1), (3, 2), (70, 37)])
+def test_compiled_mixer_gradients_equal_autograds(tokens, width, solve):
+    paths, x = random_paths(width, solve), torch.randn(width, tokens).T
+    inputs, weights = [x.requires_grad_(), paths.coefficients.requires_grad_()], torch.randn(tokens, width)
+    found, expected = (
+        torch.autograd.grad(kernels.apply_paths(x, paths), inputs, weights, materialize_grads=True)
+        for kernels in (cpu, reference)
+    )
+    assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_unpacking_and_its_gradient():
+    mask, weight = torch.rand(13, 75) < 0.4, torch.randn(13, 75)
+    values = weight[mask].requires_grad_()
+    for kernels in (cpu, reference):
+        dense = kernels.sparse_to_dense(values, pack_mask(mask), 75)
+        assert torch.equal(dense, weight * mask)
+        assert torch.equal(torch.autograd.grad(dense, values, weight)[0], values)
+    with pytest.raises(ValueError, match="mask disagrees"):
+        cpu.sparse_to_dense(values[1:], pack_mask(mask), 75)
+
+
 def test_packing_round_trips_and_has_the_documented_layout():
     mask = torch.rand(5, 21) < 0.5
     assert torch.equal(unpack_mask(pack_mask(mask), 21), mask)

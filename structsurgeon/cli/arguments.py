@@ -52,7 +52,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def choices_from(arguments: argparse.Namespace, kind: type[Choices]) -> Choices:
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(kind)}
-    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return kind(**{name: value for name, value in given.items() if value is not None})
 
 
 def columns_from(arguments: argparse.Namespace) -> Columns:

@@ -40,7 +40,8 @@ class Sparse(Core):
         return self.values, self.mask
 
     def to_dense(self) -> Tensor:
-        return reference.sparse_to_dense(self.values, self.mask, self.in_features)
+        kernels = cpu if cpu.serves(self.values, gradients=True) else reference
+        return kernels.sparse_to_dense(self.values, self.mask, self.in_features)
 
     def check(self) -> None:
         bits = unpack_mask(self.mask, 8 * self.mask.shape[1])

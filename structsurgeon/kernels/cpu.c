@@ -18,7 +18,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY };
-enum { MAX_LANES = 64, ROW_BLOCK = 96, FEW_TOKENS = 4 };
+enum { MAX_LANES = 64, ROW_BLOCK = 96, FEW_TOKENS = 4, GRADIENT_LANES = 16 };
 
 typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
 
@@ -58,8 +58,15 @@ INLINE void step(float *to, const float *from, float c, float scale, const int l
     for (int v = 0; v < lanes / 8; v++) ((vec *)to)[v] = scale * (((vec *)to)[v] + c * ((const vec *)from)[v]);
 }
 
-INLINE void mix(const Paths *paths, float *x, float *pivots, int64_t width, const int lanes) {
-    for (int64_t k = 0; k < paths->depth; k++) {
+/* Across GRADIENT_LANES lanes. */
+INLINE float dot(const float *a, const float *b) {
+    vec v = ((const vec *)a)[0] * ((const vec *)b)[0] + ((const vec *)a)[1] * ((const vec *)b)[1];
+    return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7]));
+}
+
+/* Factors [first, last), in place. */
+INLINE void mix(const Paths *paths, int64_t first, int64_t last, float *x, float *pivots, int64_t width, const int lanes) {
+    for (int64_t k = first; k < last; k++) {
         const uint16_t *order = paths->order + k * width;
         const float *c = paths->coefficients + k * (width - 1);
 #define AT(i) (x + order[i] * lanes)
@@ -77,26 +84,67 @@ INLINE void mix(const Paths *paths, float *x, float *pivots, int64_t width, cons
     }
 }
 
-INLINE void enter(const Tile *tile, const int lanes) {
-    const Call *call = tile->call;
-    int64_t n = call->inputs, count = MIN(lanes, call->tokens - tile->first_token);
-    const float *x = call->x + tile->first_token * n;
-    if (count < lanes) memset(tile->in, 0, n * lanes * sizeof(float));
+INLINE void read_tile(const Tile *tile, const float *tokens, float *to, const int lanes) {
+    int64_t n = tile->call->inputs, count = MIN(lanes, tile->call->tokens - tile->first_token);
+    tokens += tile->first_token * n;
+    if (count < lanes) memset(to, 0, n * lanes * sizeof(float));
     for (int64_t base = 0; base < n; base += 16)
         for (int64_t t = 0; t < count; t++)
-            for (int64_t j = base; j < MIN(base + 16, n); j++) tile->in[j * lanes + t] = x[t * n + j];
-    mix(&call->in_paths, tile->in, tile->pivots, n, lanes);
+            for (int64_t j = base; j < MIN(base + 16, n); j++) to[j * lanes + t] = tokens[t * n + j];
+}
+
+INLINE void write_tile(const Tile *tile, const float *from, const int lanes) {
+    const Call *call = tile->call;
+    int64_t m = call->outputs, count = MIN(lanes, call->tokens - tile->first_token);
+    float *y = call->y + tile->first_token * m;
+    for (int64_t base = 0; base < m; base += 16)
+        for (int64_t t = 0; t < count; t++)
+            for (int64_t i = base; i < MIN(base + 16, m); i++)
+                y[t * m + i] = from[i * lanes + t] + (call->bias ? call->bias[i] : 0);
+}
+
+INLINE void enter(const Tile *tile, const int lanes) {
+    const Call *call = tile->call;
+    read_tile(tile, call->x, tile->in, lanes);
+    mix(&call->in_paths, 0, call->in_paths.depth, tile->in, tile->pivots, call->inputs, lanes);
 }
 
 INLINE void leave(const Tile *tile, const int lanes) {
     const Call *call = tile->call;
-    int64_t m = call->outputs, count = MIN(lanes, call->tokens - tile->first_token);
-    float *out = call->mask ? tile->out : tile->in, *y = call->y + tile->first_token * m;
-    mix(&call->out_paths, out, tile->pivots, m, lanes);
-    for (int64_t base = 0; base < m; base += 16)
-        for (int64_t t = 0; t < count; t++)
-            for (int64_t i = base; i < MIN(base + 16, m); i++)
-                y[t * m + i] = out[i * lanes + t] + (call->bias ? call->bias[i] : 0);
+    float *out = call->mask ? tile->out : tile->in;
+    mix(&call->out_paths, 0, call->out_paths.depth, out, tile->pivots, call->outputs, lanes);
+    write_tile(tile, out, lanes);
+}
+
+/* The backward pass of in_paths for one tile. The input of every factor is computed again, into tile->in, so
+ * that training keeps nothing but x. Replaces the tile's tokens of y, the gradient at the output, with the
+ * gradient at the input, and adds the coefficients' gradients to `sums`. */
+INLINE void differentiate(const Tile *tile, float *sums) {
+    enum { LANES = GRADIENT_LANES };
+    const Call *call = tile->call;
+    const Paths *paths = &call->in_paths;
+    int64_t n = call->inputs, level = n * LANES;
+    float *g = tile->out;
+    read_tile(tile, call->x, tile->in, LANES);
+    read_tile(tile, call->y, g, LANES);
+    for (int64_t k = 0; k < paths->depth; k++) {
+        memcpy(tile->in + (k + 1) * level, tile->in + k * level, level * sizeof(float));
+        mix(paths, k, k + 1, tile->in + (k + 1) * level, tile->pivots, n, LANES);
+    }
+    for (int64_t k = paths->depth - 1; k >= 0; k--) {
+        const uint16_t *order = paths->order + k * n;
+        const float *c = paths->coefficients + k * (n - 1);
+        const float *z = tile->in + (k + paths->solve) * level; /* a product's input, or a solve's output */
+        if (paths->solve) mix(paths, k, k + 1, g, tile->pivots, n, LANES); /* it is its own transpose */
+        for (int64_t i = n - 2; i >= 0; i--) {
+            int64_t here = order[i] * LANES, next = order[i + 1] * LANES;
+            float sum = dot(g + here, z + next);
+            if (paths->solve) sum += dot(g + next, z + here);
+            else step(g + next, g + here, c[i], 1, LANES);
+            sums[k * (n - 1) + i] += sum;
+        }
+    }
+    write_tile(tile, g, LANES);
 }
 
 /* Rows [first, last) of the core, in panels of 64 columns so that the inputs stay in the first-level cache. */
@@ -154,6 +202,7 @@ typedef struct {
     void (*enter)(const Tile *);
     void (*product)(const Tile *, int64_t, int64_t);
     void (*leave)(const Tile *);
+    void (*differentiate)(const Tile *, float *);
     void (*count_rows)(const Call *, int64_t *, int64_t, int64_t);
     int (*in_range)(const Paths *, int64_t);
 } Routines;
@@ -170,11 +219,13 @@ typedef struct {
     target static void name##_enter(const Tile *tile) { BY_LANES(enter, tile) }                                   \
     target static void name##_leave(const Tile *tile) { BY_LANES(leave, tile) }                                   \
     target static void name##_product(const Tile *tile, int64_t a, int64_t b) { BY_LANES(product, tile, a, b) }   \
+    target static void name##_differentiate(const Tile *tile, float *sums) { differentiate(tile, sums); }         \
     target static void name##_count(const Call *call, int64_t *n, int64_t a, int64_t b) { count_rows(call, n, a, b); } \
     target static int name##_in_range(const Paths *paths, int64_t width) { return in_range(paths, width); }
 
 COMPILE(portable, )
-static const Routines PORTABLE = {portable_enter, portable_product, portable_leave, portable_count, portable_in_range};
+static const Routines PORTABLE = {
+    portable_enter, portable_product, portable_leave, portable_differentiate, portable_count, portable_in_range};
 
 #ifdef AVX2
 COMPILE(avx2, AVX2)
@@ -218,7 +269,7 @@ AVX2 static void avx2_rows(const Tile *tile, int64_t first, int64_t last) {
     if (i < last) avx2_product(tile, i, last);
 }
 
-static const Routines WITH_AVX2 = {avx2_enter, avx2_rows, avx2_leave, avx2_count, avx2_in_range};
+static const Routines WITH_AVX2 = {avx2_enter, avx2_rows, avx2_leave, avx2_differentiate, avx2_count, avx2_in_range};
 #endif
 
 static const Routines *routines_for(const Call *call) {
@@ -280,6 +331,45 @@ int structured_linear(const Call *call) {
         }
     }
     free(scratch);
+    free(starts);
+    return status;
+}
+
+/* `sums` is [threads][depth][inputs - 1], zeroed. Each thread adds to its own part, so the result is repeatable. */
+int paths_gradient(const Call *call, float *sums) {
+    const Routines *run = routines_for(call);
+    int64_t n = call->inputs, depth = call->in_paths.depth, level = n * GRADIENT_LANES;
+    if (!run->in_range(&call->in_paths, n)) return BAD_ORDER;
+    int64_t slot_floats = (depth + 3) * level;
+    float *scratch = aligned_alloc(64, call->threads * slot_floats * sizeof(float));
+    if (!scratch) return NO_MEMORY;
+#pragma omp parallel for num_threads(call->threads)
+    for (int64_t s = 0; s < call->threads; s++) {
+        float *own = scratch + s * slot_floats;
+        Tile tile = {call, GRADIENT_LANES, s * GRADIENT_LANES, NULL, own + 2 * level, own + level, own};
+        for (; tile.first_token < call->tokens; tile.first_token += call->threads * GRADIENT_LANES)
+            run->differentiate(&tile, sums + s * depth * (n - 1));
+    }
+    free(scratch);
+    return OK;
+}
+
+/* Copies the kept values into the zeroed [outputs][inputs] matrix y or, with `gather`, from the matrix x into y. */
+int move_values(const Call *call, int gather) {
+    int64_t n = call->inputs, m = call->outputs, row_bytes = (n + 7) / 8;
+    int64_t *starts = malloc((m + 1) * sizeof(int64_t));
+    if (!starts) return NO_MEMORY;
+    routines_for(call)->count_rows(call, starts + 1, 0, m);
+    int status = accumulate(call, starts);
+    if (status == OK)
+#pragma omp parallel for num_threads(call->threads)
+        for (int64_t i = 0; i < m; i++)
+            for (int64_t at = 0, next = starts[i]; at < row_bytes; at += 8)
+                for (uint64_t word = mask_word(call->mask + i * row_bytes, at, row_bytes); word; word &= word - 1) {
+                    int64_t place = i * n + 8 * at + __builtin_ctzll(word);
+                    if (gather) call->y[next++] = call->x[place];
+                    else call->y[place] = call->values[next++];
+                }
     free(starts);
     return status;
 }

@@ -164,7 +164,7 @@ class PathFactors(Factors):
 
 
 def _apply(x: Tensor, paths: Paths) -> Tensor:
-    return cpu.structured_linear(x, paths) if cpu.serves_paths(x, paths) else reference.apply_paths(x, paths)
+    return (cpu if cpu.serves_paths(x, paths, gradients=True) else reference).apply_paths(x, paths)
 
 
 def require_positive(**sizes: int) -> None:

@@ -1,5 +1,7 @@
 """Which parameters each `--method` trains."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,7 +14,7 @@ from ...surgery.insertion import Insertion
 from .options import Options
 
 
-def make_trainable(model: PreTrainedModel, options: Options) -> nn.Module:
+def make_trainable(model: PreTrainedModel, options: Options) -> Any:
     """The model to train, in float32 and with dropout off: the student should match the teacher, not add noise."""
     model.float().eval().requires_grad_(False)
     if options.gradient_checkpointing:
