@@ -1,6 +1,7 @@
 """Builds the CPU kernels. Everything else is declared in pyproject.toml."""
 
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
 
@@ -11,8 +12,9 @@ setup(
     ext_modules=[
         Extension(
             "structsurgeon.kernels._cpu",
-            ["structsurgeon/kernels/cpu.c"],
-            extra_compile_args=["-O3", "-ffp-contract=fast", "-Wno-psabi", *openmp],
+            sorted(glob("structsurgeon/kernels/c/*.c")),
+            depends=sorted(glob("structsurgeon/kernels/c/*.h")),
+            extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi", *openmp],
             extra_link_args=openmp,
             py_limited_api=True,
             optional=True,  # With no compiler the package still installs, and runs on plain torch.

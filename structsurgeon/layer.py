@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 from .cores.base import Core
 from .errors import UserError
 from .kernels import cpu
-from .kernels.packing import Paths
 from .mixers.base import Mixer
 
 
@@ -52,9 +51,9 @@ class StructuredLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"This layer takes {self.in_features} channels, but its input has {x.shape[-1]}.")
-        y = self._fused(x)
+        y, low_rank = self._fused(x), self.low_rank
         y = self._part_by_part(x) if y is None else y
-        return y if self.low_rank is None else y + self.low_rank(x)
+        return y if low_rank is None else y + low_rank(x)
 
     def _part_by_part(self, x: Tensor) -> Tensor:
         if self.in_mixer is not None:
@@ -67,15 +66,17 @@ class StructuredLinear(nn.Module):
     def _fused(self, x: Tensor) -> Tensor | None:
         """The whole layer in one call of the CPU kernel, where that can serve every part."""
         packed, bias = self.core.packed(), self.bias
-        if packed is None or not cpu.serves(x, packed[0], bias):
+        if packed is None or not x.is_cpu:
             return None
-        sides: list[Paths | None] = []
+        tensors, forms = [x, packed[0], bias], []
         for mixer in (self.in_mixer, self.out_mixer):
-            paths = None if mixer is None else mixer.paths()
-            if mixer is not None and (paths is None or not cpu.serves_paths(x, paths)):
-                return None
-            sides.append(paths)
-        return cpu.structured_linear(x, sides[0], packed, sides[1], bias)
+            form = None
+            if mixer is not None:
+                if (form := mixer.form()) is None or not cpu.takes(form):
+                    return None
+                tensors.append(form.coefficients)
+            forms.append(form)
+        return cpu.structured_linear(x, forms[0], packed, forms[1], bias) if cpu.serves(*tensors) else None
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) weight of the equivalent Linear."""

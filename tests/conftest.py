@@ -1,4 +1,5 @@
 import json
+import os
 import random
 
 import numpy as np
@@ -7,6 +8,9 @@ import torch
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+if not torch.cuda.is_available():  # Triton reads this when it is imported, which transformers does.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from structsurgeon.cli.main import main
 from structsurgeon.fitting.effort import EFFORTS, Effort

@@ -2,32 +2,83 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from structsurgeon import StructuredLinear
+from structsurgeon.cores import Sparse
 from structsurgeon.kernels import cpu, reference
-from structsurgeon.kernels.packing import Paths, pack_mask, pack_order, unpack_mask, unpack_order
+from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order, unpack_mask, unpack_order
+from structsurgeon.mixers import MIXERS
+from structsurgeon.mixers.sprugnoli import SprugnoliFactors
 
-from .tiny import matrix_of
+from .tiny import matrix_of, shake
+
+
+@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("STRUCTSURGEON_CPU", request.param)
+    monkeypatch.setattr(cpu, "_level", cpu._level.__wrapped__)
+    if cpu.instruction_set() != request.param:
+        pytest.skip(f"This processor has no {request.param}.")
 
 
 def random_paths(width, solve):
     order = torch.stack([torch.randperm(width) for _ in range(3)])
-    return Paths(pack_order(order), 0.9 * (torch.rand(3, width - 1) - 0.5), solve)
+    return Form(pack_order(order), 0.9 * (torch.rand(3, width - 1) - 0.5), Kind.SOLVE if solve else Kind.PRODUCT)
 
 
 def test_the_kernel_is_compiled():
     assert cpu.serves(torch.zeros(1))
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("solve", [False, True])
-@pytest.mark.parametrize(("rows", "columns", "density"), [(200, 131, 0.5), (9, 64, 1.0), (97, 7, 0.1), (1, 1, 0.0)])
-def test_fused_product_equals_dense_matrices(rows, columns, density, solve, portable):
-    mask, weight, bias = torch.rand(rows, columns) < density, torch.randn(rows, columns), torch.randn(rows)
+@pytest.mark.parametrize(("rows", "columns", "density"), [(201, 131, 0.5), (9, 64, 1.0), (97, 7, 0.1), (1, 1, 0.0)])
+def test_fused_product_equals_dense_matrices(rows, columns, density, solve, dtype, instruction_set):
+    mask, weight, bias = torch.rand(rows, columns) < density, torch.randn(rows, columns).to(dtype), torch.randn(rows)
     first, last = random_paths(columns, solve), random_paths(rows, solve)
     dense = matrix_of(last, rows) @ (weight * mask).double() @ matrix_of(first, columns)
-    for tokens in (0, 1, 3, 5, 16, 17, 33, 64, 200):
+    for tokens in (0, 1, 2, 3, 5, 8, 9, 17, 33, 50, 97, 130, 400):
         x = torch.randn(columns, tokens).T
-        y = cpu.structured_linear(x, first, (weight[mask], pack_mask(mask)), last, bias, portable=portable)
+        y = cpu.structured_linear(x, first, (weight[mask], pack_mask(mask)), last, bias)
         assert_close(y.double(), x.double() @ dense.T + bias, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [0, 0.05, 3])
+@pytest.mark.parametrize("upper", [False, True])
+def test_compiled_series_equal_the_ffts(upper, size, instruction_set):
+    for width, tokens in ((1, 1), (2, 3), (301, 1), (40, 21)):
+        mixer, x = shake(SprugnoliFactors(width, 2, upper), size), torch.randn(tokens, width)
+        assert_close(cpu.structured_linear(x, mixer.form()), mixer.double()(x.double()).float(), atol=1e-4, rtol=1e-4)
+
+
+def test_any_number_of_threads_gives_the_same_result():
+    mask, x, before = torch.rand(300, 70) < 0.5, torch.randn(333, 70), torch.get_num_threads()
+    parts, results = (random_paths(70, True), (torch.randn(int(mask.sum())), pack_mask(mask))), []
+    try:
+        for threads in (1, 5):
+            torch.set_num_threads(threads)
+            results.append(cpu.structured_linear(x, *parts))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
+def test_every_mixer_is_one_call_in_eager_and_compiled_code(mixer, monkeypatch):
+    mask = torch.rand(24, 40) < 0.5
+    core = Sparse(40, 24, int(mask.sum()))
+    core.mask = pack_mask(mask)
+    layer = shake(StructuredLinear(core, mixer.factors(40, 2), mixer.factors(24, 2), torch.zeros(24)))
+    calls, run = [], cpu._run
+    monkeypatch.setattr(cpu, "_run", lambda *arguments, **more: (calls.append(1), run(*arguments, **more)))
+    torch.compiler.reset()
+    for module in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
+        with torch.no_grad():
+            for tokens in (3, 20):
+                x = torch.randn(tokens, 40)
+                expected = x @ shake(layer).to_dense().T + layer.bias  # The weights change between the calls.
+                calls.clear()
+                assert_close(module(x), expected, atol=1e-4, rtol=1e-4)
+                assert len(calls) == 1
 
 
 @pytest.mark.parametrize("solve", [False, True])
@@ -41,7 +92,7 @@ def test_both_forms_of_a_mixer_equal_its_matrix(width, solve):
 
 @pytest.mark.parametrize("solve", [False, True])
 @pytest.mark.parametrize(("tokens", "width"), [(0, 5), (1, 1), (3, 2), (70, 37)])
-def test_compiled_mixer_gradients_equal_autograds(tokens, width, solve):
+def test_compiled_mixer_gradients_equal_autograds(tokens, width, solve, instruction_set):
     paths, x = random_paths(width, solve), torch.randn(width, tokens).T
     inputs, weights = [x.requires_grad_(), paths.coefficients.requires_grad_()], torch.randn(tokens, width)
     found, expected = (
@@ -78,6 +129,6 @@ def test_damaged_tensors_raise_in_place_of_a_stray_read():
     with pytest.raises(ValueError, match="mask disagrees"):
         cpu.structured_linear(x, core=(torch.randn(64), torch.full_like(full, 255)))
     with pytest.raises(ValueError, match="out of range"):
-        cpu.structured_linear(x, Paths(pack_order(torch.arange(1, 13)[None]), torch.zeros(1, 11)))
+        cpu.structured_linear(x, Form(pack_order(torch.arange(1, 13)[None]), torch.zeros(1, 11)))
     with pytest.raises(ValueError, match="needs a"):
         cpu.structured_linear(torch.randn(1, 40), core=(torch.randn(48), full))

@@ -6,6 +6,7 @@ import torch
 import transformers as tf
 
 from structsurgeon import StructuredLinear
+from structsurgeon.kernels.packing import Kind
 
 VOCABULARY = 120
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
@@ -86,15 +87,15 @@ def shake(module, size=0.3):
 
 
 def matrix_of(paths, width):
-    """The matrix that `Paths` stands for, built entry by entry."""
+    """The matrix that a `Form` of products or solves stands for, built entry by entry."""
     product = torch.eye(width, dtype=torch.float64)
     for packed, coefficients in zip(paths.order.tolist(), paths.coefficients.tolist(), strict=True):
         order = [int.from_bytes(bytes(entry), "little") for entry in packed]
         factor = torch.eye(width, dtype=torch.float64)
         for i, j, c in zip(order, order[1:], coefficients, strict=False):
-            if paths.solve:
+            if paths.kind == Kind.SOLVE:
                 factor[i, j] = factor[j, i] = -c
             else:
                 factor[i, j] = c
-        product = (factor.inverse() if paths.solve else factor) @ product
+        product = (factor.inverse() if paths.kind == Kind.SOLVE else factor) @ product
     return product

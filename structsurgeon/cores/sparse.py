@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..kernels import cpu, reference
+from ..kernels import cpu, gpu, reference
 from ..kernels.packing import pack_mask, unpack_mask
 from ..linalg import kth_largest
 from .base import Core, Problem
@@ -34,6 +34,8 @@ class Sparse(Core):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] == self.in_features and cpu.serves(x, self.values):
             return cpu.structured_linear(x, core=self.packed())
+        if x.shape[-1] == self.in_features and gpu.serves(x, self.values):
+            return gpu.sparse_product(x, self.values, self.mask)
         return super().forward(x)
 
     def packed(self) -> tuple[Tensor, Tensor]:

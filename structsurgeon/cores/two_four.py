@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..errors import UserError
+from ..kernels import gpu
 from ..kernels.packing import unpack_mask
 from .sparse import Sparse
 
@@ -16,6 +17,11 @@ class TwoFour(Sparse):
 
     kind = "2:4"
     fixed_keep = 0.5
+
+    def forward(self, x: Tensor) -> Tensor:
+        if gpu.serves(x, self.values) and gpu.fits_tensor_cores(x, self.values, self.out_features):
+            return gpu.two_four_product(x, self.values, self.to_dense)
+        return super().forward(x)
 
     @classmethod
     def sized(cls, in_features: int, out_features: int, budget: int) -> Self:

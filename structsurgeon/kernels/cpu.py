@@ -1,19 +1,25 @@
-"""The compiled CPU routines of cpu.c. They keep no state, so they always see the weights as they are now."""
+"""The compiled CPU routines in c/. They keep no state, so they always see the weights as they are now."""
 
 import ctypes
 import functools
 import importlib.util
 import logging
+import os
+import struct
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .packing import Paths
+from ..errors import require_choice
+from .packing import Form, Kind
 
 logger = logging.getLogger(__name__)
 
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_CALL = struct.Struct("7q5P" + 2 * "2q3P")  # `Call` in c/call.h
+_NO_MIXER = (0, 0, 0, 0, 0)
 _FAILURES = {
     1: (ValueError, "The sparse core's mask disagrees with its values."),
     2: (ValueError, "A mixer's channel order holds an index out of range."),
@@ -21,23 +27,8 @@ _FAILURES = {
 }
 
 
-class _Paths(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("depth", "solve")),
-        *((name, ctypes.c_void_p) for name in ("order", "coefficients")),
-    )
-
-
-class _Call(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("tokens", "inputs", "outputs", "kept", "threads", "portable")),
-        *((name, ctypes.c_void_p) for name in ("x", "values", "bias", "mask", "y")),
-        *((name, _Paths) for name in ("in_paths", "out_paths")),
-    )
-
-
 @functools.cache
-def _kernel() -> ctypes.CDLL | None:
+def _library() -> Any:
     spec = importlib.util.find_spec(f"{__package__}._cpu")
     if spec is None:
         logger.warning(
@@ -48,94 +39,147 @@ def _kernel() -> ctypes.CDLL | None:
     return ctypes.CDLL(spec.origin)
 
 
+@functools.cache
+def _level() -> int:
+    cap = os.environ.get("STRUCTSURGEON_CPU", INSTRUCTION_SETS[-1])
+    require_choice("STRUCTSURGEON_CPU", cap, INSTRUCTION_SETS)
+    return min(_library().best_level(), INSTRUCTION_SETS.index(cap))
+
+
+def instruction_set() -> str | None:
+    """The best that this processor has and STRUCTSURGEON_CPU allows, or None where nothing was compiled."""
+    return INSTRUCTION_SETS[_level()] if _is_built() else None
+
+
+@torch.compiler.assume_constant_result
+def _is_built() -> bool:
+    return _library() is not None
+
+
 def serves(*tensors: Tensor | None, gradients: bool = False) -> bool:
     """Whether a routine can stand in for the reference here: plain CPU tensors, in at most float32.
 
-    `gradients` says that the routine has a backward pass.
+    `gradients` says that the routine has a backward pass. Those routines are not traced by torch.compile.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling():
+        if gradients or torch.compiler.is_exporting():
+            return False
+    elif torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():  # Under vmap there are no addresses.
         return False
-    if torch._C._are_functorch_transforms_active():  # Under vmap and its kin, tensors have no address.
-        return False
-    barred = torch.is_grad_enabled() and not gradients
+    barred = not gradients and torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
             not tensor.is_cpu or tensor.dtype not in _DTYPES or (barred and tensor.requires_grad)
         ):
             return False
-    return _kernel() is not None
+    return _is_built()
 
 
-def serves_paths(x: Tensor, paths: Paths, *, gradients: bool = False) -> bool:
-    return paths.order.shape[-1] == 2 and serves(x, paths.coefficients, gradients=gradients)
+def takes(form: Form) -> bool:
+    return form.order is None or form.order.shape[-1] == 2
 
 
-class _Arguments:
-    """Checks each tensor's shape, and keeps converted copies alive until the routine has run."""
+def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], alive: list[Tensor]) -> int:
+    """Checks the shape. A converted copy stays in `alive` until the routine has run."""
+    if tensor.shape != shape or not tensor.is_cpu:
+        raise ValueError(f"The kernel needs a {shape} CPU tensor here, not {tuple(tensor.shape)} on {tensor.device}.")
+    if tensor.dtype is not dtype or not tensor.is_contiguous():
+        alive.append(tensor := tensor.to(dtype).contiguous())
+    return tensor.data_ptr()
 
-    def __init__(self, tokens: int, inputs: int, outputs: int, y: Tensor, portable: bool = False) -> None:
-        self.call = _Call(tokens, inputs, outputs, 0, torch.get_num_threads(), portable, y=y.data_ptr())
-        self._alive: list[Tensor] = []
 
-    def address(self, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
-        if tensor.shape != shape:
-            raise ValueError(f"The kernel needs a {shape} tensor here, not {tuple(tensor.shape)}.")
-        if tensor.dtype != dtype or not tensor.is_contiguous():
-            tensor = tensor.to(dtype).contiguous()
-            self._alive.append(tensor)
-        return tensor.data_ptr()
+def _mixer(form: Form | None, width: int, alive: list[Tensor]) -> tuple[int, ...]:
+    if form is None:
+        return _NO_MIXER
+    order, coefficients, kind = form
+    depth = coefficients.shape[0]
+    if kind >= Kind.LOWER_SERIES:
+        return kind, depth, 0, _address(coefficients, torch.float32, (depth, 4), alive), 0
+    assert order is not None
+    at = _address(order, torch.uint8, (depth, width, 2), alive)
+    return kind, depth, at, _address(coefficients, torch.float32, (depth, width - 1), alive), 0
 
-    def paths(self, paths: Paths, width: int) -> _Paths:
-        depth = paths.order.shape[0]
-        order = self.address(paths.order, torch.uint8, depth, width, 2)
-        return _Paths(depth, paths.solve, order, self.address(paths.coefficients, torch.float32, depth, width - 1))
 
-    def core(self, values: Tensor, mask: Tensor) -> None:
-        call = self.call
-        call.kept = values.numel()
-        call.values = self.address(values, torch.float32, call.kept)
-        call.mask = self.address(mask, torch.uint8, call.outputs, (call.inputs + 7) // 8)
-
-    def run(self, routine: str, *more: Any) -> None:
-        if status := getattr(_kernel(), routine)(ctypes.byref(self.call), *more):
-            error, message = _FAILURES[status]
-            raise error(message)
+def _run(
+    routine: str,
+    y: Tensor,
+    inputs: int,
+    outputs: int,
+    x: Tensor | None = None,
+    in_mixer: Form | None = None,
+    core: tuple[Tensor, Tensor] | None = None,
+    out_mixer: Form | None = None,
+    bias: Tensor | None = None,
+    extra: Any = None,
+) -> None:
+    alive: list[Tensor] = []
+    tokens = kept = narrow = x_at = bias_at = values_at = mask_at = 0
+    if x is not None:
+        tokens, x_at = x.numel() // inputs, _address(x, torch.float32, x.shape, alive)
+    if bias is not None:
+        bias_at = _address(bias, torch.float32, (outputs,), alive)
+    if core is not None:
+        values, mask = core
+        kept, narrow = values.numel(), values.dtype is torch.bfloat16
+        values_at = _address(values, torch.bfloat16 if narrow else torch.float32, (kept,), alive)
+        mask_at = _address(mask, torch.uint8, (outputs, (inputs + 7) // 8), alive)
+    call = _CALL.pack(
+        *(tokens, inputs, outputs, kept, torch.get_num_threads(), _level(), narrow),
+        *(x_at, bias_at, values_at, mask_at, y.data_ptr()),
+        *_mixer(in_mixer, inputs, alive),
+        *_mixer(out_mixer, outputs, alive),
+    )
+    if status := getattr(_library(), routine)(call, extra):
+        error, message = _FAILURES[status]
+        raise error(message)
 
 
 def structured_linear(
     x: Tensor,
-    in_paths: Paths | None = None,
+    in_mixer: Form | None = None,
     core: tuple[Tensor, Tensor] | None = None,
-    out_paths: Paths | None = None,
+    out_mixer: Form | None = None,
     bias: Tensor | None = None,
-    *,
-    portable: bool = False,
 ) -> Tensor:
-    """`out_paths(core(in_paths(x))) + bias` in one call, with no backward pass.
-
-    `core` is a sparse core's (values, packed mask). `portable` runs the code for processors without AVX2.
-    """
-    inputs = x.shape[-1]
+    """`out_mixer(core(in_mixer(x))) + bias` in one call, with no backward pass. `core` is (values, packed mask)."""
+    if torch.compiler.is_compiling():
+        absent = (None, None, 0)
+        return _operator(x, *(in_mixer or absent), *(core or (None, None)), *(out_mixer or absent), bias)
+    *leading, inputs = x.shape
     outputs = inputs if core is None else core[1].shape[0]
-    y = x.new_empty(*x.shape[:-1], outputs, dtype=torch.float32)
-    arguments = _Arguments(x.numel() // inputs, inputs, outputs, y, portable)
-    call = arguments.call
-    call.x = arguments.address(x, torch.float32, *x.shape)
-    if core is not None:
-        arguments.core(*core)
-    if in_paths is not None:
-        call.in_paths = arguments.paths(in_paths, inputs)
-    if out_paths is not None:
-        call.out_paths = arguments.paths(out_paths, outputs)
-    if bias is not None:
-        call.bias = arguments.address(bias, torch.float32, outputs)
-    arguments.run("structured_linear")
-    return y.to(x.dtype)
+    y = x.new_empty((*leading, outputs), dtype=torch.float32)
+    _run("structured_linear", y, inputs, outputs, x, in_mixer, core, out_mixer, bias)
+    return y if x.dtype is torch.float32 else y.to(x.dtype)
 
 
-def apply_paths(x: Tensor, paths: Paths) -> Tensor:
+@torch.library.custom_op("structsurgeon::structured_linear", mutates_args=(), device_types="cpu")
+def _operator(
+    x: Tensor,
+    in_order: Tensor | None,
+    in_coefficients: Tensor | None,
+    in_kind: int,
+    values: Tensor | None,
+    mask: Tensor | None,
+    out_order: Tensor | None,
+    out_coefficients: Tensor | None,
+    out_kind: int,
+    bias: Tensor | None,
+) -> Tensor:
+    """The same as one node of a compiled graph. Eager calls go round the dispatcher, which is slow for one token."""
+    first = None if in_coefficients is None else Form(in_order, in_coefficients, in_kind)
+    last = None if out_coefficients is None else Form(out_order, out_coefficients, out_kind)
+    return structured_linear(x, first, None if values is None or mask is None else (values, mask), last, bias)
+
+
+@_operator.register_fake
+def _operator_shape(x: Tensor, *parts: Any) -> Tensor:
+    mask = parts[4]
+    return x.new_empty((*x.shape[:-1], x.shape[-1] if mask is None else mask.shape[0]))
+
+
+def apply_paths(x: Tensor, form: Form) -> Tensor:
     """`reference.apply_paths`, with a backward pass that keeps only `x`, and not the input of every factor."""
-    return _ApplyPaths.apply(x, *paths)
+    return _ApplyPaths.apply(x, *form)
 
 
 def sparse_to_dense(values: Tensor, mask: Tensor, columns: int) -> Tensor:
@@ -145,21 +189,19 @@ def sparse_to_dense(values: Tensor, mask: Tensor, columns: int) -> Tensor:
 
 class _ApplyPaths(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, coefficients: Tensor, solve: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, order: Tensor, coefficients: Tensor, kind: int) -> Tensor:
         ctx.save_for_backward(x, order, coefficients)
-        ctx.solve = solve
-        return structured_linear(x, Paths(order, coefficients, solve))
+        ctx.kind = kind
+        return structured_linear(x, Form(order, coefficients, kind))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, order, coefficients = ctx.saved_tensors
         width, passed = x.shape[-1], x.new_empty(x.shape, dtype=torch.float32).copy_(gradient)
-        arguments = _Arguments(x.numel() // width, width, width, passed)
-        arguments.call.x = arguments.address(x, torch.float32, *x.shape)
-        arguments.call.in_paths = arguments.paths(Paths(order, coefficients, ctx.solve), width)
-        sums = passed.new_zeros(arguments.call.threads, *coefficients.shape)
-        arguments.run("paths_gradient", ctypes.c_void_p(sums.data_ptr()))
+        sums = passed.new_zeros(torch.get_num_threads(), *coefficients.shape)
+        form = Form(order, coefficients, ctx.kind)
+        _run("paths_gradient", passed, width, width, x, form, extra=ctypes.c_void_p(sums.data_ptr()))
         return passed, None, sums.sum(0), None
 
 
@@ -168,17 +210,12 @@ class _SparseToDense(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, mask: Tensor, columns: int) -> Tensor:
         ctx.save_for_backward(mask)
         ctx.kept, dense = values.numel(), values.new_zeros(len(mask), columns, dtype=torch.float32)
-        arguments = _Arguments(0, columns, len(mask), dense)
-        arguments.core(values, mask)
-        arguments.run("move_values", False)
+        _run("move_values", dense, columns, len(mask), core=(values.float(), mask), extra=False)
         return dense.to(values.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (mask,), values = ctx.saved_tensors, gradient.new_empty(ctx.kept, dtype=torch.float32)
-        arguments = _Arguments(0, gradient.shape[1], len(mask), values)
-        arguments.core(values, mask)
-        arguments.call.x = arguments.address(gradient, torch.float32, len(mask), gradient.shape[1])
-        arguments.run("move_values", True)
+        _run("move_values", values, gradient.shape[1], len(mask), gradient, core=(values, mask), extra=True)
         return values, None, None

@@ -11,16 +11,21 @@ from torch import Tensor, nn
 from ..errors import UserError
 
 
-class Paths(NamedTuple):
-    """A product of factors, each of which couples the neighbours along its own order of the channels.
+class Kind:
+    """What each factor of a `Form` is. The first two are in the factor's own order of the channels."""
 
-    In its order, factor k is `I + superdiagonal(coefficients[k])`, or with `solve` the inverse of
-    `I - superdiagonal(coefficients[k]) - subdiagonal(coefficients[k])`. Factor 0 acts first.
-    """
+    PRODUCT = 0  # I + superdiagonal(c)
+    SOLVE = 1  # the inverse of I - superdiagonal(c) - subdiagonal(c)
+    LOWER_SERIES = 2  # Sprugnoli's T J
+    UPPER_SERIES = 3  # its transpose
 
-    order: Tensor  # (depth, width, 2 or 4) bytes, from `pack_order`
-    coefficients: Tensor  # (depth, width - 1)
-    solve: bool = False
+
+class Form(NamedTuple):
+    """A mixer as the kernels take it: a product of factors, of which factor 0 acts first."""
+
+    order: Tensor | None  # (depth, width, 2 or 4) bytes from `pack_order`, or None for a series
+    coefficients: Tensor  # (depth, width - 1), or a series' (depth, 4): two of theta and two of h
+    kind: int = Kind.PRODUCT
 
 
 def pack_order(order: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .packing import Paths, unpack_mask, unpack_order
+from .packing import Form, Kind, unpack_mask, unpack_order
 
 
 def widened(x: Tensor) -> Tensor:
@@ -17,19 +17,28 @@ def sparse_to_dense(values: Tensor, mask: Tensor, columns: int) -> Tensor:
     return values.new_zeros(kept.shape).masked_scatter(kept, values)
 
 
-def apply_paths(x: Tensor, paths: Paths) -> Tensor:
-    """The factors of `paths` on the last axis of `x`."""
+def apply_paths(x: Tensor, form: Form) -> Tensor:
+    """The products or solves of `form` on the last axis of `x`."""
+    assert form.order is not None
     width = x.shape[-1]
     rows = widened(x).reshape(-1, width).T.contiguous()  # Whole rows move much faster than single entries.
     place = torch.arange(width, device=x.device)  # The row that holds each channel.
-    for order, c in zip(unpack_order(paths.order), paths.coefficients.to(rows.dtype), strict=True):
+    for order, c in zip(unpack_order(form.order), form.coefficients.to(rows.dtype), strict=True):
         rows = rows.index_select(0, place[order])
         place = order.argsort()
-        if paths.solve:
+        if form.kind == Kind.SOLVE:
             rows = _solve_tridiagonal(c[:, None], rows)
         else:
             rows = torch.cat([torch.addcmul(rows[:-1], c[:, None], rows[1:]), rows[-1:]])
     return rows.index_select(0, place).T.contiguous().view(x.shape).to(x.dtype)
+
+
+def solve_pivots(coefficients: Tensor) -> Tensor:
+    """The (depth, width) pivots of the solves. Their recurrence is a contraction, so it can run everywhere at once."""
+    pivots, squares = coefficients.new_ones(len(coefficients), coefficients.shape[1] + 1), coefficients.square()
+    for _ in range(28):
+        pivots[:, 1:] = 1 - squares / pivots[:, :-1]
+    return pivots
 
 
 def _solve_tridiagonal(c: Tensor, rows: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..kernels import cpu, reference
-from ..kernels.packing import Paths, pack_order, require_permutation
+from ..kernels import cpu, gpu, reference
+from ..kernels.packing import Form, pack_order, require_permutation
 from ..structure import Structure
 
 
@@ -90,7 +90,7 @@ class Mixer(AnyMixer):
         """`matrix @ self.to_dense()`: the map that applies this mixer, then the (rows, width) `matrix`."""
         return matrix @ self.to_dense()
 
-    def paths(self) -> Paths | None:
+    def form(self) -> Form | None:
         """This mixer in the form that the kernels fuse with a core, if it has one."""
         return None
 
@@ -146,14 +146,14 @@ class PathFactors(Factors):
         self.register_buffer("order", pack_order(torch.arange(width).repeat(depth, 1)))
 
     @abstractmethod
-    def paths(self) -> Paths: ...
+    def form(self) -> Form: ...
 
     def mix(self, x: Tensor) -> Tensor:
-        return _apply(x, self.paths())
+        return _apply(x, self.form())
 
     def after(self, matrix: Tensor) -> Tensor:
-        order, coefficients, solve = self.paths()
-        return _apply(matrix, Paths(order.flip(0, 1), coefficients.flip(0, 1), solve))
+        _, coefficients, kind = self.form()
+        return _apply(matrix, Form(self.order.flip(0, 1), coefficients.flip(0, 1), kind))
 
     def transposed(self) -> Self:
         # A factor's transpose is the same factor along the reversed order.
@@ -163,8 +163,12 @@ class PathFactors(Factors):
         require_permutation(self.order)
 
 
-def _apply(x: Tensor, paths: Paths) -> Tensor:
-    return (cpu if cpu.serves_paths(x, paths, gradients=True) else reference).apply_paths(x, paths)
+def _apply(x: Tensor, form: Form) -> Tensor:
+    if cpu.takes(form) and cpu.serves(x, form.coefficients):
+        return cpu.structured_linear(x, form)
+    if cpu.takes(form) and cpu.serves(x, form.coefficients, gradients=True):
+        return cpu.apply_paths(x, form)
+    return (gpu if gpu.takes(form) and gpu.serves(x, form.coefficients) else reference).apply_paths(x, form)
 
 
 def require_positive(**sizes: int) -> None:

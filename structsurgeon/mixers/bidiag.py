@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from ..errors import require_choice
-from ..kernels.packing import Paths, pack_order, unpack_order
+from ..kernels.packing import Form, pack_order, unpack_order
 from ..kernels.reference import widened
 from . import diagnostics, sweeps
 from .barycentric import barycentric_matrix, neville_table
@@ -34,8 +34,8 @@ class BidiagFactors(PathFactors):
         super().__init__(width, depth)
         self.coefficients = nn.Parameter(torch.zeros(depth, width - 1))
 
-    def paths(self) -> Paths:
-        return Paths(self.order, self.coefficients)
+    def form(self) -> Form:
+        return Form(self.order, self.coefficients)
 
     def diagnose(self) -> dict[str, float]:
         """The minors are those of the worst factor, each taken in its own signed order."""

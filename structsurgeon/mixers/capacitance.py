@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ..errors import UserError, require_choice
-from ..kernels.packing import Paths, pack_order, unpack_order
-from ..kernels.reference import widened
+from ..kernels.packing import Form, Kind, pack_order, unpack_order
+from ..kernels.reference import solve_pivots, widened
 from . import circuit, diagnostics, sweeps
 from .base import Mixer, PathFactors, SequenceMixer, inverse_softplus, require_positive
 from .convolution import causal_convolution
@@ -31,15 +31,11 @@ class CapacitanceFactors(PathFactors):
         super().__init__(width, depth)
         self.edges = nn.Parameter(torch.zeros(depth, width - 1))
 
-    def paths(self) -> Paths:
-        return Paths(self.order, self.edges.clamp(-_STRONGEST_EDGE, _STRONGEST_EDGE), solve=True)
+    def form(self) -> Form:
+        return Form(self.order, self.edges.clamp(-_STRONGEST_EDGE, _STRONGEST_EDGE), Kind.SOLVE)
 
     def gains(self) -> Tensor:
-        order, edges, _ = self.paths()
-        pivots = edges.new_ones(self.depth, self.width)
-        for _ in range(20):  # The elimination's recurrence is a contraction, so it can run everywhere at once.
-            pivots[:, 1:] = 1 - edges.square() / pivots[:, :-1]
-        return 1 / pivots.gather(1, unpack_order(order).argsort()).prod(0)
+        return 1 / solve_pivots(self.form().coefficients).gather(1, unpack_order(self.order).argsort()).prod(0)
 
     def diagnose(self) -> dict[str, float]:
         return _diagnose(self.to_dense())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError, require_choice
+from ..kernels.packing import Form, Kind
 from ..kernels.reference import widened
 from . import diagnostics, sweeps
 from .base import Factors, Mixer, SequenceMixer, require_positive
@@ -35,6 +36,9 @@ class SprugnoliFactors(Factors):
         for a, b in zip(*stable_series(widened(self.theta), widened(self.h)), strict=True):
             y = _alternate(_transposed_involution(a, b, y)) if self.upper else _involution(a, b, _alternate(y))
         return y.to(x.dtype).contiguous()
+
+    def form(self) -> Form:
+        return Form(None, torch.cat([self.theta, self.h], 1), Kind.UPPER_SERIES if self.upper else Kind.LOWER_SERIES)
 
     def transposed(self) -> Self:
         mixer = self.holding(self.width, theta=self.theta.flip(0), h=self.h.flip(0))

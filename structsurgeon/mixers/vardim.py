@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm, softplus
 
 from ..errors import UserError
-from ..kernels.packing import Paths, pack_order
+from ..kernels.packing import Form, pack_order
 from ..kernels.reference import widened
 from . import diagnostics, sweeps
 from .base import Mixer, PathFactors, inverse_softplus, require_positive
@@ -30,9 +30,9 @@ class VarDimFactors(PathFactors):
         self.strength = nn.Parameter(torch.zeros(depth, 1))
         self.register_buffer("signs", torch.ones(depth, width - 1, dtype=torch.int8))
 
-    def paths(self) -> Paths:
+    def form(self) -> Form:
         strength = torch.where(self.strength < 0, -self.strength, self.strength)  # Unlike abs, it has a slope at 0.
-        return Paths(self.order, strength.clamp_max(_STRONGEST) * self.signs)
+        return Form(self.order, strength.clamp_max(_STRONGEST) * self.signs)
 
     def check(self) -> None:
         super().check()
