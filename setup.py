@@ -1,14 +1,16 @@
-"""Builds the CPU kernels. Everything else is declared in pyproject.toml."""
+"""Builds the CPU kernels, and ships patches/ inside the package. Everything else is declared in pyproject.toml."""
 
 import sys
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 # On Linux the library binds to the OpenMP runtime that torch has loaded, so the two share one pool of threads.
 openmp = ["-fopenmp"] if sys.platform == "linux" else []
 
 setup(
+    packages=[*find_packages(include=["structsurgeon*"]), "structsurgeon.patches"],
+    package_dir={"structsurgeon": "structsurgeon", "structsurgeon.patches": "patches"},
     ext_modules=[
         Extension(
             "structsurgeon.kernels._cpu",

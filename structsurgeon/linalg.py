@@ -1,21 +1,59 @@
 """Matrix helpers shared by the fitting code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
+import torch
 from torch import Tensor
 
 _PANEL = 384
 
 
-def add_lower_gram(total: Tensor, rows: Tensor) -> None:
-    """Add `rows.T @ rows` to the lower triangle of `total`, for about half the work of the whole product."""
-    for start in range(0, len(total), _PANEL):
-        stop = start + _PANEL
-        total[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
+@contextmanager
+def quick_products(*, exact: bool) -> Iterator[None]:
+    """Send the CPU's float32 matrix products to oneDNN, which is up to three times faster than MKL on AMD.
+
+    torch does that only where the processor has bfloat16. The products stay float32, except on Intel's AMX, where
+    they round to bfloat16: enough for fitting, and left off if `exact`.
+    """
+    settings = torch.backends.mkldnn.matmul
+    before = settings.fp32_precision
+    if torch.cpu._is_avx512_bf16_supported() and not (exact and torch.cpu._is_amx_tile_supported()):
+        settings.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
-def from_lower(matrix: Tensor) -> Tensor:
-    """The symmetric matrix with the lower triangle of `matrix`."""
-    return matrix.tril().add_(matrix.tril(-1).T)
+def panels_size(width: int) -> int:
+    """The values that hold a symmetric matrix as panels of rows, each cut off after the diagonal."""
+    return sum((stop - start) * stop for start, stop in _panels(width))
+
+
+def add_gram(panels: Tensor, rows: Tensor) -> None:
+    """Add `rows.T @ rows`, for about half the work of the whole product."""
+    columns = rows.T.contiguous()
+    for start, stop, panel in _views(panels, len(columns)):
+        panel += columns[start:stop] @ columns[:stop].T
+
+
+def from_panels(panels: Tensor, width: int) -> Tensor:
+    matrix = panels.new_empty(width, width)
+    for start, stop, panel in _views(panels, width):
+        matrix[start:stop, :stop], matrix[:start, start:stop] = panel, panel[:, :start].T
+    return matrix
+
+
+def _panels(width: int) -> list[tuple[int, int]]:
+    return [(start, min(start + _PANEL, width)) for start in range(0, width, _PANEL)]
+
+
+def _views(panels: Tensor, width: int) -> Iterator[tuple[int, int, Tensor]]:
+    parts = panels.split([(stop - start) * stop for start, stop in _panels(width)])
+    for (start, stop), part in zip(_panels(width), parts, strict=True):
+        yield start, stop, part.view(-1, stop)
 
 
 def kth_largest(values: Tensor, k: int) -> float:

@@ -7,6 +7,9 @@ from torch import nn
 
 from .errors import UserError
 
+DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.
+_LIMITS = {"depth": DEEPEST, "terms": DEEPEST, "fan_out": DEEPEST, "kept": WIDEST**2}
+
 
 class Structure(nn.Module, ABC):
     """A class that sets `kind` can stand in a checkpoint under that name."""
@@ -35,7 +38,10 @@ class Structure(nn.Module, ABC):
         kind = settings.pop("kind")
         found = cls._kinds.get(kind)
         if found is None or not issubclass(found, cls):
-            raise UserError(f"This version of structsurgeon has no {cls.__name__.lower()} of kind {kind!r}.")
+            raise UserError(f"this version of structsurgeon has no {cls.__name__.lower()} of kind {kind!r}")
+        for name, size in settings.items():
+            if isinstance(size, int) and not 0 <= size <= (limit := _LIMITS.get(name, WIDEST)):
+                raise UserError(f"it declares a {name} of {size:,}, and the limit is {limit:,}")
         return found(**settings)
 
     def extra_repr(self) -> str:

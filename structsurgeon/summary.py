@@ -9,13 +9,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 Report = dict[str, Any]
+_TIMED = ("prompt", "token", "batch")
 
 
 def summarize(report: Report) -> str:
     """One screen. A dry run's report has only the sizes."""
     recipe = report["recipe"]
-    change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {recipe['core']}"
-    title = f"--mixer {recipe['mixer']} {change}, in {len(report['layers'])} of the model's layers"
+    mixers, cores = (
+        " and ".join(dict.fromkeys(str(layer[key]) for layer in report["layers"])) for key in ("mixer", "core")
+    )
+    change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {cores}"
+    title = f"--mixer {mixers} {change}, in {len(report['layers'])} of the model's layers"
     quality = report.get("quality") or {}
     rows = [
         ("", "before", "after", ""),
@@ -88,7 +92,31 @@ def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:
 
 
 def describe_machine(speed: dict[str, Any]) -> str:
-    return f"{speed['device']}, {speed['dtype']}, {speed['threads']} threads"
+    kernels = f" ({speed['kernels'] or 'no kernels'})" if speed["device"] == "cpu" else ""
+    return f"{speed['device']}{kernels}, {speed['dtype']}, {speed['threads']} threads"
+
+
+def bench_table(result: dict[str, Any]) -> str:
+    speed, limit = result["speed"], result["limit"]
+    labels = {
+        "weights": "Weights",
+        "resident": "Memory added by loading and running",
+        "peak": "Peak memory, whole process",
+        "device_peak": "Peak memory on the device",
+    }
+    rows = [(describe_machine(speed), "original", "converted", "")]
+    verdicts = [_verdict(speed[key]) for key in _TIMED if key in speed]
+    rows += [(*row[:3], verdict) for row, verdict in zip(speed_rows(speed), verdicts, strict=True)]
+    if limit:
+        rate = limit["bytes_per_second"]
+        floor = {moment: size / rate for moment, size in limit["bytes"].items()}
+        rows.append((*_change(f"Limit per token, at {rate / 1e9:.0f} GB/s", floor, _milliseconds)[:3], _verdict(floor)))
+    return table(rows + [_change(labels[name], figure, _bytes) for name, figure in result["memory"].items()])
+
+
+def _verdict(times: dict[str, float]) -> str:
+    gain = times["before"] / times["after"]
+    return f"{gain:.2f}x faster" if gain >= 1 else f"{1 / gain:.2f}x SLOWER"
 
 
 def to_json(result: dict[str, Any], indent: int | None = None) -> str:
@@ -99,8 +127,11 @@ def to_json(result: dict[str, Any], indent: int | None = None) -> str:
 def speed_rows(speed: dict[str, Any] | None) -> list[tuple[str, str, str, str]]:
     if speed is None:
         return []
-    labels = {"prompt": f"Time for {speed['prompt_tokens']} tokens in", "token": "Time per new token"}
-    return [_change(label, speed[key], _milliseconds) for key, label in labels.items() if key in speed]
+    prompt = f"Time for {speed['prompt_tokens']} tokens in" if speed["prompt_tokens"] else "Time for one input"
+    labels = prompt, "Time per new token", f"Time {'per new token, ' if 'token' in speed else 'for a '}batch of 8"
+    return [
+        _change(label, speed[key], _milliseconds) for key, label in zip(_TIMED, labels, strict=True) if key in speed
+    ]
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

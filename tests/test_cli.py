@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from structsurgeon.checkpoint import save
 from structsurgeon.checkpoint.card import model_card
-from structsurgeon.jobs import convert_folder
+from structsurgeon.checkpoint.source import Source
 
 
 def contents(folder):
@@ -91,7 +91,7 @@ def test_diagnose_prints_each_mixer(run, source, text_file, options, heading, co
 )
 def test_mistakes_are_refused_before_the_weights_are_read(run, source, tmp_path, monkeypatch, options, message):
     (tmp_path / "notes").write_text("mine")
-    monkeypatch.delattr(convert_folder, "load_model_and_leftovers")
+    monkeypatch.delattr(Source, "model_and_leftovers")
     assert message in run("convert", source, *options, status=2)
     assert contents(tmp_path) == {"notes": b"mine"}
 

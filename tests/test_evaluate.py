@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from structsurgeon.checkpoint.source import load_model
+from structsurgeon.checkpoint.source import Source
 from structsurgeon.jobs import metrics
 from structsurgeon.jobs.evaluate import paired_bootstrap
 
@@ -16,7 +16,7 @@ def test_perplexity_is_that_of_transformers_own_loss(run, checkpoint, source, te
     ids = tokenizer(text, return_tensors="pt").input_ids[0, :2048].view(-1, 64)
     assert (result["metric"], result["predictions"]) == ("perplexity", 32 * 63)
     for figures, folder in ((result, checkpoint), (result["against"], source)):
-        assert figures["value"] == pytest.approx(math.exp(load_model(str(folder))(ids, labels=ids).loss), 1e-5)
+        assert figures["value"] == pytest.approx(math.exp(Source(str(folder)).model()(ids, labels=ids).loss), 1e-5)
     low, high = result["against"]["interval"]
     assert low < result["against"]["difference"] < high and result["against"]["divergence"] > 0
     assert "95% interval" in run("evaluate", checkpoint, "--data", text_file, "--against", source)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import structsurgeon
-from structsurgeon.checkpoint.source import load_model
+from structsurgeon.checkpoint.source import Source
 from structsurgeon.data.tasks import task_for
 from structsurgeon.jobs import finetune
 from structsurgeon.jobs.training import loop
@@ -55,7 +55,7 @@ def test_methods_train_what_they_say_and_do_not_grow(run, checkpoint, text_file,
 
 def test_lora_saves_reloads_and_merges_with_its_effect(run, checkpoint, text_file):
     report = run("finetune", checkpoint, "--data", text_file, "--out", "out", "--method", "lora", *SHORT, "--json")
-    merged, base = load_model("out"), load_model(str(checkpoint))
+    merged, base = Source("out").model(), Source(str(checkpoint)).model()
     start = outputs(base)
     assert report["values"]["after"] == merged.num_parameters() > base.num_parameters()
     assert (outputs(merged) - start).abs().max() > 0.01
@@ -63,7 +63,7 @@ def test_lora_saves_reloads_and_merges_with_its_effect(run, checkpoint, text_fil
     assert_close(outputs(adapted), outputs(merged), atol=1e-4, rtol=1e-4)
     assert_close(outputs(adapted.merge_and_unload()), outputs(merged), atol=1e-4, rtol=1e-4)
     run("export", "out", "--out", "dense")
-    assert_close(outputs(load_model("dense")), outputs(merged), atol=1e-4, rtol=1e-4)
+    assert_close(outputs(Source("dense").model()), outputs(merged), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard, constants, hf_api
 from transformers.utils import hub as transformers_hub
 
 import structsurgeon
-from structsurgeon.jobs import convert_folder
+from structsurgeon.checkpoint.source import Source
 
 from .hub import TOKEN, Hub
 from .tiny import build, outputs
@@ -65,7 +65,7 @@ def test_a_model_converted_in_python_pushes_its_tokenizer_and_report(hub, text, 
 
 
 def test_token_and_name_are_checked_before_the_work(run, hub, source, monkeypatch):
-    monkeypatch.delattr(convert_folder, "load_model_and_leftovers")
+    monkeypatch.delattr(Source, "model_and_leftovers")
     assert "cannot name a repository" in run("convert", source, "--push-to-hub", "a/b/c", status=2)
     monkeypatch.setenv("HF_TOKEN", "expired")
     assert "did not accept the token" in run("convert", source, "--push-to-hub", "tests/small", status=2)

@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..summary import to_json
 
 REPORT = "report.json"
-TRAINING = ".training"  # An unfinished fine-tuning run.
+TRAINING, CONVERTING = ".training", ".converting"  # Unfinished runs.
 _STAGING = ".unfinished-"
 _CONFIG = "config.json"  # Its presence makes a folder a checkpoint, so it is removed first and written last.
 
@@ -25,7 +25,7 @@ def require_writable(out: Path, overwrite: bool, size: int, *, source: str | Non
         raise UserError(f"--out {out} is the model that is being read. Choose another folder.")
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file, not a folder.")
-    ours = (TRAINING, _STAGING)
+    ours = (TRAINING, CONVERTING, _STAGING)
     if out.is_dir() and (names := sorted(path.name for path in out.iterdir() if not path.name.startswith(ours))):
         if not written_by_us(out):
             raise UserError(f"--out {out} holds other files, such as {names[0]}. Choose a new or empty folder.")

@@ -1,6 +1,7 @@
 """Upload a checkpoint to the Hugging Face Hub."""
 
 import copy
+import json
 import shlex
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..errors import UserError, first_line
 from .card import CARD, model_card
 from .folder import written_by_us
 from .save import read_report, save_checkpoint
-from .source import load_config, load_processor, require_converted
+from .source import Source
 
 
 def require_access(repo: str, token: str | bool | None = None) -> None:
@@ -36,7 +37,7 @@ def require_access(repo: str, token: str | bool | None = None) -> None:
 def push(folder: Path, repo: str, *, private: bool = False) -> dict[str, Any]:
     """Upload the files that we wrote in `folder`, and no others, in one commit."""
     if not (written_by_us(folder) and (folder / "config.json").exists()):
-        require_converted(str(folder))
+        Source(str(folder)).record()
         raise UserError(f"{folder} has no report.json. Load the model in Python, and call its `push_to_hub`.")
     try:
         commit = _upload(folder, repo, private=private or None)
@@ -56,11 +57,11 @@ def push_model(
     if unknown := commit.keys() - {"commit_message", "commit_description", "revision", "create_pr"}:
         raise UserError(f"A converted model's push_to_hub does not take {', '.join(sorted(unknown))}.")
     require_access(repo_id, token)
-    loader, origin = model.hf_quantizer, model.name_or_path
+    loader, origin = model.hf_quantizer, Source(model.name_or_path)
     record = loader.quantization_config
     report = copy.deepcopy(loader.report) or read_report(origin) or {"source": record.source, "recipe": record.recipe}
     with tempfile.TemporaryDirectory() as folder:
-        save_checkpoint(model, loader.processor or (load_processor(origin) if origin else None), report, Path(folder))
+        save_checkpoint(model, loader.processor or (origin.processor() if origin.name else None), report, Path(folder))
         return _upload(Path(folder), repo_id, private=private, token=token, **commit)
 
 
@@ -70,7 +71,8 @@ def _upload(folder: Path, repo: str, *, private: bool | None, token: Any = None,
     if private and not api.repo_info(repo).private:  # `private` counts only for a new repository.
         raise UserError(f"{repo} exists and is public, so nothing was uploaded. Make it private, or choose a new name.")
     files: dict[str, Path | bytes] = {name: folder / name for name in sorted(written_by_us(folder))}
-    report, model_class = read_report(str(folder)) or {}, load_config(str(folder)).architectures[0]
+    report = read_report(Source(str(folder))) or {}
+    model_class = json.loads((folder / "config.json").read_bytes())["architectures"][0]
     if CARD in files:  # The card tells how to load the repository, unless the user has rewritten it.
         as_written = model_card(report, model_class, folder.resolve().name)
         if (folder / CARD).read_text(encoding="utf-8") == as_written:

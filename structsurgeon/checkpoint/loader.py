@@ -6,6 +6,8 @@ quantizer of that name before it loads any weights, whatever the architecture, a
 
 import functools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import AnyMixer
-from ..structure import Structure
+from ..structure import WIDEST, Structure
 from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
 from ..surgery.swap import swap
 from ..surgery.walk import enclosing_block
@@ -72,10 +74,12 @@ class SurgeryLoader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config = self.quantization_config
-        layers = {name: StructuredLinear.rebuild(saved) for name, saved in _located(model, config.layers).items()}
+        with _declared():
+            layers = {name: _rebuilt(model, name, saved) for name, saved in _located(model, config.layers).items()}
+            hosts = _located(model, config.insertions)
+            insertions = {name: _reinserted(model, name, saved) for name, saved in hosts.items()}
         swap(model, layers)
-        hosts = _located(model, config.insertions)
-        insert(model, {name: insertion_of(AnyMixer.rebuild(saved)) for name, saved in hosts.items()})
+        insert(model, insertions)
         for module, name in self._guard(model):
             setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
         guards = {rf"(^|\.){re.escape(_without_prefix(model, name))}\.weight$" for name in layers}
@@ -89,6 +93,9 @@ class SurgeryLoader(HfQuantizer):
             if absent := sorted(key for key in loading_info.missing_and_mismatched() if key.startswith(ours)):
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
             finish(loading_info)
+            # Only a model of another class has tensors, such as a new head's, that the file need not hold.
+            if loading_info.missing_keys and type(model).__name__ in (model.config.architectures or ()):
+                raise UserError(f"The checkpoint is damaged: {min(loading_info.missing_keys)} is missing.")
 
         model._adjust_missing_and_unexpected_keys = require_complete
 
@@ -153,6 +160,32 @@ def saved_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     ignored = model._keys_to_ignore_on_save or ()
     unique = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
     return {name: tensor for name, tensor in unique.values() if name not in ignored}
+
+
+@contextmanager
+def _declared() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        cause = str(error) if isinstance(error, UserError) else f"its description of a layer is malformed ({error!r})"
+        raise UserError(f"The checkpoint's config cannot be used: {cause.rstrip('.')}.") from None
+
+
+def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> StructuredLinear:
+    """The declared sizes are compared with the model's before anything of those sizes is built."""
+    module, core = model.get_submodule(name), saved["core"]
+    rows, columns = module.weight.shape[:: -1 if saved["transposed"] else 1]
+    widths = [(saved[side] or {}).get("width", own) for side, own in (("out_mixer", rows), ("in_mixer", columns))]
+    fits = [core["out_features"], core["in_features"]] == widths == [rows, columns]
+    if not (fits and core.get("kept", 0) <= rows * columns and 0 <= saved["low_rank"] <= WIDEST):
+        raise UserError(f"it declares sizes for {name} that do not fit that {rows} x {columns} layer")
+    return StructuredLinear.rebuild(saved)
+
+
+def _reinserted(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> Insertion:
+    if not any(saved["width"] in parameter.shape for parameter in model.get_submodule(name).parameters()):
+        raise UserError(f"it declares a width of {saved['width']:,} for the mixer at {name}, which has no such width")
+    return insertion_of(AnyMixer.rebuild(saved))
 
 
 def _without_prefix(model: PreTrainedModel, name: str) -> str:

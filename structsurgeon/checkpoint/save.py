@@ -1,4 +1,4 @@
-"""A checkpoint folder: weights, tokenizer, report and card."""
+"""A checkpoint folder: weights, tokenizer, recipe, report and card."""
 
 import json
 from collections.abc import Callable
@@ -8,10 +8,11 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..errors import UserError
+from ..recipe_file import write_recipe
 from .card import write_card
 from .folder import REPORT, staged, write_report
 from .size import stored_bytes
-from .source import fetch
+from .source import Source
 
 
 def save_checkpoint(
@@ -25,20 +26,21 @@ def save_checkpoint(
 ) -> None:
     """The report gets the true size of the files. `name` is what the card says to load, and `extras` adds files."""
     with staged(out) as folder:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size="4GB")
         if processor is not None:
             processor.save_pretrained(folder)
         if extras is not None:
             extras(folder)
         if "bytes" in report:
             report["bytes"]["after"] = stored_bytes(folder)
+        write_recipe(folder, report["recipe"])
         write_card(folder, report, type(model).__name__, name or out.resolve().name)
         write_report(folder, report)
 
 
-def read_report(checkpoint: str) -> dict[str, Any] | None:
+def read_report(checkpoint: Source) -> dict[str, Any] | None:
     """None for a checkpoint that `save_pretrained` wrote, which has no report."""
-    file = fetch(checkpoint, REPORT)
+    file = checkpoint.fetch(REPORT)
     try:
         return None if file is None else json.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:

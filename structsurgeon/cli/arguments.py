@@ -2,17 +2,15 @@
 
 import argparse
 import dataclasses
-from typing import TypeVar
+from typing import Any
 
 from ..cores import CORES
-from ..data.table import Columns
 from ..fitting.effort import EFFORTS
 from ..jobs.training.options import LEARNING_RATES, PRECISIONS, Options
 from ..mixers import MIXERS
-from ..recipe import INSERTIONS, NO_MIXER, Recipe
+from ..recipe import DTYPES, INSERTIONS, NO_MIXER, Recipe
 
-Choices = TypeVar("Choices", Recipe, Options)
-_DATA = "a text file, a table, or a folder of .txt files or images"
+_DATA = "a text file, a table, a folder or archive of those or of images or sounds, or a Hub data set"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -23,9 +21,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, *, device: str | None = "cpu") -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
         added.add_argument("--json", action="store_true", help="print one JSON object on standard output")
-        if name not in ("export", "push"):
+        if name != "patches":
+            added.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
+        if name not in ("patches", "push"):
+            added.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
+            added.add_argument("--dtype", help=f"{', '.join(DTYPES)} (default: auto, the model's own)")
+            added.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+        if name not in ("patches", "export", "push"):
             added.add_argument("--device", default=device, help=f"such as cuda (default: {device or 'the fastest'})")
         return added
 
@@ -39,7 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--data", required=True, help=_DATA)
     evaluate.add_argument("--against", metavar="MODEL", help="compare with this model, such as the original")
     evaluate.add_argument("--max-tokens", type=int, metavar="N", help="stop after about N tokens (default: use all)")
-    _column_options(evaluate)
+    _reading_options(evaluate, held_out=False)
 
     bench = command("bench", "time a converted model against its original")
     bench.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
@@ -47,22 +50,25 @@ def build_parser() -> argparse.ArgumentParser:
     push = command("push", "upload a checkpoint folder to the Hub")
     push.add_argument("repo", metavar="REPO", help="such as your-name/gpt2-bidiag")
     push.add_argument("--private", action="store_true", help="create the repository as private")
+    patches = command("patches", "list the recipes that --patch takes by name")
+    patches.add_argument("name", nargs="?", metavar="NAME", help="print this recipe")
     return parser
 
 
-def choices_from(arguments: argparse.Namespace, kind: type[Choices]) -> Choices:
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(kind)}
-    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    return kind(**{name: value for name, value in given.items() if value is not None})
+def given(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
+    """The flags that were passed, of those named like the fields of the dataclass `kind`."""
+    values = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(kind)}
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v is not None}
 
 
-def columns_from(arguments: argparse.Namespace) -> Columns:
-    return Columns(arguments.text_column, arguments.label_column)
-
-
-def _column_options(parser: argparse.ArgumentParser) -> None:
-    for role in Columns._fields:
-        parser.add_argument(f"--{role}-column", metavar="NAME", help=f"a table's {role} column, if it is not found")
+def _reading_options(parser: argparse.ArgumentParser, *, held_out: bool = True) -> None:
+    add = parser.add_argument
+    add("--data-config", metavar="NAME", help="a Hub data set's config")
+    add("--split", metavar="NAME", help="the split of a Hub data set, folder or archive (default: train)")
+    if held_out:
+        add("--eval-split", metavar="NAME", help="the split to measure on, of --eval-data or else of --data")
+    for role in ("text", "label"):
+        add(f"--{role}-column", metavar="NAME", help=f"a table's {role} column, if it is not found")
 
 
 def _output_options(parser: argparse.ArgumentParser, default: str | None) -> None:
@@ -82,7 +88,7 @@ def _training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, help=_DATA)
     add("--eval-data", metavar="DATA", help="data that chooses the best state (default: a tenth of --data)")
-    _column_options(parser)
+    _reading_options(parser)
     _output_options(parser, default=None)
     add("--method", help=f"{', '.join(LEARNING_RATES)} (default: {Options.method})")
     add("--max-tokens", type=int, metavar="N", help="a limit; with none, the run is one pass over the data")
@@ -104,21 +110,25 @@ def _training_options(parser: argparse.ArgumentParser) -> None:
 
 def _conversion_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--patch", metavar="NAME_OR_FILE", help="a recipe, which the other options override")
     add("--mixer", help=f"{', '.join([*MIXERS, NO_MIXER])} (default: {Recipe.mixer})")
     add("--core", help=f"{', '.join(CORES)} (default: {Recipe.core})")
     add("--keep", type=float, help=f"the fraction of the targeted layers' values that remains (default: {Recipe.keep})")
+    add("--depth", type=int, metavar="N", help="the most factors in one mixer (default: set by --effort)")
     add(
         "--targets",
         action="append",
         metavar="PATTERN",
-        help="a name suffix, a glob, attention or mlp; may be repeated (default: every projection in the blocks)",
+        help="a name suffix, a glob, attention, attention-output or mlp; may be repeated (default: all in the blocks)",
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
     add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")
     add("--data", help=f"{_DATA}, to calibrate on (default: the model's own samples)")
     add("--eval-data", metavar="DATA", help="data to measure on (default: a tenth of --data)")
-    _column_options(parser)
+    _reading_options(parser)
     add("--effort", help=f"{', '.join(EFFORTS)} (default: {Recipe.effort})")
+    add("--calibration-tokens", type=int, metavar="N", help="how much data to fit on (default: set by --effort)")
+    add("--stream", action="store_true", help="hold one block on the device at a time (default: if the model is large)")
     _output_options(parser, default="<model name>-<mixer>")
     add("--seed", type=int, metavar="N", help=f"for the choice of calibration data (default: {Recipe.seed})")
     add("--cache", metavar="DIR", help="keep the calibration statistics here, and reuse them for the same data")

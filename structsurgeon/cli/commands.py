@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint.hub import push, require_access
+from ..checkpoint.source import Source
+from ..data.reading import Inputs
+from ..errors import require_choice
 from ..jobs.bench import bench
 from ..jobs.convert_folder import convert_to_folder, default_folder
 from ..jobs.diagnose import diagnose
@@ -17,17 +20,16 @@ from ..jobs.finetune import finetune
 from ..jobs.inspect import inspect
 from ..jobs.training.options import Options
 from ..recipe import Recipe
+from ..recipe_file import read_recipe, shipped
 from ..summary import (
-    describe_machine,
+    bench_table,
     describe_training,
     diagnosis_table,
     evaluation_table,
     layer_table,
-    speed_rows,
     summarize,
-    table,
 )
-from .arguments import choices_from, columns_from
+from .arguments import given
 
 
 class Outcome(NamedTuple):
@@ -35,40 +37,51 @@ class Outcome(NamedTuple):
     screen: str
 
 
-def _convert(arguments: Namespace) -> Outcome:
-    recipe = choices_from(arguments, Recipe)
-    out = Path(arguments.out) if arguments.out else default_folder(arguments.model, recipe)
+def _source(arguments: Namespace) -> Source:
+    return Source(arguments.model, **given(arguments, Source))
+
+
+def _source_and_recipe(arguments: Namespace) -> tuple[Source, Recipe]:
+    recipe = read_recipe(arguments.patch).overridden(**given(arguments, Recipe))
+    return Source(arguments.model, recipe.revision, recipe.dtype, arguments.trust_remote_code), recipe
+
+
+def _convert(arguments: Namespace) -> Outcome | None:
+    source, recipe = _source_and_recipe(arguments)
+    out = Path(arguments.out) if arguments.out else default_folder(source, recipe)
     _before_work(arguments)
-    options = _picked(arguments, "data", "eval_data", "overwrite", "device", "cache")
-    report = convert_to_folder(arguments.model, recipe, out, columns=columns_from(arguments), **options)
+    report = convert_to_folder(source, recipe, out, **_picked(arguments, "overwrite", "device", "stream", "cache"))
+    if report is None:
+        return None
     saved = _after_work(arguments, out)
-    return Outcome(report, f"{summarize(report)}\n\n{saved} Next:\n  {_next_command(report, out)}")
+    return Outcome(report, f"{summarize(report)}\n\n{saved} Next:\n  {_next_command(report, out, source)}")
 
 
-def _next_command(report: dict[str, Any], out: Path) -> str:
+def _next_command(report: dict[str, Any], out: Path, source: Source) -> str:
+    folder = repr(str(out)) + ", trust_remote_code=True" * source.trust_remote_code
     if report["samples"]:
-        use = f"transformers.pipeline('text-generation', {str(out)!r})('Once upon a time', max_new_tokens=30)"
+        use = f"transformers.pipeline('text-generation', {folder})('Once upon a time', max_new_tokens=30)"
     else:
-        use = f"transformers.AutoModel.from_pretrained({str(out)!r})"
+        use = f"transformers.AutoModel.from_pretrained({folder})"
     code = f"import structsurgeon, transformers; print({use})"
     plain = not set(code) & set('"$`\\!')
     return f"{shlex.quote(sys.executable)} -c " + (f'"{code}"' if plain else shlex.quote(code))
 
 
 def _inspect(arguments: Namespace) -> Outcome:
-    recipe = choices_from(arguments, Recipe)
+    source, recipe = _source_and_recipe(arguments)
     if arguments.diagnose:
-        result = diagnose(arguments.model, recipe)
+        result = diagnose(source, recipe)
         return Outcome(result, diagnosis_table(result["mixers"]))
-    report = inspect(arguments.model, recipe)
+    report = inspect(source, recipe)
     return Outcome(report, f"A dry run of {summarize(report)}\n\n{layer_table(report)}")
 
 
 def _finetune(arguments: Namespace) -> Outcome | None:
-    choices, out = choices_from(arguments, Options), Path(arguments.out)
+    choices, out = Options(**given(arguments, Options)), Path(arguments.out)
     _before_work(arguments)
-    options = _picked(arguments, "eval_data", "teacher", "overwrite", "device", "log_with")
-    report = finetune(arguments.model, arguments.data, out, choices, columns=columns_from(arguments), **options)
+    options = _picked(arguments, "teacher", "overwrite", "device", "log_with")
+    report = finetune(_source(arguments), Inputs(**given(arguments, Inputs)), out, choices, **options)
     if report is None:
         return None
     summary = summarize(report) if "layers" in report else describe_training(report["training"][-1])
@@ -77,19 +90,18 @@ def _finetune(arguments: Namespace) -> Outcome | None:
 
 def _evaluate(arguments: Namespace) -> Outcome:
     options = _picked(arguments, "against", "max_tokens", "device")
-    result = evaluate(arguments.model, arguments.data, columns=columns_from(arguments), **options)
+    result = evaluate(_source(arguments), Inputs(**given(arguments, Inputs)), **options)
     return Outcome(result, evaluation_table(result))
 
 
 def _bench(arguments: Namespace) -> Outcome:
-    result = bench(arguments.model, arguments.against, arguments.device)
-    speed = result["speed"]
-    return Outcome(result, table([(describe_machine(speed), "original", "converted", ""), *speed_rows(speed)]))
+    result = bench(_source(arguments), arguments.against, arguments.device)
+    return Outcome(result, bench_table(result))
 
 
 def _export(arguments: Namespace) -> Outcome:
     _before_work(arguments)
-    report = export(arguments.model, Path(arguments.out), overwrite=arguments.overwrite)
+    report = export(_source(arguments), Path(arguments.out), overwrite=arguments.overwrite)
     return Outcome(report, f"{_after_work(arguments, Path(arguments.out))} It loads without structsurgeon.")
 
 
@@ -97,6 +109,16 @@ def _push(arguments: Namespace) -> Outcome:
     require_access(arguments.repo)
     result = push(Path(arguments.model), arguments.repo, private=arguments.private)
     return Outcome(result, f"Pushed: {result['url']}")
+
+
+def _patches(arguments: Namespace) -> Outcome:
+    """A recipe's first line is a comment that says what it is for."""
+    texts = shipped()
+    if arguments.name is not None:
+        require_choice("The recipe", arguments.name, texts)
+        return Outcome({"name": arguments.name, "text": texts[arguments.name]}, texts[arguments.name].rstrip())
+    summaries = {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
+    return Outcome({"patches": summaries}, "\n".join(f"{name:<18}{line}" for name, line in summaries.items()))
 
 
 def _before_work(arguments: Namespace) -> None:
@@ -123,4 +145,5 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome | None]] = {
     "bench": _bench,
     "export": _export,
     "push": _push,
+    "patches": _patches,
 }

@@ -35,14 +35,21 @@ class Mixing(Enum):
     ALL = "the core mixes no channels, so the specs' own operators are fitted to the whole weight"
 
 
+class Sharing(Enum):
+    """Which layers trade values with each other, along their cores' `error_curve`."""
+
+    NONE = "each layer keeps its own"
+    BLOCK = "those of one block; trading between blocks starves the first ones, whose errors are underrated"
+    MODEL = "all"
+
+
 class Core(Structure):
     """The thin matrix between two mixers: (..., in_features) -> (..., out_features)."""
 
     mixing: ClassVar[Mixing] = Mixing.THIN
     fixed_keep: ClassVar[float | None] = None
     """The fraction that the core's format dictates, if any. Its mixers then come on top of that."""
-    shares_budget: ClassVar[bool] = False
-    """Whether layers trade values with each other along their `error_curve`."""
+    sharing: ClassVar[Sharing] = Sharing.NONE
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -73,6 +80,6 @@ class Core(Structure):
         """The core that best solves `problem` with `budget` values."""
 
     @classmethod
-    def error_curve(cls, problem: Problem) -> tuple[Tensor, Tensor]:
-        """Rising budgets, and the error that `fit` leaves at each."""
+    def error_curve(cls, problem: Problem, budget: int) -> tuple[Tensor, Tensor]:
+        """Rising budgets that a layer with this one may trade to, and about the error that `fit` leaves at each."""
         raise NotImplementedError(f"{cls.__name__} does not share its budget.")

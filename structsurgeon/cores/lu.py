@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.packing import pack_order, require_permutation, unpack_order
-from .base import Core, Mixing, Problem
+from .base import Core, Mixing, Problem, Sharing
 
 
 class LU(Core):
@@ -18,7 +18,7 @@ class LU(Core):
 
     kind = "lu"
     mixing = Mixing.NOTHING  # An invertible mixer leaves the rank as it is.
-    shares_budget = True
+    sharing = Sharing.MODEL
     places: Tensor
 
     def __init__(self, in_features: int, out_features: int, rank: int) -> None:
@@ -50,7 +50,7 @@ class LU(Core):
         return cls(in_features, out_features, max(1, affordable))
 
     @classmethod
-    def error_curve(cls, problem: Problem) -> tuple[Tensor, Tensor]:
+    def error_curve(cls, problem: Problem, budget: int) -> tuple[Tensor, Tensor]:
         energies = torch.linalg.svdvals(_whitened(problem)[1]).double().square()
         return _values_by_rank(*problem.weight.shape), energies.flip(0).cumsum(0).flip(0) - energies
 

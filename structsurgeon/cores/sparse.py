@@ -10,16 +10,18 @@ from ..errors import UserError
 from ..kernels import cpu, gpu, reference
 from ..kernels.packing import pack_mask, unpack_mask
 from ..linalg import kth_largest
-from .base import Core, Problem
+from .base import Core, Problem, Sharing
 
 # ADMM's penalty rises between these multiples of the problem's geometric mean eigenvalue.
 _FIRST_PENALTY, _LAST_PENALTY = 0.15, 3.0
+_LEAST_SHARE, _MOST_SHARE = 0.5, 1.6  # of a layer's own budget, after trading
 
 
 class Sparse(Core):
     """`values` holds the kept entries row by row, and `mask` has a bit set at each of their positions."""
 
     kind = "sparse"
+    sharing = Sharing.BLOCK
     mask: Tensor
 
     def __init__(self, in_features: int, out_features: int, kept: int) -> None:
@@ -53,6 +55,23 @@ class Sparse(Core):
     @classmethod
     def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
         return cls(in_features, out_features, budget)
+
+    @classmethod
+    def error_curve(cls, problem: Problem, budget: int) -> tuple[Tensor, Tensor]:
+        """The energy of the dropped entries, times the share of it that the kept ones cannot make up for.
+
+        That share is close to the product of the geometric mean eigenvalues of the metrics at a unit diagonal.
+        """
+        rows, columns = problem.scales()
+        energies = (problem.weight * rows[:, None] * columns).square_().flatten().cpu().numpy()
+        energies.sort()
+        dropped = nn.functional.pad(torch.from_numpy(energies).cumsum(0, dtype=torch.float64), (1, 0))
+        for metric, scale in zip(problem[1:], (rows, columns), strict=True):
+            pivots = torch.linalg.cholesky_ex(metric).L.diagonal() / scale
+            dropped *= float(pivots.nan_to_num(1).clamp(1e-3, 1).log().mean().mul(2).exp())
+        budgets = torch.linspace(_LEAST_SHARE * budget, _MOST_SHARE * budget, 111, dtype=torch.float64).long()
+        budgets = budgets.clamp(1, len(energies))
+        return budgets, dropped[len(energies) - budgets]
 
     def select(self, sizes: Tensor) -> Tensor:
         """The mask of the largest entries of `sizes` that this core can hold."""

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from ..errors import UserError
 from ..kernels import gpu
 from ..kernels.packing import unpack_mask
+from .base import Sharing
 from .sparse import Sparse
 
 
@@ -17,6 +18,7 @@ class TwoFour(Sparse):
 
     kind = "2:4"
     fixed_keep = 0.5
+    sharing = Sharing.NONE
 
     def forward(self, x: Tensor) -> Tensor:
         if gpu.serves(x, self.values) and gpu.fits_tensor_cores(x, self.values, self.out_features):

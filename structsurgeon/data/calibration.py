@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from ..errors import UserError
 from .corpus import Corpus, Example
-from .sampling import sample_batches
+from .sampling import Remember, sample_batches
 from .tasks import WINDOW, Batch, CausalTask, Task, is_causal, task_for
 
 _SAMPLES = "samples from the original model"
@@ -37,12 +37,13 @@ def prepare(
     eval_data: Corpus | None,
     tokens: int,
     *,
+    remember: Remember = lambda key, draw: draw(),
     fitting: bool = True,
 ) -> Calibration:
     """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on."""
     if data is None and eval_data is None and (processor is None or not is_causal(model)):
         return Calibration()
-    task = task_for(model, processor)
+    task = task_for(model, processor, data or eval_data)
     held_out_tokens = min(HELD_OUT_TOKENS, tokens // 4)
     fitted_on = held_out = None
     if data is not None:
@@ -52,14 +53,16 @@ def prepare(
     elif eval_data is not None:
         held_out = make_split(task, eval_data.name, task.examples(eval_data), held_out_tokens)
     if data is None and isinstance(task, CausalTask) and (fitting or held_out is None):
-        own, more = sample_batches(model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens)
+        own, more = sample_batches(
+            model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens, remember=remember
+        )
         fitted_on, held_out = Split(_SAMPLES, own), held_out or Split(f"fresh {_SAMPLES}", more)
     return Calibration(task, fitted_on if fitting else None, held_out)
 
 
 def divide(task: Task, data: Corpus, eval_data: Corpus | None, tokens: int) -> tuple[list[Example], Split]:
     """The examples to fit on, and up to `tokens` tokens that are not among them."""
-    if eval_data is not None and (rest_of_data := data.without(eval_data)).documents:
+    if eval_data is not None and (rest_of_data := data.without(eval_data)).rows:
         others = task.examples(eval_data)
         held_out = make_split(task, eval_data.name, others if task.predicts_tokens else _mixed(others), tokens)
         return task.examples(rest_of_data), held_out

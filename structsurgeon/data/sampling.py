@@ -1,7 +1,7 @@
 """Text from a causal model itself."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from ..errors import UserError
 from ..progress import progress
 from .tasks import WINDOW, Batch, CausalTask
 
 _SAMPLE_LENGTH = 256
 _CACHE_BYTES = 2**30  # A bound on the keys and values of the sequences that are sampled together.
+
+Remember = Callable[[Any, Callable[[], Tensor]], Tensor]
+"""Gives the samples that were drawn for a key before, or draws them now."""
 
 
 class _Ticker:
@@ -29,7 +33,9 @@ class _Ticker:
         pass
 
 
-def sample_batches(model: PreTrainedModel, task: CausalTask, *token_counts: int) -> list[list[Batch]]:
+def sample_batches(
+    model: PreTrainedModel, task: CausalTask, *token_counts: int, remember: Remember
+) -> list[list[Batch]]:
     """For each count, batches of that many tokens from the model's own distribution, with no truncation of it.
 
     Short samples are much cheaper than long ones, so several are packed into each window, as documents are.
@@ -38,26 +44,32 @@ def sample_batches(model: PreTrainedModel, task: CausalTask, *token_counts: int)
     per_window = task.window // length
     windows = [math.ceil(count / (per_window * length)) for count in token_counts]
     total = sum(windows) * per_window
-    config = model.config.get_text_config()
-    bytes_each = 8 * length * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 12)
-    rounds = math.ceil(total * bytes_each / _CACHE_BYTES)
-    starts = _first_tokens(task, total).to(model.device)
-    with progress("Sampling", total * length) as bar:
-        samples = [
-            generate(model, group, length - 1, streamer=_Ticker(bar), do_sample=True, top_k=0)
-            for group in starts.chunk(rounds)
-        ]
-    packed = torch.cat(samples).cpu().view(-1, per_window * length)
+    starts = [_first_tokens(task, total)]
+    if total > 1 and 0 < len(opening := _chat_opening(task)) <= length // 2:
+        starts = [starts[0][: total // 2], torch.tensor(opening).repeat(total - total // 2, 1)]
+    samples = remember((length, [start.tolist() for start in starts]), lambda: _sample(model, starts, length))
+    mixed = samples[torch.randperm(total, generator=torch.Generator().manual_seed(0))]
     return [
         [task.batch(ids) for ids in part.split(max(1, WINDOW // task.window)) if len(ids)]
-        for part in packed.split(windows)
+        for part in mixed.view(-1, per_window * length).split(windows)
     ]
+
+
+def _sample(model: PreTrainedModel, starts: list[Tensor], length: int) -> Tensor:
+    config = model.config.get_text_config()
+    bytes_each = 8 * length * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 12)
+    groups = [group for start in starts for group in start.chunk(math.ceil(len(start) * bytes_each / _CACHE_BYTES))]
+    with progress("Sampling", sum(map(len, starts)) * length) as bar:
+        settings = {"streamer": _Ticker(bar), "do_sample": True, "top_k": 0}
+        samples = [generate(model, group, length - group.shape[1], **settings) for group in groups]
+    return torch.cat(samples).cpu()
 
 
 @torch.no_grad()
 def generate(model: PreTrainedModel, ids: Tensor, new_tokens: int, streamer: Any = None, **settings: Any) -> Tensor:
     """`ids` and exactly `new_tokens` more, whatever the model's own generation config says."""
     with _generation_config(model, GenerationConfig(max_new_tokens=new_tokens, **settings)):
+        ids = ids.to(model.device)
         return model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer)
 
 
@@ -69,6 +81,16 @@ def _generation_config(model: PreTrainedModel, config: GenerationConfig) -> Iter
         yield
     finally:
         model.generation_config = own
+
+
+def _chat_opening(task: CausalTask) -> list[int]:
+    """A conversation up to the user's first word, from which a chat model writes a question and then its answer."""
+    try:
+        text = task.chat(("user", "\0")).partition("\0")[0] if task.tokenizer.chat_template else ""
+    except UserError:
+        return []
+    ids = task.tokenizer(text, add_special_tokens=False).input_ids
+    return ids if all(token < task.vocabulary for token in ids) else []
 
 
 def _first_tokens(task: CausalTask, count: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def share(curves: Sequence[tuple[Tensor, Tensor]], total: int) -> list[int]:
-    """One budget from each (budgets, errors) curve, with a low sum of errors and at most `total` in all.
+    """One budget from each (budgets, errors) curve, with a low sum of errors and `total` in all if they can take it.
 
     Each layer minimises `error + price * budget`, and bisection finds the lowest price that `total` can pay.
     """
@@ -20,4 +20,8 @@ def share(curves: Sequence[tuple[Tensor, Tensor]], total: int) -> list[int]:
     for _ in range(50):
         middle = (cheap + dear) / 2
         cheap, dear = (cheap, middle) if sum(choose(middle)) <= total else (middle, dear)
-    return choose(dear)
+    chosen = choose(dear)
+    for limits in (choose(cheap), [int(budgets[-1]) for budgets, _ in curves]):  # The rest goes where it helps most.
+        for at, limit in enumerate(limits):
+            chosen[at] += max(0, min(limit - chosen[at], total - sum(chosen)))
+    return chosen

@@ -12,16 +12,15 @@ from ..mixers.base import Mixer
 from ..structure import count_values
 from .effort import Effort
 
-_DEPTH = 8
 _PROBES, _LEARNING_RATE = 128, 0.05
 
 
 def literal_mixers(
-    in_features: int, out_features: int, mixer: type[Mixer], core: type[Core], budget: int
+    in_features: int, out_features: int, mixer: type[Mixer], core: type[Core], budget: int, effort: Effort
 ) -> list[Mixer]:
-    """The two mixers near the identity, at the specs' depth or the most that the budget allows."""
+    """The two mixers near the identity, at the effort's depth or the most that the budget allows."""
     room = budget - count_values(core.sized(in_features, out_features, budget))
-    for depth in range(_DEPTH, 0, -1):
+    for depth in range(effort.depth, 0, -1):
         mixers = [mixer.near_identity(width, depth) for width in (in_features, out_features)]
         if sum(map(count_values, mixers)) <= room:
             break
@@ -43,7 +42,7 @@ def project_literally(
         error = problem.error(layer.to_dense())
         return (error if error >= 0 else float("inf")), layer  # A wild start can give NaN.
 
-    in_mixer, out_mixer = literal_mixers(in_features, out_features, mixer, core, budget)
+    in_mixer, out_mixer = literal_mixers(in_features, out_features, mixer, core, budget, effort)
     tried = [complete(in_mixer, out_mixer)]
     if in_features <= out_features:
         if direct := mixer.from_matrix(_unit_diagonal(weight[:in_features]), in_mixer.depth):

@@ -53,13 +53,13 @@ def _around_core(
 
 
 def outline(
-    in_features: int, out_features: int, mixer: type[Mixer] | None, core: type[Core], budget: int
+    in_features: int, out_features: int, mixer: type[Mixer] | None, core: type[Core], budget: int, effort: Effort
 ) -> StructuredLinear | None:
     """The layer that `project` gives at the least depth, without its tensors, or None if the budget is too small."""
     with torch.device("meta"):
         mixers: list[Mixer] = []
         if mixer is not None and core.mixing is Mixing.ALL:
-            mixers = literal_mixers(in_features, out_features, mixer, core, budget)
+            mixers = literal_mixers(in_features, out_features, mixer, core, budget, effort)
         elif mixer is not None:
             mixers = [mixer.factors(in_features), mixer.factors(out_features)]
         left = budget - sum(map(count_values, mixers))

@@ -1,20 +1,27 @@
 """Second moments of each layer's inputs and of the gradients at its outputs.
 
-The sums live in files, and only one is mapped at a time, so they add nothing to memory as a model gets deeper.
+The sums live in files, and only one is read at a time, so they add nothing to memory as a model gets deeper.
 """
 
+import glob
 import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
 
 from ..cores.base import Problem
 from ..errors import UserError
-from ..linalg import add_lower_gram, from_lower
+from ..linalg import add_gram, from_panels, panels_size
 
 _INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
+_SIDES = ("inputs", "gradients")
 
 
 class Moments(NamedTuple):
@@ -44,62 +51,74 @@ def _damped(metric: Tensor | None, damping: float, size: int, like: Tensor) -> T
 
 
 class Statistics:
-    """The moments of any number of layers, summed in `folder`."""
+    """The moments of any number of layers, in `folder`. A layer that was never observed has none."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._index = folder / "index.json"
-        self._sums: dict[str, dict[str, int]] = json.loads(self._index.read_text()) if self.finished else {}
+        self._rows: Counter[str] = Counter()
 
-    @property
-    def finished(self) -> bool:
-        return self._index.exists()
+    def holds(self, layer: str) -> bool:
+        return (self.folder / f"{layer}.json").exists()
 
-    def finish(self) -> None:
-        self._index.write_text(json.dumps(self._sums))
+    @contextmanager
+    def collecting(self, layers: Sequence[str]) -> Iterator[None]:
+        """The layers count as held only once this has ended well. Until then their sums are in scratch files."""
+        scratch = [file for layer in layers for file in self.folder.glob(f"{glob.escape(layer)}.*.partial")]
+        for file in scratch:  # Left by a run that was killed.
+            if not psutil.pid_exists(int(file.suffixes[-2][1:])) or file.suffixes[-2] == f".{os.getpid()}":
+                file.unlink()
+        yield
+        for layer in layers:
+            rows = {side: self._rows.pop(f"{layer}.{side}", 0) for side in _SIDES}
+            for side in filter(rows.get, _SIDES):
+                with self._scratch(f"{layer}.{side}").open("rb+") as written:
+                    os.fsync(written.fileno())
+                self._scratch(f"{layer}.{side}").replace(self.folder / f"{layer}.{side}")
+            self._scratch(f"{layer}.json").write_text(json.dumps(rows))
+            self._scratch(f"{layer}.json").replace(self.folder / f"{layer}.json")
 
-    def rows_seen(self, layer: str) -> int:
-        return self._sums.get(f"{layer} inputs", {"rows": 0})["rows"]
+    def rows_seen(self, layer: str, side: str = "inputs") -> int:
+        return json.loads((self.folder / f"{layer}.json").read_text())[side] if self.holds(layer) else 0
 
     def add_inputs(self, layer: str, x: Tensor) -> None:
-        self._add(f"{layer} inputs", x)
+        self._add(f"{layer}.inputs", x)
 
     def add_gradients(self, layer: str, gradient: Tensor) -> None:
-        self._add(f"{layer} gradients", gradient)
+        self._add(f"{layer}.gradients", gradient)
 
-    def moments(self, layer: str) -> Moments:
-        mean, inputs = self._read(f"{layer} inputs")
-        drift, gradients = self._read(f"{layer} gradients")
+    def moments(self, layer: str, shape: Sequence[int]) -> Moments:
+        """`shape` is the weight's (out, in)."""
+        mean, inputs = self._read(layer, "inputs", shape[1])
+        drift, gradients = self._read(layer, "gradients", shape[0])
         return Moments(mean, inputs, None if gradients is None or drift is None else gradients.addr_(drift, drift))
 
+    def _scratch(self, key: str) -> Path:
+        return self.folder / f"{key}.{os.getpid()}.partial"
+
     def _add(self, key: str, x: Tensor) -> None:
+        """A file holds the mean, then the centred sum of squares as panels."""
         rows = x.detach().reshape(-1, x.shape[-1]).float()
         if not len(rows):
             return
-        entry = self._sums.setdefault(key, {"file": len(self._sums), "width": rows.shape[1], "rows": 0})
-        stored = self._map(entry, fresh=not entry["rows"])
-        sums = stored.to(rows.device)
-        # Chan's update keeps the sums centred: subtracting a large mean afterwards would leave only rounding error.
-        seen, mean = entry["rows"], rows.mean(0)
-        shift, share = mean - sums[-1], len(rows) / (seen + len(rows))
-        add_lower_gram(sums[:-1], torch.cat([rows - mean, (seen * share) ** 0.5 * shift[None]]))
-        sums[-1] += share * shift
-        if not sums.is_cpu:
-            stored.copy_(sums)
-        entry["rows"] += len(rows)
+        seen, width, mean = self._rows[key], rows.shape[1], rows.mean(0)
+        stored = torch.zeros(width + panels_size(width))
+        with self._scratch(key).open("rb+" if seen else "wb+") as file:
+            file.readinto(stored.numpy().data)
+            sums = stored.to(rows.device)
+            # Chan's update keeps the sums centred: subtracting a large mean afterwards would leave only rounding.
+            shift, share = mean - sums[:width], len(rows) / (seen + len(rows))
+            add_gram(sums[width:], torch.cat([rows - mean, (seen * share) ** 0.5 * shift[None]]))
+            sums[:width] += share * shift
+            file.seek(0)
+            file.write(sums.cpu().numpy().data)
+        self._rows[key] += len(rows)
 
-    def _read(self, key: str) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    def _read(self, layer: str, side: str, width: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The mean and the covariance."""
-        if (entry := self._sums.get(key)) is None:
+        if not (rows := self.rows_seen(layer, side)):
             return None, None
-        sums = self._map(entry)
-        return sums[-1].clone(), from_lower(sums[:-1]).div_(entry["rows"])
-
-    def _map(self, entry: dict[str, int], *, fresh: bool = False) -> Tensor:
-        """(width + 1, width): the lower triangle of the centred sum of squares, then the mean."""
-        file, width = self.folder / f"{entry['file']}.f32", entry["width"]
-        if fresh:  # Written out now, a full disk is an error here and not a crash inside a mapped page.
-            file.write_bytes(bytes(4 * (width + 1) * width))
-        elif not file.exists() or file.stat().st_size != 4 * (width + 1) * width:
+        file, size = self.folder / f"{layer}.{side}", width + panels_size(width)
+        if not file.exists() or file.stat().st_size != 4 * size:
             raise UserError(f"The statistics in {self.folder} are damaged. Delete that folder, and run again.")
-        return torch.from_file(str(file), True, (width + 1) * width, dtype=torch.float32).view(width + 1, width)
+        sums = torch.from_file(str(file), size=size, dtype=torch.float32)
+        return sums[:width].clone(), from_panels(sums[width:], width).div_(rows)

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..checkpoint.size import size_of
 from ..layer import StructuredLinear
-from ..recipe import Recipe
+from ..recipe import Recipe, located
 from ..structure import count_values
 from ..surgery.insertion import inserted
 from ..surgery.plan import Plan, Skipped
@@ -22,14 +21,15 @@ REPORT_VERSION = 1
 def account_layers(
     model: PreTrainedModel, plan: Plan, layers: Mapping[str, StructuredLinear], recipe: Recipe
 ) -> dict[str, Any]:
+    recipes = {target.projection.name: target.recipe for target in plan.targets}
     entries = [
         {
             "name": name,
             "shape": [layer.out_features, layer.in_features],
-            "mixer": recipe.mixer,
+            "mixer": recipes[name].mixer,
             "depth": max(layer.depths),
             "depths": layer.depths,
-            "core": recipe.core,
+            "core": recipes[name].core,
             "values": sum(map(count_values, layer.children())),
         }
         for name, layer in layers.items()
@@ -66,7 +66,7 @@ def _account(
         after = size_of(model)
     return {
         "report_version": REPORT_VERSION,
-        "source": _source(model.name_or_path),
+        "source": located(model.name_or_path),
         "recipe": recipe.to_json(),
         "values": {"before": before.values, "after": after.values},
         "targeted_values": {"before": targeted, "after": sum(entry["values"] for entry in entries)},
@@ -74,8 +74,3 @@ def _account(
         "layers": entries,
         "skipped": [entry._asdict() for entry in skipped],
     }
-
-
-def _source(name: str) -> str | None:
-    """A folder in full, so that later commands find the original from anywhere."""
-    return str(Path(name).resolve()) if name and Path(name).is_dir() else name or None

@@ -1,78 +1,87 @@
 """Run a model on calibration batches, and record the statistics of the layers to be replaced."""
 
 import functools
-import hashlib
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ..checkpoint.folder import require_space
-from ..data.calibration import Calibration
+from ..checkpoint.folder import require_space, writing
 from ..data.tasks import Batch, Outputs, Task
 from ..errors import UserError
 from ..fitting.statistics import Statistics
+from ..linalg import panels_size
 from ..progress import progress
-from ..surgery.walk import Projection
+from ..surgery.walk import Projection, find_blocks
+from .placement import wrapped
+from .workshop import digest
 
-_CACHE_VERSION = 1  # Raise it whenever the statistics change their meaning or their layout.
+
+def calibrate(
+    model: PreTrainedModel, projections: Sequence[Projection], task: Task, batches: list[Batch], statistics: Statistics
+) -> None:
+    """Add the projections that `statistics` lacks."""
+    if absent := [projection for projection in projections if not statistics.holds(projection.name)]:
+        with writing(statistics.folder):
+            statistics.folder.mkdir(parents=True, exist_ok=True)
+            needed = sum(4 * panels_size(width) for projection in absent for width in projection.weight.shape)
+            require_space(statistics.folder, needed, "calibration (--cache moves it)")
+            with statistics.collecting([projection.name for projection in absent]):
+                _collect(model, absent, task, batches, statistics)
 
 
-@contextmanager
-def calibrated(
-    model: PreTrainedModel, projections: Sequence[Projection], calibration: Calibration, seed: int, cache: Path | None
-) -> Iterator[Statistics]:
-    """The layers' statistics: in a temporary folder, or kept in `cache` for the same weights, data and seed."""
-    task, split = calibration.task, calibration.fitting
-    with tempfile.TemporaryDirectory(prefix="structsurgeon-", dir=cache) as scratch:
-        statistics = Statistics(Path(scratch))
-        if task is not None and split is not None:
-            kept = None if cache is None else cache / _fingerprint(model, projections, split.batches, seed)
-            if kept is None or not Statistics(kept).finished:
-                needed = sum(4 * width**2 for projection in projections for width in projection.weight.shape)
-                require_space(Path(scratch), needed, "calibration (set TMPDIR or --cache to move it)")
-                _collect(model, projections, task, split.batches, statistics)
-                if kept is not None and not kept.exists():
-                    Path(scratch).rename(kept)
-            if kept is not None:
-                statistics = Statistics(kept)
-        yield statistics
+def batches_digest(batches: Sequence[Batch]) -> str:
+    media = (example.media for batch in batches for example in batch.media)
+    files = [
+        digest(Path(item).read_bytes() if isinstance(item, str) and Path(item).is_file() else item) for item in media
+    ]
+    texts = [example[:2] for batch in batches for example in batch.media]
+    return digest(files, texts, tensors=itertools.chain.from_iterable(batch.inputs.values() for batch in batches))
 
 
 def _collect(
     model: PreTrainedModel, projections: Sequence[Projection], task: Task, batches: list[Batch], statistics: Statistics
 ) -> None:
+    """The backward pass runs each block again, so that only one block's activations are in memory at a time."""
     anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
 
-    def observe(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-        statistics.add_inputs(name, inputs[0])
+    def observe(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
         if not output.requires_grad:
             output = output + anchor
-        if output.requires_grad:  # It still does not where the model itself switches gradients off.
-            output.register_hook(functools.partial(statistics.add_gradients, name))
+        if first_pass:
+            statistics.add_inputs(name, (*args, *kwargs.values())[0])
+            if output.requires_grad:  # It still does not where the model itself switches gradients off.
+                output.register_hook(functools.partial(statistics.add_gradients, name))
         return output
 
     with (
         ExitStack() as hooks,
+        wrapped(find_blocks(model) if model.supports_gradient_checkpointing else [], _run_again_later),
         torch.enable_grad(),
         progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
     ):
-        for projection in projections:
-            hooks.enter_context(projection.module.register_forward_hook(functools.partial(observe, projection.name)))
+        for name, module, *_ in projections:
+            hooks.enter_context(module.register_forward_hook(functools.partial(observe, name), with_kwargs=True))
         for batch in batches:
+            first_pass = True
             outputs = task.run(model, batch)
+            first_pass = False
             if not outputs.rows.detach().sum().isfinite():
                 raise UserError("The original model's outputs are not finite on the calibration data.")
             if outputs.rows.requires_grad:
                 outputs.rows.backward(_probe(outputs))
             del outputs
             bar.update(batch.tokens)
-    statistics.finish()
+
+
+def _run_again_later(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _probe(outputs: Outputs) -> Tensor:
@@ -83,23 +92,15 @@ def _probe(outputs: Outputs) -> Tensor:
     """
     rows = outputs.rows.detach()
     probe = torch.empty_like(rows)
-    step = max(1, 2**21 // rows.shape[1])
+    step = max(1, 2**20 // rows.shape[1])
     for start in range(0, len(rows), step):
         chunk = rows[start : start + step].float()
-        signs = torch.empty_like(chunk, dtype=torch.int8).bernoulli_() * 2 - 1
+        draws = chunk.new_empty(chunk.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
+        signs = draws.view(torch.int8)[: chunk.numel()].view(chunk.shape).float()  # Eight from each draw.
         if outputs.are_logits:
             p = chunk.softmax(-1)
-            signs = p.sqrt() * signs
-            signs -= p * signs.sum(-1, keepdim=True)
-        probe[start : start + step] = signs
+            signs = p.sqrt().copysign_(signs)
+            probe[start : start + step] = signs.addcmul_(p, signs.sum(-1, keepdim=True), value=-1)
+        else:
+            probe[start : start + step] = torch.ones_like(chunk).copysign_(signs)
     return probe
-
-
-def _fingerprint(model: PreTrainedModel, projections: Sequence[Projection], batches: list[Batch], seed: int) -> str:
-    names = [projection.name for projection in projections]
-    digest = hashlib.sha256(repr((_CACHE_VERSION, seed, names, model.config.to_json_string())).encode())
-    for tensor in (*model.state_dict().values(), *(ids for batch in batches for ids in batch.inputs.values())):
-        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    for file in (file for batch in batches for file in batch.images):
-        digest.update(Path(file).read_bytes())
-    return digest.hexdigest()[:16]

@@ -1,53 +1,90 @@
 """`structsurgeon convert`: from a model's name to a finished checkpoint folder."""
 
+import datetime
 import logging
 import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folder import require_writable
+import torch
+from accelerate import PartialState
+
+from ..checkpoint.folder import CONVERTING, require_writable
 from ..checkpoint.save import save_checkpoint
-from ..checkpoint.source import load_model_and_leftovers, load_processor, require_device, source_bytes
-from ..data.corpus import read_corpus
-from ..data.table import Columns
+from ..checkpoint.source import Source
 from ..recipe import Recipe
-from .convert import convert_model
+from .convert import characters_needed, convert_model
 from .inspect import inspect
+from .placement import Placement, require_device
+from .workshop import Team, Workshop
 
 logger = logging.getLogger(__name__)
 
 
-def default_folder(source: str, recipe: Recipe) -> Path:
-    return Path(f"{Path(source).resolve().name}-{recipe.mixer}")
+def default_folder(source: Source, recipe: Recipe) -> Path:
+    return Path(f"{Path(source.name).resolve().name}-{recipe.mixer}")
 
 
 def convert_to_folder(
-    source: str,
+    source: Source,
     recipe: Recipe,
     out: Path,
     *,
-    data: str | None = None,
-    eval_data: str | None = None,
-    columns: Columns | None = None,
     overwrite: bool = False,
     device: str = "cpu",
+    stream: bool = False,
     cache: str | None = None,
-) -> dict[str, Any]:
-    """Everything that can be refused is refused before the weights are read."""
+) -> dict[str, Any] | None:
+    """The report, or None in all processes but the first. What can be refused is, before the weights are read."""
     require_device(device)
-    corpora = [None if path is None else read_corpus(path, columns) for path in (data, eval_data)]
-    require_writable(out, overwrite, inspect(source, recipe)["bytes"]["after"])
-    processor = load_processor(source)
-    if processor is None:
-        logger.warning("No tokenizer or processor could be loaded for %s, so the checkpoint will have none.", source)
-    model, leftovers = load_model_and_leftovers(source, device)
-    report = convert_model(model, recipe, processor, *corpora, cache=cache)
-    if leftovers:
-        report["warnings"].append(
-            f"{type(model).__name__} does not use {len(leftovers)} of the original's tensors, such as "
-            f"{leftovers[0]}, so the checkpoint leaves them out."
-        )
-    # Neither unused tensors in the original's files nor a wider dtype in memory may count as a saving.
-    report["bytes"]["before"] = min(report["bytes"]["before"], source_bytes(source) or math.inf)
-    save_checkpoint(model, processor, report, out)
-    return report
+    size = inspect(source, recipe)["bytes"]["after"]
+    require_writable(out, overwrite, 2 * size, source=source.name)  # The fitted blocks are written, then the whole.
+    corpora = recipe.read(characters_needed(recipe))
+    if (processor := source.processor()) is None:
+        logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
+    with _team(torch.device(device)) as (team, own_device), _work_folder(out, team) as folder:
+        workshop = Workshop(folder, None if cache is None else Path(cache), team)
+        model, leftovers = source.model_and_leftovers()
+        placement = Placement(own_device, stream).suited_to(model)
+        if (report := convert_model(model, recipe, processor, *corpora, workshop, placement)) is None:
+            return None
+        if leftovers:
+            report["warnings"].append(
+                f"{type(model).__name__} does not use {len(leftovers)} of the original's tensors, such as "
+                f"{leftovers[0]}, so the checkpoint leaves them out."
+            )
+        # Neither unused tensors in the original's files nor a wider dtype in memory may count as a saving.
+        report["bytes"]["before"] = min(report["bytes"]["before"], source.stored_bytes() or math.inf)
+        save_checkpoint(model, processor, report, out)
+        shutil.rmtree(folder, ignore_errors=True)
+        return report
+
+
+@contextmanager
+def _team(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Team(), device
+        return
+    state = PartialState(cpu=device.type == "cpu", timeout=datetime.timedelta(days=7))  # One may wait for hours.
+    try:
+        yield Team(state.process_index, state.num_processes, state.wait_for_everyone), state.device
+    finally:
+        state.destroy_process_group()
+
+
+@contextmanager
+def _work_folder(out: Path, team: Team) -> Iterator[Path]:
+    """After a failure it stays for the next try, unless no work is in it."""
+    folder, is_new = out / CONVERTING, not out.exists()
+    team.meet()  # All have looked at `out` before one writes to it.
+    try:
+        yield folder
+    except BaseException:
+        with suppress(OSError):
+            for empty in (*folder.glob("*/"), folder, *[out] * is_new):
+                empty.rmdir()
+        raise

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.source import load_model, require_converted
+from ..checkpoint.source import Source
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..progress import progress
@@ -14,11 +14,11 @@ from ..surgery.plan import matches_name
 
 
 @torch.no_grad()
-def diagnose(checkpoint: str, recipe: Recipe) -> dict[str, Any]:
+def diagnose(checkpoint: Source, recipe: Recipe) -> dict[str, Any]:
     """Of the recipe only `targets` and `exclude` count, as patterns for names."""
-    require_converted(checkpoint)
+    checkpoint.record()
     mixers = []
-    for name, module in load_model(checkpoint).float().named_modules():
+    for name, module in checkpoint.model().float().named_modules():
         name = name.removesuffix(f".{CHILD}")
         chosen = any(matches_name(name, pattern) for pattern in recipe.targets or ["*"])
         if not chosen or any(matches_name(name, pattern) for pattern in recipe.exclude):
@@ -35,4 +35,4 @@ def diagnose(checkpoint: str, recipe: Recipe) -> dict[str, Any]:
         for name, side, mixer in mixers:
             rows.append({"name": name, "side": side, **mixer.describe(), "figures": mixer.diagnose()})
             bar.update(mixer.width**3)
-    return {"checkpoint": checkpoint, "mixers": rows}
+    return {"checkpoint": checkpoint.name, "mixers": rows}

@@ -9,45 +9,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.source import load_model, load_processor, require_alike, require_device
+from ..checkpoint.source import Source, require_alike
 from ..data.calibration import make_split, shuffled
-from ..data.corpus import read_corpus
-from ..data.table import Columns
+from ..data.reading import Inputs, characters_for
 from ..data.tasks import task_for
 from ..errors import UserError
+from .placement import require_device
 from .scores import Scores, collect, mean
 
 _RESAMPLES = 2000
 
 
 def evaluate(
-    source: str,
-    data: str,
-    *,
-    against: str | None = None,
-    columns: Columns | None = None,
-    max_tokens: int | None = None,
-    device: str = "cpu",
+    source: Source, inputs: Inputs, *, against: str | None = None, max_tokens: int | None = None, device: str = "cpu"
 ) -> dict[str, Any]:
     require_device(device)
-    corpus = read_corpus(data, columns)
-    models = [load_model(name, device) for name in (source, against) if name is not None]
+    if max_tokens is not None and max_tokens < 1:
+        raise UserError(f"--max-tokens must be above 0, not {max_tokens}.")
+    corpus, _ = inputs.read(characters_for(max_tokens))
+    assert corpus is not None
+    models = [each.model(device) for each in (source, against and source.original(against)) if each]
     if against is not None:
         require_alike(*models)
     if device == "cpu":
         models = [model.float() for model in models]
-    task = task_for(models[0], load_processor(source))
+    task = task_for(models[-1], source.processor(), corpus)
     examples = task.examples(corpus)
     with torch.random.fork_rng():
         torch.manual_seed(0)  # The same tokens are masked, and the same examples chosen, on every run.
         examples = examples if task.predicts_tokens else shuffled(examples)
         split = make_split(task, corpus.name, examples, max_tokens or math.inf)
-    if against is None and split.batches[0].labels is None:
+    if against is None and (
+        split.batches[0].labels is None or (task.media and task.predicts_tokens and not examples[0].text)
+    ):
         raise UserError(f"{corpus.name} has no labels for this model. Give labelled data, or pass --against MODEL.")
     model, *reference = (functools.partial(nullcontext, model) for model in models)
     scores = collect(model, reference[0] if reference else None, task, split.batches, "Evaluating")
 
-    result = {"model": source, "data": corpus.name, "predictions": len(scores["group"])}
+    result: dict[str, Any] = {"model": source.name, "data": corpus.name, "predictions": len(scores["group"])}
     own, others = (_metrics(scores, whose, task.predicts_tokens) for whose in ("", "reference_"))
     metric = next(iter(own))
     result |= {"metric": metric, "value": own[metric], "metrics": own}

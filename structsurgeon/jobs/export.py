@@ -7,20 +7,20 @@ from ..checkpoint.folder import require_writable
 from ..checkpoint.loader import unmark_converted
 from ..checkpoint.save import read_report, save_checkpoint
 from ..checkpoint.size import size_of
-from ..checkpoint.source import load_model, load_processor, require_converted
+from ..checkpoint.source import Source
 from ..surgery.densify import densify
 
 
-def export(checkpoint: str, out: Path, *, overwrite: bool = False) -> dict[str, Any]:
-    require_converted(checkpoint)
+def export(checkpoint: Source, out: Path, *, overwrite: bool = False) -> dict[str, Any]:
+    checkpoint.record()
     report = read_report(checkpoint)
-    require_writable(out, overwrite, report["bytes"]["before"] if report else 0, source=checkpoint)
-    model = load_model(checkpoint)
+    require_writable(out, overwrite, report["bytes"]["before"] if report else 0, source=checkpoint.name)
+    model = checkpoint.model()
     record = unmark_converted(model)
     densify(model)
     size = size_of(model)
     report = {**(report or record), "exported": True, "speed": None}
     for name, after in size._asdict().items():
         report[name] = {"before": report.get(name, {}).get("before", after), "after": after}
-    save_checkpoint(model, load_processor(checkpoint), report, out)
+    save_checkpoint(model, checkpoint.processor(), report, out)
     return report

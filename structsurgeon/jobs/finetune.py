@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import logging
 import shutil
 import tempfile
@@ -18,50 +17,52 @@ from transformers import PreTrainedModel
 from ..checkpoint.folder import TRAINING, require_writable
 from ..checkpoint.save import read_report, save_checkpoint
 from ..checkpoint.size import size_of
-from ..checkpoint.source import load_model, load_processor, require_alike, require_converted, require_device
+from ..checkpoint.source import Source, require_alike
 from ..data.calibration import HELD_OUT_TOKENS, divide
-from ..data.corpus import read_corpus
-from ..data.table import Columns
+from ..data.corpus import Example
+from ..data.reading import Inputs, characters_for
 from ..data.tasks import task_for
 from ..errors import UserError, require_choice
 from ..layer import StructuredLinear
+from ..linalg import quick_products
 from ..structure import count_values
+from .placement import require_device
 from .quality import RUINED, quality_warnings
 from .training.loop import Loop
 from .training.methods import make_trainable
 from .training.objective import Objective
 from .training.options import Options
 from .training.state import Position, read_position
+from .workshop import digest
 
 logger = logging.getLogger(__name__)
 
 
 def finetune(
-    checkpoint: str,
-    data: str,
+    checkpoint: Source,
+    inputs: Inputs,
     out: Path,
     options: Options,
     *,
-    eval_data: str | None = None,
-    columns: Columns | None = None,
     teacher: str | None = None,
     overwrite: bool = False,
     device: str | None = None,
     log_with: str | None = None,
 ) -> dict[str, Any] | None:
     """The report, or None in all processes but the main one."""
-    record = require_converted(checkpoint)
-    corpus, other = read_corpus(data, columns), None if eval_data is None else read_corpus(eval_data, columns)
+    record = checkpoint.record()
+    corpus, other = inputs.read(characters_for(options.max_tokens))
+    assert corpus is not None
     accelerator = _accelerator(options, device, log_with, out)
     per_step = options.batches_per_step or max(2, accelerator.num_processes)
     if per_step % accelerator.num_processes:
         raise UserError(f"--batches-per-step must be a multiple of the {accelerator.num_processes} processes.")
     file = out / TRAINING / "state.safetensors"
     saved = read_position(file)
-    require_writable(out, overwrite or saved is not None, 0, source=checkpoint)
+    require_writable(out, overwrite or saved is not None, 0, source=checkpoint.name)
 
-    model, processor = load_model(checkpoint), load_processor(checkpoint)
-    task = task_for(model, processor)
+    model, processor = checkpoint.model(), checkpoint.processor()
+    task = task_for(model, processor, corpus)
     torch.manual_seed(options.seed)
     examples, held_out = divide(task, corpus, other, HELD_OUT_TOKENS)
     can_score = held_out.batches[0].labels is not None and bool(examples)
@@ -70,10 +71,11 @@ def finetune(
     if weight and not (labelled or task.predicts_tokens):
         raise UserError("--task-weight needs labels, in both the training data and the held-out data.")
     options = dataclasses.replace(options, batches_per_step=per_step, task_weight=weight)
-    teacher = None if weight == 1 else teacher or record.get("source")
-    objective = Objective(task, None if weight == 1 else _load_teacher(teacher, model, accelerator.device), weight)
+    original = None if weight == 1 else checkpoint.original(teacher)
+    objective = Objective(task, None if weight == 1 else _load_teacher(original, model, accelerator.device), weight)
 
-    run = _digest(model, options, corpus, other, teacher)
+    corpora = [each and [_portable(row) for row in each.rows] for each in (corpus, other)]
+    run = digest(options, corpora, original, tensors=model.state_dict().values())
     if saved is not None and saved.run != run and not overwrite:
         raise UserError(f"--out {out} holds an unfinished run with other options or data. Pass --overwrite to drop it.")
     position = saved if saved is not None and saved.run == run else Position(run)
@@ -81,11 +83,13 @@ def finetune(
         logger.warning("Resuming after step %d.", position.step)
     accelerator.wait_for_everyone()  # All have looked at the folder before one writes to it.
     accelerator.init_trackers("structsurgeon", {k: v for k, v in dataclasses.asdict(options).items() if v is not None})
-    best = Loop(accelerator, make_trainable(model, options), objective, options, file).run(position, examples, held_out)
+    loop = Loop(accelerator, make_trainable(model, options), objective, options, file)
+    with quick_products(exact=True):
+        best = loop.run(position, examples, held_out)
     accelerator.end_training()
     if not accelerator.is_main_process:
         return None
-    del model, objective
+    del model, objective, loop
     report = read_report(checkpoint) or {"source": record["source"], "recipe": record["recipe"]}
     _record(report, position, options, corpus.name, held_out.name)
     _save(checkpoint, processor, options, best, report, out)
@@ -110,23 +114,21 @@ def _accelerator(options: Options, device: str | None, log_with: str | None, out
     return accelerator
 
 
-def _load_teacher(source: str | None, student: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+def _load_teacher(source: Source | None, student: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     advice = "Pass --teacher MODEL, or --task-weight 1 to train without one."
     if source is None:
         raise UserError(f"The checkpoint does not name its original. {advice}")
     try:
-        teacher = load_model(source)
+        teacher = source.model()
     except UserError as error:
         raise UserError(f"The teacher cannot be loaded. {error} {advice}") from None
     require_alike(student, teacher)
     return (teacher.float() if device.type == "cpu" else teacher).requires_grad_(False).to(device)
 
 
-def _digest(model: PreTrainedModel, *choices: Any) -> str:
-    digest = hashlib.sha256(repr(choices).encode())
-    for tensor in model.state_dict().values():
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _portable(row: Example) -> Example:
+    """An archive is unpacked into another folder on each run."""
+    return row._replace(media=Path(row.media).name) if isinstance(row.media, str) else row
 
 
 def _record(report: dict[str, Any], position: Position, options: Options, data: str, held_out: str) -> None:
@@ -149,10 +151,10 @@ def _record(report: dict[str, Any], position: Position, options: Options, data: 
 
 
 def _save(
-    checkpoint: str, processor: Any, options: Options, best: dict[str, Tensor], report: dict[str, Any], out: Path
+    checkpoint: Source, processor: Any, options: Options, best: dict[str, Tensor], report: dict[str, Any], out: Path
 ) -> None:
     """The best parameters go into a fresh copy of the model, which no wrapper or hook has touched."""
-    model = load_model(checkpoint)
+    model = checkpoint.model()
     dtypes, dtype = {name: value.dtype for name, value in model.state_dict().items()}, model.dtype
     trained = make_trainable(model, dataclasses.replace(options, gradient_checkpointing=False))
     trained.load_state_dict(best, strict=False)

@@ -1,6 +1,9 @@
-"""Fit a structured layer to each target of a plan."""
+"""Fit a structured layer to each target of a plan, one block at a time."""
 
-from collections.abc import Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -8,82 +11,141 @@ import torch
 from torch import nn
 
 from ..cores import CORES
-from ..cores.base import Core, Mixing, Problem
+from ..cores.base import Mixing, Problem, Sharing
 from ..errors import UserError
 from ..fitting.budget import share
-from ..fitting.effort import EFFORTS
 from ..fitting.projection import project
 from ..fitting.statistics import Moments, Statistics
 from ..layer import StructuredLinear
 from ..mixers import MIXERS
 from ..progress import progress
-from ..recipe import Recipe
 from ..structure import count_values
 from ..surgery.plan import Target
+from ..surgery.walk import Projection
+from .placement import Placement
+from .workshop import Workshop, digest
+
+logger = logging.getLogger(__name__)
 
 _MOST_ABLATED = 8
 
 
 class Fit(NamedTuple):
-    layers: dict[str, StructuredLinear]
+    layers: dict[str, StructuredLinear]  # on the CPU, in the dtypes of the weights that they replace
     errors: dict[str, float]  # The weighted squared error, as a fraction of the weight's own.
     contribution: dict[str, Any] | None
 
 
-@torch.no_grad()
-def fit_layers(targets: Sequence[Target], statistics: Statistics, recipe: Recipe) -> Fit:
-    """To show what the mixer is worth, the middle block is fitted a second time without it."""
-    mixer, core, effort = MIXERS.get(recipe.mixer), CORES[recipe.core], EFFORTS[recipe.effort]
-    if core.shares_budget:
-        targets = _with_shared_budget(targets, statistics, core)
-    middle = targets[len(targets) // 2].projection.block
-    ablated = [t.projection.name for t in targets if mixer and t.projection.block == middle][:_MOST_ABLATED]
-    work = sum(_work(target) * (1 + (target.projection.name in ablated)) for target in targets)
-    layers, errors, ratios = {}, {}, []
-    with progress("Fitting", work) as bar:
+class Fitter(NamedTuple):
+    statistics: Statistics
+    workshop: Workshop
+    placement: Placement
+    dtypes: dict[str, torch.dtype]
+
+    def fit(self, targets: Sequence[Target], run: str, calibrate: Callable[[list[Projection]], None]) -> Fit:
+        """The processes take blocks in turn. Each finished block is a file, which a later try of `run` finds.
+
+        To show what the mixer is worth, the middle block is fitted a second time without it.
+        """
+        team, blocks = self.workshop.team, defaultdict[Path, list[Target]](list)
         for target in targets:
-            name, bias = target.projection.name, target.projection.bias
-            moments = statistics.moments(name)
-            problem = _problem(target, moments)
-            whole = float(problem.energy(problem.weight)) or 1.0
-            layer = layers[name] = project(problem, mixer, core, target.budget, effort)
+            blocks[self.workshop.fitted / f"{run}-{digest(_block(target))}.safetensors"].append(target)
+        own = list(blocks)[team.rank :: team.size]
+        left = [file for file in own if not file.exists()]
+        if len(left) < len(own):
+            logger.warning("Resuming, with %d of %d blocks fitted.", len(own) - len(left), len(own))
+        calibrate([target.projection for file in own for target in blocks[file]])
+        team.meet()
+        mixed = [target for target in targets if target.recipe.mixer in MIXERS]
+        ablated = [target for target in mixed if _block(target) == _block(mixed[len(mixed) // 2])][:_MOST_ABLATED]
+        names = [target.projection.name for target in ablated]
+        budgets = self._budgets(targets, Sharing.MODEL) if left else {}
+        work = [target for file in left for target in blocks[file]]
+        with progress("Fitting", sum(_work(t) * (1 + (t.projection.name in names)) for t in work)) as bar:
+            for file in left:
+                self._fit_block(file, blocks[file], budgets | self._budgets(blocks[file], Sharing.BLOCK), names, bar)
+        team.meet()
+
+        layers, errors, ratios = {}, {}, []
+        for file in blocks:
+            tensors, notes = self.workshop.read(file)
+            for name, note in notes.items():
+                with torch.device("meta"):
+                    layers[name] = layer = StructuredLinear.rebuild(note["layer"])
+                layer.load_state_dict({key: tensors[f"{name}.{key}"] for key in layer.state_dict()}, assign=True)
+                errors[name] = note["error"]
+                ratios += [note["ratio"]] if name in names else []
+        cores = [CORES[target.recipe.core] for target in ablated]
+        equal_values = all(core.fixed_keep is None and core.mixing is not Mixing.ALL for core in cores)
+        contribution = {"layers": names, "error_ratio": fmean(ratios), "equal_values": equal_values} if ratios else None
+        return Fit({target.projection.name: layers[target.projection.name] for target in targets}, errors, contribution)
+
+    @torch.no_grad()
+    def _fit_block(
+        self, file: Path, targets: list[Target], budgets: dict[str, int], ablated: list[str], bar: Any
+    ) -> None:
+        tensors, notes = {}, dict[str, Any]()
+        for target in targets:
+            (name, *_), recipe, bias = target.projection, target.recipe, target.projection.bias
+            torch.manual_seed(int(digest(recipe.seed, name), 16))  # The same in any process, and after any resume.
+            problem, moments = self._problem(target)
+            choices = CORES[recipe.core], budgets.get(name, target.budget), recipe.spending
+            layer = project(problem, MIXERS.get(recipe.mixer), *choices)
             residual = problem.weight - layer.to_dense()
-            errors[name] = float(problem.energy(residual)) / whole
+            whole = float(problem.energy(problem.weight)) or 1.0
+            error = float(problem.energy(residual)) / whole
             layer.transposed = target.projection.transposed
             if bias is not None:
-                layer.bias = nn.Parameter(bias + (0 if moments.mean is None else residual @ moments.mean.to(residual)))
+                shift = 0 if moments.mean is None else residual @ moments.mean.to(residual)
+                layer.bias = nn.Parameter(bias.to(residual) + shift)
+            state = layer.to("cpu", self.dtypes[name]).state_dict()
+            if not all(tensor.isfinite().all() for tensor in state.values()):
+                raise UserError(f"The fitted values of {name} overflow {self.dtypes[name]}. Pass --dtype float32.")
+            tensors |= {f"{name}.{key}": tensor.clone() for key, tensor in state.items()}
+            notes[name] = {"layer": layer.describe(), "error": error}
             bar.update(_work(target))
             if name in ablated:
-                bare = problem.error(project(problem, None, core, target.budget, effort).to_dense()) / whole
-                ratios.append(errors[name] / bare if bare > 1e-12 else 1.0)
+                bare = problem.error(project(problem, None, *choices).to_dense()) / whole
+                notes[name]["ratio"] = error / bare if bare > 1e-12 else 1.0
                 bar.update(_work(target))
-    if not ratios:
-        return Fit(layers, errors, None)
-    equal_values = core.fixed_keep is None and core.mixing is not Mixing.ALL
-    return Fit(layers, errors, {"layers": ablated, "error_ratio": fmean(ratios), "equal_values": equal_values})
+        self.workshop.write(file, tensors, notes)
+
+    def _problem(self, target: Target) -> tuple[Problem, Moments]:
+        projection = target.projection
+        weight = self.placement.bring(projection.weight).float().contiguous()
+        moments = self.statistics.moments(projection.name, weight.shape)
+        problem = moments.problem(weight, has_bias=projection.bias is not None)
+        if not all(matrix.sum().isfinite() for matrix in problem):
+            raise UserError(f"The weights or the activations of {projection.name} are not finite.")
+        return problem, Moments(moments.mean)
+
+    @torch.no_grad()
+    def _budgets(self, targets: Sequence[Target], sharing: Sharing) -> dict[str, int]:
+        """Layers under one rule trade values. Those that the data did not reach have no common unit of error."""
+        groups = defaultdict(list)
+        for target in targets:
+            core = CORES[target.recipe.core]
+            if core.sharing is sharing and self.statistics.rows_seen(target.projection.name, "gradients"):
+                groups[target.rule].append(target)
+        budgets, traders = dict[str, int](), [group for group in groups.values() if len(group) > 1]
+        total = sum(_work(target) for group in traders for target in group)
+        with progress("Sharing" if total and sharing is Sharing.MODEL else None, total) as bar:
+            for group in traders:
+                curves = []
+                for target in group:
+                    mixers = count_values(target.outline) - count_values(target.outline.core)
+                    values, errors = CORES[target.recipe.core].error_curve(
+                        self._problem(target)[0], target.budget - mixers
+                    )
+                    curves.append((values + mixers, errors))
+                    bar.update(_work(target))
+                shares = share(curves, sum(target.budget for target in group))
+                budgets |= zip((target.projection.name for target in group), shares, strict=True)
+        return budgets
 
 
-def _problem(target: Target, moments: Moments) -> Problem:
-    projection = target.projection
-    problem = moments.problem(projection.weight.float().contiguous(), has_bias=projection.bias is not None)
-    if not all(matrix.isfinite().all() for matrix in problem):
-        raise UserError(f"The weights or the activations of {projection.name} are not finite.")
-    return problem
-
-
-def _with_shared_budget(targets: Sequence[Target], statistics: Statistics, core: type[Core]) -> list[Target]:
-    """Layers that the data did not reach keep their own budget, since their errors have no common unit."""
-    curves, total = {}, 0
-    with progress("Sharing", sum(map(_work, targets))) as bar:
-        for at, target in enumerate(targets):
-            moments = statistics.moments(target.projection.name)
-            if moments.gradients is not None:
-                values, errors = core.error_curve(_problem(target, moments))
-                curves[at] = values + count_values(target.outline) - count_values(target.outline.core), errors
-                total += target.budget
-            bar.update(_work(target))
-    budgets = dict(zip(curves, share(list(curves.values()), total), strict=True))
-    return [target._replace(budget=budgets.get(at, target.budget)) for at, target in enumerate(targets)]
+def _block(target: Target) -> str:
+    return target.projection.block or target.projection.name
 
 
 def _work(target: Target) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ import torch
 from ..data.calibration import Split
 from ..data.sampling import generate
 from ..data.tasks import CausalTask, Task
+from ..errors import UserError
 from .scores import Scores, Variant, collect, mean
 
 UNMEASURED = dict.fromkeys(("metric", "data", "before", "after", "divergence", "agreement"))
 _PROMPT = "The most surprising thing about the old town is"
+_QUESTION = "Why is the sky blue?"
 _SAMPLE_TOKENS = 32
 _RUINOUS_NATS, _RUINOUS_LIKENESS, _RUINOUS_ERROR = math.log(3), 0.6, 0.4
 RUINED = "This model is too damaged to use without training."
@@ -54,11 +57,14 @@ def quality_warnings(quality: dict[str, Any], layer_errors: Sequence[float] = ()
 
 def compare_samples(original: Variant, converted: Variant, task: CausalTask) -> dict[str, str] | None:
     """Each model's greedy continuation of one prompt."""
-    ids = task.tokenizer(_PROMPT, add_special_tokens=False).input_ids
-    ids = (task.special_tokens()[0] + ids)[: task.window // 2]
+    text, before = _PROMPT, task.special_tokens()[0]
+    if task.tokenizer.chat_template:
+        with suppress(UserError):
+            text, before = task.chat(("user", _QUESTION), unanswered=True), []
+    ids = (before + task.tokenizer(text, add_special_tokens=False).input_ids)[: task.window // 2]
     if not ids or max(ids) >= task.vocabulary:
         return None
-    samples = {"prompt": task.tokenizer.decode(ids, skip_special_tokens=True)}
+    samples = {"prompt": task.tokenizer.decode(ids, skip_special_tokens=True) if text == _PROMPT else _QUESTION}
     for name, variant in (("before", original), ("after", converted)):
         with variant() as model:
             prompt = torch.tensor([ids], device=model.device)

@@ -8,7 +8,7 @@ and L1 both chase the few huge entries that some layers have, and then do worse 
 import torch
 from torch import Tensor
 
-from ..linalg import add_lower_gram, from_lower
+from ..linalg import add_gram, from_panels, panels_size
 
 SOFTNESS = 2.0
 ROUNDS = 5
@@ -20,9 +20,9 @@ def correlated_order(columns: Tensor) -> Tensor:
     typical = columns.abs().mean(1, keepdim=True).clamp_min(1e-30)
     typical = torch.minimum(columns.abs(), 2 * typical).mean(1, keepdim=True).clamp_min(1e-30)
     unit = torch.nn.functional.normalize((columns / (2.5 * typical)).tanh(), dim=1)
-    correlation = unit.new_zeros(len(unit), len(unit))
-    add_lower_gram(correlation, unit.T)
-    return heaviest_path(from_lower(correlation).abs_())
+    correlation = unit.new_zeros(panels_size(len(unit)))
+    add_gram(correlation, unit.T)
+    return heaviest_path(from_panels(correlation, len(unit)).abs_())
 
 
 def heaviest_path(weights: Tensor) -> Tensor:

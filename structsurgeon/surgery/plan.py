@@ -13,14 +13,17 @@ from ..errors import UserError, suggest
 from ..fitting.projection import outline
 from ..layer import StructuredLinear
 from ..mixers import MIXERS
-from ..recipe import Recipe
-from .walk import ROLES, Projection, find_projections
+from ..recipe import Recipe, Rule
+from ..structure import WIDEST
+from .walk import ATTENTION_OUTPUT, ROLES, Projection, find_projections
 
 _LEAST_WIDTH = 8
 
 
 class Target(NamedTuple):
     projection: Projection
+    rule: Rule | None  # the first that matches it
+    recipe: Recipe  # under that rule
     budget: int  # values, for the mixers and the core together
     outline: StructuredLinear  # on the meta device, with the mixers at their least depth
 
@@ -45,15 +48,17 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         if reason := why_not_chosen(projection, recipe):
             skipped.append(Skipped(name, size, reason))
             continue
-        budget = int(recipe.keep * size)
+        rules = (each for each in recipe.rules if any(_matches(projection, pattern) for pattern in each.targets))
+        own = recipe.under(rule := next(rules, None))
+        budget = int(own.keep * size)
         out_features, in_features = projection.weight.shape
-        layer = outline(in_features, out_features, MIXERS.get(recipe.mixer), CORES[recipe.core], budget)
+        layer = outline(in_features, out_features, MIXERS.get(own.mixer), CORES[own.core], budget, own.spending)
         reason = _why_unfit(projection)
         if layer is None or reason:
-            reason = reason or f"--keep {recipe.keep} leaves too few values for this mixer and core"
+            reason = reason or f"--keep {own.keep} leaves too few values for this mixer and core"
             refused.append(Skipped(name, size, reason))
         else:
-            targets.append(Target(projection, budget, layer))
+            targets.append(Target(projection, rule, own, budget, layer))
     if not targets:
         first = next(iter(refused or skipped), None)
         cause = "the model has no Linear or Conv1D layers" if first is None else f"{first.name}: {first.reason}"
@@ -62,12 +67,15 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
 
 
 def require_matches(projections: Sequence[Projection], recipe: Recipe) -> None:
-    for option, patterns in (("--targets", recipe.targets), ("--exclude", recipe.exclude)):
+    ruled = (("The recipe's pattern", rule.targets) for rule in recipe.rules)
+    for option, patterns in (("--targets", recipe.targets), ("--exclude", recipe.exclude), *ruled):
         for pattern in patterns:
             if not any(_matches(projection, pattern) for projection in projections):
                 parts = [projection.name.split(".") for projection in projections]
                 names = [".".join(part[-length:]) for part in parts for length in (1, 2, len(part))]
-                hint = suggest(pattern, [*names, *ROLES]) or " `structsurgeon inspect` lists the layers."
+                hint = (
+                    suggest(pattern, [*names, *ROLES, ATTENTION_OUTPUT]) or " `structsurgeon inspect` lists the layers."
+                )
                 raise UserError(f"{option} {pattern!r} matches no layer.{hint}")
 
 
@@ -82,6 +90,8 @@ def why_not_chosen(projection: Projection, recipe: Recipe) -> str | None:
 
 
 def _matches(projection: Projection, pattern: str) -> bool:
+    if pattern == ATTENTION_OUTPUT:
+        return projection.role == "attention" and projection.is_exit
     return projection.role == pattern if pattern in ROLES else matches_name(projection.name, pattern)
 
 
@@ -95,6 +105,8 @@ def _why_unfit(projection: Projection) -> str | None:
         return "its weight is tied to another layer's"
     if not _is_plain(projection.module):
         return f"{type(projection.module).__name__} does more than a Linear does"
+    if max(projection.weight.shape) > WIDEST:
+        return f"wider than {WIDEST:,} channels"
     if min(projection.weight.shape) < _LEAST_WIDTH:
         return f"narrower than {_LEAST_WIDTH} channels"
     return None

@@ -11,10 +11,9 @@ from ..mixers import MIXERS
 from ..recipe import BEFORE_MLP, Recipe
 from .insertion import Insertion, find_attention, insertion_of
 from .plan import Skipped, require_matches, why_not_chosen
-from .walk import Projection, ancestors, find_projections
+from .walk import Projection, ancestors, find_exits, find_projections
 
 _DEPTH = 8
-_EXITS = frozenset(["o", "o_proj", "out_proj", "out_lin", "c_proj", "dense", "wo", "down_proj"])
 
 
 class Sites(NamedTuple):
@@ -43,14 +42,14 @@ def plan_insertions(model: nn.Module, recipe: Recipe) -> Sites:
         elif find_attention(model.get_submodule(block)) is None:
             host, reason = None, "it has no attention to take the padding and the cache from"
         else:
-            host, reason = _exit(members), f"its {role} has no output projection"
+            host, reason = next(reversed(find_exits(members)), None), f"its {role} has no output projection"
         if host is None:
             sites.skipped.append(Skipped(block, sum(member.weight.numel() for member in members), reason))
             continue
         weight = members[0].weight
         along = None if recipe.insert == BEFORE_MLP else mixer.along_sequence
         width = weight.shape[1] if along is None else next(m.weight.shape[0] for m in members if m.name == host)
-        added = mixer.near_identity(width, _DEPTH) if along is None else along.for_insertion(width)
+        added = mixer.near_identity(width, recipe.depth or _DEPTH) if along is None else along.for_insertion(width)
         sites.insertions[host] = insertion_of(added).to(weight.device, weight.dtype)
     if not sites.insertions:
         cause = f"{sites.skipped[0].name}: {sites.skipped[0].reason}" if sites.skipped else "no block was chosen"
@@ -75,10 +74,3 @@ def _entrance(model: nn.Module, members: Sequence[Projection]) -> str | None:
     holder = [name for name in ancestors(entries[0]) if all(entry.startswith(f"{name}.") for entry in entries)][-1]
     inside = holder != members[0].block and not isinstance(model.get_submodule(holder), nn.ModuleList)
     return holder if inside else None
-
-
-def _exit(members: Sequence[Projection]) -> str | None:
-    """The projection with a usual name for it or, failing that, the last that returns to the hidden width."""
-    back = [member.name for member in members[1:] if member.weight.shape[0] == members[0].weight.shape[1]]
-    named = [member.name for member in members if member.name.rpartition(".")[2] in _EXITS]
-    return named[-1] if named else back[-1] if back else None

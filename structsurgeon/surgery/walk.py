@@ -1,8 +1,8 @@
 """Find a model's projections and repeated blocks from its structure."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ ROLES = {
     "attention": re.compile(r"att(n|ention)", re.IGNORECASE),
     "mlp": re.compile(r"mlp|ffn|feed_?forward|intermediate|output|expert|dense|\bfc\d|\blinear\d", re.IGNORECASE),
 }
+ATTENTION_OUTPUT = "attention-output"
+_EXITS = frozenset(["o", "o_proj", "out_proj", "out_lin", "c_proj", "dense", "wo", "down_proj"])
 
 
 class Projection(NamedTuple):
@@ -22,6 +24,7 @@ class Projection(NamedTuple):
     block: str | None  # The repeated block that holds it.
     role: str | None  # A key of ROLES.
     tied: bool
+    is_exit: bool = False  # It has the name or the place of a way out of its attention or MLP.
 
     @property
     def transposed(self) -> bool:
@@ -46,15 +49,37 @@ def find_projections(model: nn.Module) -> list[Projection]:
             block = enclosing_block(model, name)
             role = None if block is None else _role(model, name, block)
             found.append(Projection(name, module, block, role, tied=uses[id(module.weight)] > 1))
-    return found
+    parts = defaultdict(list)
+    for projection in found:
+        parts[projection.block, projection.role].append(projection)
+    exits = {name for (_, role), members in parts.items() if role for name in find_exits(members)}
+    return [projection._replace(is_exit=projection.name in exits) for projection in found]
+
+
+def find_exits(members: Sequence[Projection]) -> list[str]:
+    """The projections with a usual name for a way out or, failing that, the last that returns to the hidden width."""
+    back = [member.name for member in members[1:] if member.weight.shape[0] == members[0].weight.shape[1]]
+    return [member.name for member in members if member.name.rpartition(".")[2] in _EXITS] or back[-1:]
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks that hold projections."""
+    names = dict.fromkeys(projection.block for projection in find_projections(model) if projection.block)
+    return [model.get_submodule(name) for name in names]
 
 
 def enclosing_block(model: nn.Module, name: str) -> str | None:
-    """The outermost member of a module list that holds `name` inside it."""
+    """The outermost member of a stack that holds `name` inside it."""
     for ancestor in ancestors(name):
-        if isinstance(model.get_submodule(ancestor.rpartition(".")[0]), nn.ModuleList):
+        if _is_stack(model.get_submodule(ancestor.rpartition(".")[0])):
             return ancestor
     return None
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A module list, or a sequence of modules of one class."""
+    alike = isinstance(module, nn.Sequential) and len({*map(type, module)}) == 1 < len(module)
+    return alike or isinstance(module, nn.ModuleList)
 
 
 def ancestors(name: str) -> Iterator[str]:

@@ -1,0 +1,183 @@
+"""Find and read what `--data` names."""
+
+import atexit
+import dataclasses
+import itertools
+import logging
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, first_line
+from .columns import Columns, Reading, conversation, read_examples
+from .corpus import AUDIO, IMAGE, Corpus, Example
+from .tables import TABLES, file_table, hub_table, open_text, suffix
+
+logger = logging.getLogger(__name__)
+
+Data = str | os.PathLike[str] | Iterable[Any]
+
+SAMPLE, WHOLE = 16_000_000, 200_000_000  # The characters read to calibrate on, and the most that are ever read.
+_KINDS = {
+    **dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"), IMAGE),
+    **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff"), AUDIO),
+    **dict.fromkeys((".txt", ".md", ".raw"), "text"),
+    **dict.fromkeys(TABLES, "table"),
+}
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_UNREADABLE = {".arrow", ".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf", ".7z", ".rar", ".m4a"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """Where the data is, and which part of it to take."""
+
+    data: str | None = None
+    eval_data: str | None = None
+    data_config: str | None = None
+    split: str | None = None
+    eval_split: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+
+    def read(self, limit: int) -> tuple[Corpus | None, Corpus | None]:
+        """The data, and the data to measure on."""
+        columns, other = Columns(self.text_column, self.label_column), self.eval_data
+        if other is None and self.eval_split:
+            other = self.data
+        if (self.data is None and self.split) or (self.data is other is None and (self.eval_split or self.data_config)):
+            raise UserError("--split, --eval-split and --data-config choose a part of --data, which is not given.")
+        config = self.data_config if self.data in (other, None) else None
+        return (
+            None if self.data is None else read_corpus(self.data, columns, self.data_config, self.split, limit),
+            None if other is None else read_corpus(other, columns, config, self.eval_split, SAMPLE),
+        )
+
+
+def characters_for(tokens: int | None) -> int:
+    """How much to read for a job that uses at most `tokens`."""
+    return min(WHOLE, max(SAMPLE, 16 * tokens)) if tokens else WHOLE
+
+
+def read_corpus(
+    data: Data, columns: Columns | None = None, config: str | None = None, split: str | None = None, limit: int = SAMPLE
+) -> Corpus:
+    """A path, a Hub data set, or texts or conversations. Reading stops after `limit` characters, and says so."""
+    columns, folders = columns or Columns(), False
+    if not isinstance(data, str | os.PathLike):
+        name, reading = "the given texts", Reading(_given(data))
+    elif not (path := Path(data).expanduser()).exists():
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(data)) or suffix(path) in {*_KINDS, *_UNREADABLE, ".zip"}:
+            raise UserError(f"Cannot read {data}: No such file or folder.")
+        table = hub_table(str(data), config, split)
+        name, reading = table.name, read_examples(table, columns)
+    elif config is not None:
+        raise UserError(f"--data-config is for Hub data sets, and {data} is on this machine.")
+    elif path.is_dir() or path.name.lower().endswith(_ARCHIVES):
+        name, folder = path.resolve().name, path.resolve() if path.is_dir() else _unpacked(path)
+        files, split = _in_split(folder, name, split)
+        name = name if split is None else f"{name} ({split})"
+        reading, folders = _read_files(files, name, columns, limit)
+    elif split is not None:
+        raise UserError(f"{data} is a single file, so it has no split {split!r}.")
+    else:
+        name, reading = path.name, _read_file(path, columns, limit)
+
+    rows, size = [], 0
+    for example in reading.examples:
+        rows.append(example)
+        if not folders and (size := size + example.size) >= limit:
+            logger.warning("%s is large, so only its start is read: about %s characters.", name, f"{limit:,}")
+            name = f"the start of {name}"
+            break
+    media = reading.media
+    if rows and media is None and isinstance(rows[0].media, str):
+        media = AUDIO if _KINDS.get(suffix(Path(rows[0].media))) == AUDIO else IMAGE
+    if not any(row.media or row.messages or row.text.strip() for row in rows):
+        raise UserError(f"There is no text in {name}.")
+    if len({(bool(row.messages), row.label is None, row.media is None) for row in rows}) > 1:
+        raise UserError(f"The rows of {name} are not alike: only some are conversations, have labels or name files.")
+    return Corpus(name, rows, media, reading.classes, folders)
+
+
+def _given(items: Iterable[Any]) -> Iterator[Example]:
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, str | list | tuple):
+            raise UserError("Data must be a path, or a list of strings or of conversations.")
+        yield Example(item) if isinstance(item, str) else Example(messages=conversation(item, f"Item {number}"))
+
+
+def _read_file(file: Path, columns: Columns, limit: int) -> Reading:
+    kind = _KINDS.get(suffix(file))
+    if kind == "table":
+        return read_examples(file_table(file, columns), columns)
+    if kind in (IMAGE, AUDIO):
+        return Reading(iter([Example(media=str(file.absolute()))]), kind)
+    if suffix(file) in _UNREADABLE:
+        raise UserError(f"A {suffix(file)} file cannot be read. Save {file.name} as text, CSV, JSON Lines or WAV.")
+    if any(columns):
+        raise UserError(f"{file.name} is read as plain text, which has no columns. A table ends in .csv or .tsv.")
+    with open_text(file) as stream:
+        text = stream.read(limit)
+    if "\0" in text:
+        raise UserError(f"{file} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
+    return Reading(iter([Example(text if len(text) == limit else text.rstrip("\n"))]))
+
+
+def _read_files(files: list[Path], name: str, columns: Columns, limit: int) -> tuple[Reading, bool]:
+    """The files of the commonest kind, and whether those are bare images or sounds, with their folders as labels."""
+    kinds = {file: _KINDS.get(suffix(file)) for file in files}
+    counts = Counter(filter(None, kinds.values()))
+    if not counts:
+        raise UserError(f"{name} holds no texts, tables, images or sounds.")
+    kind = counts.most_common(1)[0][0]
+    chosen = [file for file in files if kinds[file] == kind]
+    metadata = [file for file in files if kinds[file] == "table" and file.name.startswith("metadata.")]
+    if others := [file for file in files if kinds[file] != kind and file not in metadata]:
+        logger.warning(
+            "%s is read for its %s files. %d others are not, such as %s.", name, kind, len(others), others[0].name
+        )
+    if kind in (IMAGE, AUDIO) and not metadata:
+        labelled = len({file.parent.name for file in chosen}) > 1
+        return Reading((Example("", file.parent.name if labelled else None, str(file)) for file in chosen), kind), True
+    readings = (_read_file(file, columns, limit) for file in (metadata if kind in (IMAGE, AUDIO) else chosen))
+    first = next(readings)
+    return first._replace(
+        examples=itertools.chain(first.examples, (row for r in readings for row in r.examples))
+    ), False
+
+
+def _in_split(folder: Path, name: str, split: str | None) -> tuple[list[Path], str | None]:
+    """The files whose paths name the split. With none given, that is `train` if held-out files lie beside those."""
+    words = {}
+    for file in sorted(folder.rglob("*")):
+        path = file.relative_to(folder).as_posix()
+        if file.is_file() and not re.search(r"(^|/)(\.|__MACOSX|README|LICEN[CS]E|Thumbs\.db)", path):
+            words[file] = set(re.split(r"[\W_]+", path.lower()))
+    present = set().union(*words.values())
+    if split is None and "train" in present and present & {"test", "dev", "val", "valid", "validation"}:
+        split = "train"
+    if split is not None and split.lower() not in present:
+        raise UserError(f"No file or folder in {name} is named for the split {split!r}.")
+    return [file for file in words if split is None or split.lower() in words[file]], split
+
+
+def _unpacked(archive: Path) -> Path:
+    """A temporary folder that lasts as long as the process, since images and sounds are read when they are used."""
+    folder = tempfile.mkdtemp(prefix="structsurgeon-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    try:
+        if archive.suffix.lower() == ".zip":
+            shutil.unpack_archive(archive, folder, "zip")
+        else:
+            shutil.unpack_archive(archive, folder, "tar", filter="data")
+    except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile) as error:
+        raise UserError(f"Cannot unpack {archive}: {first_line(error)}") from None
+    return Path(folder)

@@ -1,0 +1,145 @@
+"""Tasks on images and sounds, which go through the model's own processor."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import PreTrainedModel
+
+from ...errors import UserError
+from ...progress import progress
+from ..corpus import AUDIO, Example
+from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task, failing_as
+
+_LONGEST_SOUND = 30  # seconds
+_LONGEST_DESCRIPTION = 64  # tokens that a model writes itself
+
+
+class MediaTask(Task):
+    def __init__(self, model: PreTrainedModel, processor: Any, media: str) -> None:
+        super().__init__(model)
+        self.processor, self.media = processor, media
+        self.one_at_a_time = media == AUDIO or "input_ids" in self.arguments  # Their lengths differ.
+
+    def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
+        examples, step = _first(examples, tokens), 1 if self.one_at_a_time else max(1, size // MEDIA_TOKENS)
+        parts = (examples[start : start + step] for start in range(0, len(examples), step))
+        return [Batch({}, self._classes(part), tuple(part)) for part in parts]
+
+    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
+        example, paired = batch.media[0], "input_ids" in self.arguments and hasattr(self.processor, "tokenizer")
+        return self._processed(batch.media, (example.text or example.label or f"an {self.media}") if paired else None)
+
+    def _processed(self, examples: Sequence[Example], text: str | None) -> dict[str, Tensor]:
+        options: dict[str, Any] = {"return_tensors": "pt"} | ({} if text is None else {"text": [text]})
+        with failing_as(type(self.processor).__name__):
+            if self.media != AUDIO:
+                return dict(self.processor(images=[_open_image(example.media) for example in examples], **options))
+            extractor = getattr(self.processor, "feature_extractor", self.processor)
+            sounds = [_open_sound(example.media, extractor.sampling_rate) for example in examples]
+            options["sampling_rate"] = extractor.sampling_rate
+            return dict(extractor(sounds, **options) if text is None else self.processor(audio=sounds, **options))
+
+
+class DescribingTask(MediaTask):
+    """A model that writes about its input is led through the example's text or, with none, through its own."""
+
+    predicts_tokens = True
+
+    def __init__(self, model: PreTrainedModel, processor: Any, media: str) -> None:
+        super().__init__(model, processor, media)
+        self.one_at_a_time = True
+        self.model, self.tokenizer = model, getattr(processor, "tokenizer", None)
+        self.has_decoder = getattr(model.config, "is_encoder_decoder", False)
+        self.prompt = None if self.has_decoder else _prompt(processor, media)
+        self._made: dict[Example, Batch] = {}  # The model may be trained later, and the batches must not change.
+
+    def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
+        examples = _first(examples, tokens)
+        new = [example for example in examples if example not in self._made]
+        with progress("Describing" if new else None, len(new)) as bar:
+            for example in new:
+                self._made[example] = self._batch(example)
+                bar.update()
+        return [self._made[example] for example in examples]
+
+    @torch.no_grad()
+    def _batch(self, example: Example) -> Batch:
+        """`generate` knows what comes before the text, such as the language and the task for Whisper."""
+        given = bool(example.text) and self.tokenizer is not None
+        inputs = {name: value.to(self.model.device) for name, value in self._processed([example], self.prompt).items()}
+        limit = getattr(self.config, "max_target_positions", None) or WINDOW
+        settings = {"max_new_tokens": 1 if given else min(_LONGEST_DESCRIPTION, limit // 2), "do_sample": False}
+        with failing_as(type(self.model).__name__):
+            output = self.model.generate(
+                **inputs, **settings, num_beams=1, return_dict_in_generate=True, output_scores=True
+            )
+        ids = output["sequences"][0].cpu()
+        start = len(ids) - len(output["scores"])
+        if given and self.tokenizer is not None:
+            text = self.tokenizer(f" {example.text}", add_special_tokens=False).input_ids
+            end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+            ids = torch.cat([ids[:start], torch.tensor(text + end)[: max(1, limit - start)]])
+        labels = pad(ids[start:], (start - 1, 0), value=IGNORED)
+        return Batch(
+            {"decoder_input_ids" if self.has_decoder else "input_ids": ids[None, :-1]}, labels[None], (example,)
+        )
+
+    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
+        inputs = self._processed(batch.media, self.prompt)
+        if not self.has_decoder and "input_ids" in inputs:  # Whatever has an entry for each token grows with the text.
+            shape, length = inputs["input_ids"].shape, batch.inputs["input_ids"].shape[1]
+            for name, tensor in inputs.items():
+                if tensor.shape == shape:
+                    inputs[name] = pad(tensor, (0, length - shape[1]), value=int(name == "attention_mask"))
+        return inputs | batch.inputs
+
+    def run(self, model: nn.Module, batch: Batch) -> Outputs:
+        assert batch.labels is not None
+        logits = self._call(model, batch).logits[:, -batch.labels.shape[1] :]
+        labels = batch.labels.to(logits.device)
+        return Outputs(logits[labels != IGNORED], True, labels[labels != IGNORED])
+
+
+def _prompt(processor: Any, media: str) -> str | None:
+    """For a decoder that takes the image or the sound among its tokens."""
+    if not getattr(processor, "chat_template", None):
+        token = getattr(processor, f"{media}_token", None)
+        return None if token is None else str(token)
+    turn = {"role": "user", "content": [{"type": media}, {"type": "text", "text": f"Describe this {media}."}]}
+    return processor.apply_chat_template([turn], add_generation_prompt=True)
+
+
+def _first(examples: Sequence[Example], tokens: float) -> Sequence[Example]:
+    return examples[: int(min(len(examples), max(1, tokens / MEDIA_TOKENS)))]
+
+
+def _source(media: Any) -> tuple[Any, str]:
+    return (io.BytesIO(media), "in one of the rows") if isinstance(media, bytes) else (media, media)
+
+
+def _open_image(media: Any) -> Image.Image:
+    source, name = _source(media)
+    try:
+        with Image.open(source) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read the image {name}: {error}") from None
+
+
+def _open_sound(media: Any, rate: int) -> np.ndarray:
+    """Its start, as one channel at `rate`."""
+    source, name = _source(media)
+    try:
+        with soundfile.SoundFile(source) as sound:
+            samples = sound.read(_LONGEST_SOUND * sound.samplerate, "float32", always_2d=True).mean(1)
+            return soxr.resample(samples, sound.samplerate, rate)
+    except soundfile.SoundFileError as error:
+        raise UserError(f"Cannot read the sound {name}: {error}") from None

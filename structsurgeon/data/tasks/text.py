@@ -1,0 +1,167 @@
+"""Tasks on text."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ...errors import UserError, first_line
+from ..corpus import Corpus, Example
+from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_a_tenth
+
+_PASSAGES_AT_ONCE = 256
+_MASKED_SHARE = 0.15
+
+
+class TextTask(Task):
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(model)
+        self.tokenizer = tokenizer
+        self.window = min(WINDOW, _positions(model), tokenizer.model_max_length)
+        self.vocabulary = getattr(model.config.get_text_config(), "vocab_size", None) or len(tokenizer)
+        has_head = "For" in type(model).__name__
+        self.needs_decoder_inputs = getattr(model.config, "is_encoder_decoder", False) and not has_head
+        # With no pad token, a decoder's classification head refuses to look for the ends of several sequences.
+        self.one_at_a_time = has_head and not self.predicts_tokens and getattr(self.config, "pad_token_id", 0) is None
+
+    def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
+        by_length, count = defaultdict(list), 0
+        for ids, example in self._sequences(examples, size):
+            if count >= tokens:
+                break
+            if max(ids) >= self.vocabulary:
+                raise UserError(f"The tokenizer gave token {max(ids)}, but the model knows only {self.vocabulary}.")
+            by_length[len(ids)].append((ids, example))
+            count += len(ids)
+        batches = []
+        for length, sequences in by_length.items():
+            step = 1 if self.one_at_a_time else max(1, size // length)
+            for start in range(0, len(sequences), step):
+                rows, sources = zip(*sequences[start : start + step], strict=True)
+                batches.append(self.batch(torch.tensor(rows), sources))
+        return batches
+
+    def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
+        decoder = {"decoder_input_ids": ids} if self.needs_decoder_inputs else {}
+        return Batch({"input_ids": ids, **decoder}, self._classes(examples))
+
+    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
+        for example in examples:
+            if ids := self.tokenizer(example.text, truncation=True, max_length=self.window).input_ids:
+                yield ids, example
+
+
+class _RunningText(TextTask):
+    """Passages are packed into windows of the model's full length, each with the tokenizer's special tokens."""
+
+    predicts_tokens = True
+
+    def examples(self, corpus: Corpus) -> list[Example]:
+        self._require_kind(corpus)
+        return corpus.passages()
+
+    def hold_out(self, examples: list[Example]) -> tuple[list[Example], list[Example]]:
+        return cut_a_tenth(examples)  # Neighbouring passages are too much alike to be told apart at random.
+
+    def special_tokens(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a text."""
+        probe = self.tokenizer("a", return_special_tokens_mask=True)
+        ids, plain = probe.input_ids, [at for at, special in enumerate(probe.special_tokens_mask) if not special]
+        return (ids[: plain[0]], ids[plain[-1] + 1 :]) if plain else (ids, [])
+
+    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
+        before, after = self.special_tokens()
+        room = min(self.window, size) - len(before) - len(after)
+        pending: list[int] = []
+        for start in range(0, len(examples), _PASSAGES_AT_ONCE):
+            text = "".join(example.text for example in examples[start : start + _PASSAGES_AT_ONCE])
+            pending += self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            while len(pending) >= room:
+                yield before + pending[:room] + after, Example()
+                del pending[:room]
+        if len(pending) > 1:
+            yield before + pending + after, Example()
+
+    def run(self, model: nn.Module, batch: Batch) -> Outputs:
+        assert batch.labels is not None
+        logits = self._call(model, batch).logits
+        labels = batch.labels.to(logits.device)
+        return Outputs(logits[labels != IGNORED], True, labels[labels != IGNORED])
+
+
+class CausalTask(_RunningText):
+    def examples(self, corpus: Corpus) -> list[Example]:
+        if corpus.media or not corpus.rows[0].messages:
+            # A text to produce, such as an answer, follows its prompt. A class is no part of the text.
+            rows = corpus.rows
+            if len({row.label for row in rows}) > len(rows) / 2 and " " in "".join(row.label or "" for row in rows):
+                corpus = corpus._replace(rows=[Example(f"{row.text}\n{row.label}") for row in rows])
+            return super().examples(corpus)
+        if not self.tokenizer.chat_template:
+            raise UserError(f"{corpus.name} holds conversations, but the model's tokenizer has no chat template.")
+        return [Example(self.chat(*row.messages)) for row in corpus.rows]
+
+    def chat(self, *turns: tuple[str, str], unanswered: bool = False) -> str:
+        """A conversation of (role, content) turns in the model's own format."""
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=unanswered)
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"The model's chat template refuses a conversation: {first_line(error)}") from None
+
+    def special_tokens(self) -> tuple[list[int], list[int]]:
+        return super().special_tokens()[0], []
+
+    def batch(self, ids: Tensor, examples: Sequence[Example] = ()) -> Batch:
+        return Batch({"input_ids": ids}, pad(ids[:, 1:], (0, 1), value=IGNORED))
+
+    def run(self, model: nn.Module, batch: Batch) -> Outputs:
+        assert batch.labels is not None
+        logits = self._call(model, batch).logits
+        return Outputs(logits.flatten(0, 1), True, batch.labels.flatten().to(logits.device))
+
+
+class MaskedTask(_RunningText):
+    def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
+        draw = torch.rand(ids.shape).masked_fill(torch.isin(ids, torch.tensor(self.tokenizer.all_special_ids)), 2)
+        hidden = (draw < _MASKED_SHARE) | (draw == draw.min())
+        inputs = {"input_ids": ids.masked_fill(hidden, self.tokenizer.mask_token_id)}
+        return Batch(inputs, ids.masked_fill(~hidden, IGNORED))
+
+
+class Seq2SeqTask(_RunningText):
+    """The decoder is led through each example's label or, in plain text, through the source text itself."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(model, tokenizer)
+        self.start = model.generation_config.decoder_start_token_id or 0
+
+    def examples(self, corpus: Corpus) -> list[Example]:
+        return super().examples(corpus) if corpus.rows[0].label is None else TextTask.examples(self, corpus)
+
+    def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
+        labels = ids
+        if examples[0].label is not None:
+            texts = [example.label for example in examples]
+            targets = self.tokenizer(text_target=texts, truncation=True, max_length=self.window).input_ids
+            # The decoder is causal, so what fills a short target's row cannot reach its predictions.
+            labels = nn.utils.rnn.pad_sequence([*map(torch.tensor, targets)], True, IGNORED)
+        shifted = pad(labels[:, :-1].clamp_min(0), (1, 0), value=self.start)
+        return Batch({"input_ids": ids, "decoder_input_ids": shifted}, labels)
+
+    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
+        paired = bool(examples) and examples[0].label is not None
+        return TextTask._sequences(self, examples, size) if paired else super()._sequences(examples, size)
+
+
+def _positions(model: PreTrainedModel) -> int:
+    """The longest input. RoBERTa and its kin start counting after their padding index."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return WINDOW if limit <= 0 else limit if padding is None else limit - padding - 1

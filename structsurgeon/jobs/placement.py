@@ -1,0 +1,93 @@
+"""Where a model's weights lie while it is measured and fitted. Afterwards it is as it was."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError, first_line
+from ..surgery.walk import find_blocks
+
+
+class Placement(NamedTuple):
+    device: torch.device | None = None  # None leaves each tensor on its own.
+    stream: bool = False  # Each block is brought to the device only while it runs.
+
+    def bring(self, tensor: Tensor) -> Tensor:
+        """On the device. On the CPU also in float32, since half precision is very slow on most."""
+        device = self.device or tensor.device
+        narrow = device.type == "cpu" and tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.detach().to(device, torch.float32 if narrow else tensor.dtype)
+
+    def suited_to(self, model: nn.Module) -> "Placement":
+        """Streams a model that would fill more than half of the device's free memory."""
+        if self.device is None or self.device.type == "cpu":
+            return self._replace(stream=self.stream or 8 * model.num_parameters() > psutil.virtual_memory().available)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        return self._replace(stream=self.stream or 2 * size > torch.accelerator.get_memory_info(self.device)[0])
+
+
+def require_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
+
+
+@contextmanager
+def borrowed(model: nn.Module, placement: Placement) -> Iterator[None]:
+    """In evaluation mode, frozen, and ready to run."""
+    blocks = find_blocks(model) if placement.stream else []
+    streamed = {id(tensor) for block in blocks for tensor in _tensors(block)}
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        for parameter in model.parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+        model.eval().requires_grad_(False)
+        undo.enter_context(brought((tensor for tensor in _tensors(model) if id(tensor) not in streamed), placement))
+        undo.enter_context(wrapped(blocks, functools.partial(_run_streamed, placement)))
+        yield
+
+
+@contextmanager
+def brought(tensors: Iterable[Tensor], placement: Placement) -> Iterator[None]:
+    with ExitStack() as undo:
+        for tensor in tensors:
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = placement.bring(tensor)
+        yield
+
+
+@contextmanager
+def wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Each block runs as `wrapper(block, its_forward, ...)`."""
+    with ExitStack() as undo:
+        for block in blocks:
+            if "forward" in vars(block):
+                undo.callback(setattr, block, "forward", block.forward)
+            else:
+                undo.callback(delattr, block, "forward")
+            block.forward = functools.update_wrapper(functools.partial(wrapper, block, block.forward), block.forward)
+        yield
+
+
+def _run_streamed(
+    placement: Placement, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """The copies are new tensors, so those that a backward pass needs stay on the device until it is done."""
+    with ExitStack() as undo:
+        for module in block.modules():
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                copy = placement.bring(tensor)
+                undo.callback(setattr, module, name, tensor)
+                setattr(module, name, nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy)
+        return forward(*args, **kwargs)
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]

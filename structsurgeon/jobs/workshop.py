@@ -1,0 +1,77 @@
+"""A conversion's work in progress, on disk: what lets it resume, and lets several processes share it."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..checkpoint.folder import writing
+from ..errors import UserError
+
+WORK_VERSION = (
+    1  # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
+)
+
+
+class Team(NamedTuple):
+    """The processes of a launch. They share a file system."""
+
+    rank: int = 0
+    size: int = 1
+    meet: Callable[[], None] = lambda: None
+
+
+class Workshop:
+    """Each file is named by a digest of all that went into it, and appears whole or not at all."""
+
+    def __init__(self, folder: Path, cache: Path | None = None, team: Team | None = None) -> None:
+        self.fitted, self.kept, self.team = folder / "fitted", cache or folder, team or Team()
+        with writing(self.kept):
+            self.kept.mkdir(parents=True, exist_ok=True)
+
+    def write(self, file: Path, tensors: dict[str, Tensor], notes: Any = None) -> None:
+        scratch = file.with_suffix(f".{os.getpid()}.partial")
+        with writing(file.parent):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            save_file(
+                {name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
+                scratch,
+                {"notes": json.dumps(notes)},
+            )
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.replace(file)
+
+    def read(self, file: Path) -> tuple[dict[str, Tensor], Any]:
+        """The tensors are mapped from the file, so they take no memory that the system cannot reclaim."""
+        try:
+            with safe_open(file, "pt") as stored:
+                names = stored.keys()
+                return {name: stored.get_tensor(name) for name in names}, json.loads(stored.metadata()["notes"])
+        except SafetensorError:
+            raise UserError(f"{file} is damaged. Delete it, and run again.") from None
+
+    def remember(self, origin: str, key: Any, draw: Callable[[], Tensor]) -> Tensor:
+        file = self.kept / f"samples-{digest(origin, key)}.safetensors"
+        if not self.team.rank and not file.exists():
+            self.write(file, {"samples": draw()})
+        self.team.meet()
+        return self.read(file)[0]["samples"].clone()
+
+    def discard_fitted(self) -> None:
+        shutil.rmtree(self.fitted, ignore_errors=True)
+
+
+def digest(*choices: Any, tensors: Iterable[Tensor] = ()) -> str:
+    hashed = hashlib.sha256(repr(choices).encode())
+    for tensor in tensors:
+        hashed.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:16]
