@@ -72,7 +72,7 @@ class StructuredLinear(nn.Module):
         for mixer in (self.in_mixer, self.out_mixer):
             form = None
             if mixer is not None:
-                if (form := mixer.form()) is None or not cpu.takes(form):
+                if (form := mixer.kernel_form()) is None or not cpu.takes(form):
                     return None
                 tensors.append(form.coefficients)
             forms.append(form)

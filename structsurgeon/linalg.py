@@ -17,7 +17,7 @@ def quick_products(*, exact: bool) -> Iterator[None]:
     torch does that only where the processor has bfloat16. The products stay float32, except on Intel's AMX, where
     they round to bfloat16: enough for fitting, and left off if `exact`.
     """
-    settings = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
     if torch.cpu._is_avx512_bf16_supported() and not (exact and torch.cpu._is_amx_tile_supported()):
         settings.fp32_precision = "bf16"

@@ -85,7 +85,8 @@ class Recipe(Inputs):
 
     def to_json(self) -> dict[str, Any]:
         """With local data under its full path, so that the recipe works from any folder."""
-        plain = dataclasses.asdict(self) | {name: located(getattr(self, name)) for name in ("data", "eval_data")}
+        plain = dataclasses.asdict(self)
+        plain.update(data=located(self.data), eval_data=located(self.eval_data))
         rules = [{**rule, "targets": list(rule["targets"])} for rule in plain["rules"]]
         return {**plain, "targets": list(self.targets), "exclude": list(self.exclude), "rules": rules}
 

@@ -1,13 +1,17 @@
 import json
 import os
 import random
+import threading
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
+from huggingface_hub import constants, hf_api
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.utils import hub as transformers_hub
 
 if not torch.cuda.is_available():  # Triton reads this when it is imported, which transformers does.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -15,6 +19,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
 from structsurgeon.cli.main import main
 from structsurgeon.fitting.effort import EFFORTS, Effort
 
+from .hub import TOKEN, Hub
 from .tiny import VOCABULARY, build
 
 
@@ -79,6 +84,37 @@ def image_folder(tmp_path_factory):
         pixels = rng.integers(128, size=(20, 20, 3), dtype=np.uint8) + np.uint8(127 * (at % 2))
         Image.fromarray(pixels).save(folder / f"LABEL_{at % 2}/{at}.png")
     return folder
+
+
+@pytest.fixture(scope="session")
+def audio_folder(tmp_path_factory):
+    """Tones of a tenth of a second, in stereo and at another rate than any model's."""
+    folder, time = tmp_path_factory.mktemp("sounds"), np.arange(2205) / 22050
+    for at in range(12):
+        soundfile.write(
+            folder / f"{at}.{('wav', 'flac')[at % 2]}", np.sin(2 * np.pi * np.outer(time, [200 + 50 * at] * 2)), 22050
+        )
+    return folder
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The client reads HF_ENDPOINT when it is imported, so what it made of that is patched."""
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+            "HF_HUB_DISABLE_XET": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        for api in (hf_api.api, transformers_hub.hf_api()):
+            monkeypatch.setattr(api, "endpoint", server.url)
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 TOKEN = "a-token-for-tests"
 
@@ -14,7 +14,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.blobs, self.refuses_commits = {}, {}, False
+        self.repos, self.blobs, self.refuses_commits, self.sent = {}, {}, False, 0
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -27,8 +27,9 @@ class Handler(BaseHTTPRequestHandler):
         self.authorised = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         if self.command == "POST" and not self.authorised and "validate-yaml" not in path:
             return self.reply({"error": "Invalid token"}, 401)
+        path = path.replace("/api/datasets/", "/api/models/datasets/")
         for pattern, route in ROUTES.items():
-            if found := re.fullmatch(pattern.replace("REPO", "([^/]+/[^/]+)"), path):
+            if found := re.fullmatch(pattern.replace("REPO", "((?:datasets/)?[^/]+/[^/]+)"), path):
                 return route(self, *found.groups())
         self.reply({"error": "Not found"}, 404)
 
@@ -86,10 +87,13 @@ class Handler(BaseHTTPRequestHandler):
         state = self.server.repos.get(repo)
         if state is None or (state["private"] and not self.authorised):
             return self.reply({"error": "Repository not found"}, 401, {"X-Error-Code": "RepoNotFound"})
+        if state.get("gated") and not self.authorised:
+            return self.reply({"error": "Access is restricted"}, 401, {"X-Error-Code": "GatedRepo"})
         return state
 
-    def info(self, repo):
+    def info(self, repo, revision):
         if state := self.visible(repo):
+            state = state.get("branches", {}).get(revision, state)
             siblings = [{"rfilename": name} for name in state["files"]]
             self.reply({"id": repo, "private": state["private"], "sha": state["sha"], "siblings": siblings})
 
@@ -98,13 +102,23 @@ class Handler(BaseHTTPRequestHandler):
             files = {} if folder else state["files"]
             self.reply([{"type": "file", "path": n, "size": len(c), "oid": "0" * 40} for n, c in files.items()])
 
-    def resolve(self, repo, name):
+    def paths_info(self, repo):
+        files, asked = self.server.repos[repo]["files"], parse_qs(self.body.decode())["paths"]
+        self.reply([{"type": "file", "path": n, "size": len(files[n]), "oid": "0" * 40} for n in asked if n in files])
+
+    def resolve(self, repo, revision, name):
         if state := self.visible(repo):
+            branches = state.get("branches", {})
+            state = next((own for key, own in branches.items() if revision in (key, own["sha"])), state)
             headers = {"X-Repo-Commit": state["sha"]}
             if name not in state["files"]:
                 return self.reply({"error": "Entry not found"}, 404, {**headers, "X-Error-Code": "EntryNotFound"})
             content = state["files"][name]
-            self.reply(content, 200, {**headers, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'})
+            headers["ETag"] = f'"{hashlib.sha256(content).hexdigest()}"'
+            if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                content = content[int(part[1]) : int(part[2]) + 1]
+            self.server.sent += len(content) * (self.command == "GET")
+            self.reply(content, 206 if part else 200, headers)
 
 
 ROUTES = {
@@ -115,7 +129,8 @@ ROUTES = {
     "/REPO.git/info/lfs/objects/batch": Handler.lfs_batch,
     "/blobs/(.+)": Handler.store_blob,
     "/api/models/REPO/commit/main": Handler.commit,
+    "/api/models/REPO/paths-info/[^/]+": Handler.paths_info,
     "/api/models/REPO/tree/[^/]+(/.+)?": Handler.tree,
-    "/api/models/REPO(?:/revision/.+)?": Handler.info,
-    "/REPO/resolve/[^/]+/(.+)": Handler.resolve,
+    "/api/models/REPO(?:/revision/(.+))?": Handler.info,
+    "/REPO/resolve/([^/]+)/(.+)": Handler.resolve,
 }

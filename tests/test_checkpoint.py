@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -70,6 +71,7 @@ def test_a_loaded_model_casts_copies_and_runs_under_autocast(model, tmp_path):
     [
         (lambda tensors: tensors.pop(f"{LAYER}.in_mixer.coefficients"), "in_mixer.coefficients is missing"),
         (lambda tensors: tensors.pop(f"{LAYER}.core.mask"), "core.mask is missing"),
+        (lambda tensors: tensors.pop("transformer.ln_f.weight"), "ln_f.weight is missing"),
         (lambda tensors: tensors[f"{LAYER}.core.mask"][0].fill_(255), "mask does not mark"),
         (lambda tensors: tensors[f"{LAYER}.out_mixer.order"][0, 0].fill_(99), "channels once"),
     ],
@@ -82,9 +84,29 @@ def test_damage_is_found_at_loading(model, tmp_path, damage, message):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-def test_a_newer_format_is_refused(model, tmp_path):
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        (["format_version"], 2, "Upgrade structsurgeon"),
+        (["layers", LAYER, "in_mixer", "depth"], 10**9, "depth of 1,000,000,000, and the limit is 64"),
+        (["layers", LAYER, "in_mixer", "depth"], 40, "wrong shape"),
+        (["layers", LAYER, "out_mixer", "width"], 10**12, "do not fit"),
+        (["layers", LAYER, "core", "kept"], 10**10, "do not fit"),
+        (["layers", LAYER, "core", "kind"], "future", "no core of kind 'future'"),
+        (["layers", LAYER, "low_rank"], 10**10, "do not fit"),
+        (["layers", LAYER], {}, "malformed"),
+        (["insertions", LAYER], {"kind": "capacitance", "width": 10**6}, "no such width"),
+    ],
+)
+def test_a_config_that_cannot_be_right_is_refused(model, tmp_path, path, value, message):
     config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"]["format_version"] += 1
+    functools.reduce(dict.get, path[:-1], config["quantization_config"])[path[-1]] = value
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UserError, match="Upgrade structsurgeon"):
+    with pytest.raises(UserError, match=message):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_truncated_weights_are_called_so(run, model, tmp_path):
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    assert "cut short" in run("export", tmp_path, "--out", "dense", status=2)

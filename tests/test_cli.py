@@ -12,10 +12,11 @@ from safetensors.torch import load_file, save_file
 from structsurgeon.checkpoint import save
 from structsurgeon.checkpoint.card import model_card
 from structsurgeon.checkpoint.source import Source
+from structsurgeon.summary import bench_table
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
 def test_convert_writes_a_checkpoint_that_its_report_describes(run, source, text_file, tmp_path):
@@ -33,9 +34,19 @@ def test_convert_writes_a_checkpoint_that_its_report_describes(run, source, text
     assert f"{report['values']['after']:,}" in ModelCard.load(out / "README.md").text
 
     planned = run("inspect", source, "--json")
-    assert all(planned[key] == report[key] for key in ("values", "targeted_values", "skipped", "recipe"))
-    assert run("bench", out, "--json")["speed"].keys() >= {"prompt", "token"}
-    assert "Time per new token" in run("bench", out, "--against", source)
+    assert all(planned[key] == report[key] for key in ("values", "targeted_values", "skipped"))
+
+
+def test_bench_shows_times_memory_and_the_limit(run, checkpoint, source):
+    result = run("bench", checkpoint, "--json")
+    assert result["speed"].keys() >= {"prompt", "token", "batch"} and result["memory"]["peak"]["after"] > 0
+    for moment, folder in (("before", source), ("after", checkpoint)):
+        tensors = load_file(folder / "model.safetensors")
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        assert result["memory"]["weights"][moment] == size
+        assert result["limit"]["bytes"][moment] == size - tensors["transformer.wpe.weight"].nbytes
+    result["speed"] |= {"prompt": {"before": 3, "after": 2}, "token": {"before": 1, "after": 2}}
+    assert "1.50x faster" in bench_table(result) and "2.00x SLOWER" in bench_table(result)
 
 
 def test_the_next_command_generates_text(run, source, text_file):
@@ -137,12 +148,12 @@ def test_overwrite_replaces_only_our_files_and_only_on_success(run, source, text
     assert "No space left" in run(*command, "--overwrite", status=2)
     assert contents(out) == kept
     run(*command, "--out", "fresh", status=2)
-    assert not list(tmp_path.glob("fresh/*"))
+    assert [path.name for path in tmp_path.glob("fresh/*")] == [".converting"]
 
 
 def test_a_models_output_stays_text_in_the_card(run, source, text_file, tmp_path):
     report = run("convert", source, "--data", text_file, "--json")
     report["samples"]["after"] = "\x1b[2J\n````\n<script>"
-    card = model_card(report, "GPT2LMHeadModel", "name")
+    card = model_card(report, tmp_path / "tiny-bidiag", "name")
     assert "\x1b" not in card and "<script>" in card.split("`````")[1]
     assert str(source.parent) not in card

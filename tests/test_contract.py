@@ -52,7 +52,9 @@ class TestEveryLayer:
             assert problem.error(layer.to_dense()) < problem.energy(problem.weight)
         assert count_values(layer) <= budget or CORES[core].fixed_keep
         assert (layer.in_mixer is None) == (layer.out_mixer is None) == (mixer == "none")
-        assert type(outline(shape[1], shape[0], MIXERS.get(mixer), CORES[core], budget).core) is type(layer.core)
+        assert type(outline(shape[1], shape[0], MIXERS.get(mixer), CORES[core], budget, Effort(0, 3, 6)).core) is type(
+            layer.core
+        )
 
     @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
     def test_forward_gradients_and_reload(self, mixer, core, shape, dtype):

@@ -13,32 +13,7 @@ from structsurgeon.cores import CORES
 from structsurgeon.jobs import calibrate, convert
 from structsurgeon.mixers import MIXERS
 
-from .tiny import FAMILIES, IMAGE, TEXT, build, dense_equivalent, example, outputs, run
-
-
-def same_weights(a, b):
-    first, second = a.state_dict(), b.state_dict()
-    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_equals_its_dense_equivalent_trains_and_reloads(family, text, tokenizer, tmp_path):
-    original = build(family)
-    model, reads_text = copy.deepcopy(original), original.main_input_name == "input_ids"
-    everything = "*" if family == "siglip" else None  # This takes in nn.MultiheadAttention's output projection.
-    report = structsurgeon.convert(model, targets=everything, data=[text] if reads_text else None, tokenizer=tokenizer)
-    assert report["values"]["after"] == model.num_parameters() < original.num_parameters()
-    assert reads_text or "--data" in report["warnings"][0]
-    assert_close(outputs(model), outputs(dense_equivalent(original, model)), atol=1e-4, rtol=1e-4)
-
-    model.save_pretrained(tmp_path)
-    loaded, loading = type(model).from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(loading.values())
-    assert torch.equal(outputs(loaded), outputs(model))
-
-    run(loaded).sin().sum().backward()
-    for layer in report["layers"]:
-        assert all(parameter.grad is not None for parameter in loaded.get_submodule(layer["name"]).core.parameters())
+from .tiny import IMAGE, TEXT, build, example, outputs, same_weights
 
 
 @pytest.mark.parametrize("core", CORES)
@@ -171,7 +146,7 @@ def test_seed_and_cache_give_the_same_weights(text, tokenizer, tmp_path, monkeyp
     assert not same_weights(converted(cache=tmp_path, data=[text[::-1]]), first)
     monkeypatch.delattr(calibrate, "_collect")
     assert same_weights(converted(cache=tmp_path), first)
-    for file in tmp_path.glob("*/3.f32"):
+    for file in tmp_path.glob("*/*c_fc.inputs"):
         file.unlink()
     with pytest.raises(UserError, match="damaged"):
         converted(cache=tmp_path)
@@ -199,7 +174,7 @@ def test_refusals(text):
     model = build("gpt2")
     with pytest.raises(UserError, match="tokenizer"):
         structsurgeon.convert(model, data=[text])
-    with pytest.raises(UserError, match="input_values"):
+    with pytest.raises(UserError, match="reads audio data, not text"):
         structsurgeon.convert(build("wavlm"), data=[text])
     structsurgeon.convert(model)
     with pytest.raises(UserError, match="already converted"):

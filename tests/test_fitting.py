@@ -41,11 +41,12 @@ def least_error(problem, mask):
 def test_statistics_are_exact_beside_a_huge_mean_and_survive_reopening(tmp_path):
     x, gradients = torch.randn(700, 400) + 1000, torch.randn(700, 5) + 1
     statistics = Statistics(tmp_path)
-    for rows in torch.arange(700).split([1, 399, 300]):
-        statistics.add_inputs("layer", x[rows][None])
-        statistics.add_gradients("layer", gradients[rows])
-    statistics.finish()
-    moments = Statistics(tmp_path).moments("layer")
+    with statistics.collecting(["layer"]):
+        for rows in torch.arange(700).split([1, 399, 300]):
+            statistics.add_inputs("layer", x[rows][None])
+            statistics.add_gradients("layer", gradients[rows])
+        assert not statistics.holds("layer")
+    moments = Statistics(tmp_path).moments("layer", (5, 400))
     assert_close(moments.mean, x.mean(0))
     assert_close(moments.inputs, x.double().T.cov(correction=0).float(), atol=1e-3, rtol=0)
     assert_close(moments.gradients, gradients.T @ gradients / 700)
@@ -66,6 +67,14 @@ def test_admm_beats_magnitude_pruning_with_optimal_values(core):
     assert problem.error(fitted.to_dense()) < 1.2 * least_error(problem, fitted.to_dense() != 0)
 
 
+def test_the_sparse_error_curve_predicts_the_fit():
+    for moments in (Moments(), Moments(None, torch.randn(80, 160).cov(), torch.randn(60, 120).cov())):
+        problem = moments.problem(torch.randn(60, 80), has_bias=True)
+        budgets, errors = Sparse.error_curve(problem, 2400)
+        found = problem.error(Sparse.fit(problem, int(budgets[50]), 30).to_dense())
+        assert found == pytest.approx(float(errors[50]), 0.4)
+
+
 def test_two_four_keeps_two_of_every_four():
     kept = TwoFour.fit(problem_for(torch.randn(9, 19)), 0, 4).to_dense() != 0
     assert all((four.sum(1) == 2).all() for four in kept.split(4, 1))
@@ -78,7 +87,7 @@ def test_lu_is_the_best_matrix_of_its_rank():
     weight, output_metric, input_metric = (matrix.double() for matrix in problem)
     energies = torch.linalg.eigvals(output_metric @ weight @ input_metric @ weight.T).real.sort().values
     assert problem.error(core.to_dense()) == pytest.approx(float(energies[:13].sum()), 1e-4)
-    assert float(LU.error_curve(problem)[1][6]) == pytest.approx(float(energies[:13].sum()), 1e-4)
+    assert float(LU.error_curve(problem, 0)[1][6]) == pytest.approx(float(energies[:13].sum()), 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(6, 6), (14, 6), (6, 14)])
@@ -93,7 +102,7 @@ def test_a_diagonal_layer_recovers_a_totally_positive_weight():
     source = MIXERS["bidiag"](48, 8)
     source.lower.normal_(-2, 0.2), source.upper.normal_(-2, 0.2)
     problem = problem_for(torch.randn(48, 1).sign() * source.to_dense())
-    layer = project(problem, MIXERS["bidiag"], Diagonal, 48 * 48, Effort(0, 0, 10))
+    layer = project(problem, MIXERS["bidiag"], Diagonal, 48 * 48, Effort(0, 8, 10))
     assert problem.error(layer.to_dense()) < 0.1 * problem.error(Diagonal.fit(problem, 0, 0).to_dense())
 
 

@@ -2,40 +2,16 @@
 
 import shlex
 import shutil
-import threading
 import xml.dom.minidom
 
-import pytest
 import torch
 import transformers
-from huggingface_hub import ModelCard, constants, hf_api
-from transformers.utils import hub as transformers_hub
+from huggingface_hub import ModelCard
 
 import structsurgeon
 from structsurgeon.checkpoint.source import Source
 
-from .hub import TOKEN, Hub
 from .tiny import build, outputs
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The client reads HF_ENDPOINT when it is imported, so what it made of that is patched."""
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-            "HF_HUB_DISABLE_XET": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        for api in (hf_api.api, transformers_hub.hf_api()):
-            monkeypatch.setattr(api, "endpoint", server.url)
-        yield server
-        server.shutdown()
 
 
 def test_convert_from_the_hub_push_download_and_load(run, hub, source, text_file, tmp_path):

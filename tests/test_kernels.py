@@ -47,7 +47,9 @@ def test_fused_product_equals_dense_matrices(rows, columns, density, solve, dtyp
 def test_compiled_series_equal_the_ffts(upper, size, instruction_set):
     for width, tokens in ((1, 1), (2, 3), (301, 1), (40, 21)):
         mixer, x = shake(SprugnoliFactors(width, 2, upper), size), torch.randn(tokens, width)
-        assert_close(cpu.structured_linear(x, mixer.form()), mixer.double()(x.double()).float(), atol=1e-4, rtol=1e-4)
+        assert_close(
+            cpu.structured_linear(x, mixer.kernel_form()), mixer.double()(x.double()).float(), atol=1e-4, rtol=1e-4
+        )
 
 
 def test_any_number_of_threads_gives_the_same_result():

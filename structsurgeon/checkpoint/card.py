@@ -1,5 +1,6 @@
 """The model card."""
 
+import json
 import re
 from html import escape
 from pathlib import Path
@@ -12,16 +13,16 @@ from ..summary import summarize
 CARD, PLOT = "README.md", "layers.svg"
 
 
-def write_card(folder: Path, report: dict[str, Any], model_class: str, name: str) -> None:
-    (folder / CARD).write_text(model_card(report, model_class, name), encoding="utf-8")
+def write_card(folder: Path, report: dict[str, Any], name: str) -> None:
+    (folder / CARD).write_text(model_card(report, folder, name), encoding="utf-8")
     if _has_errors(report):
         (folder / PLOT).write_text(_plot(report["layers"]), encoding="utf-8")
 
 
-def model_card(report: dict[str, Any], model_class: str, name: str) -> str:
+def model_card(report: dict[str, Any], folder: Path, name: str) -> str:
     """Whatever came from a user or a model stands inside a code fence, where it stays text."""
     metadata = {"library_name": "transformers", "tags": ["structsurgeon"], **report.get("source_card", {})}
-    usage = f"from transformers import {model_class}\n\nmodel = {model_class}.from_pretrained({name!r})"
+    usage = _usage(json.loads((folder / "config.json").read_bytes()), name)
     original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
     paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", "# A model converted by structsurgeon"]
     if "layers" in report:
@@ -40,6 +41,15 @@ def model_card(report: dict[str, Any], model_class: str, name: str) -> str:
             "`ignore_mismatched_sizes=True`: that would fill those weights with random numbers.",
         ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _usage(config: dict[str, Any], name: str) -> str:
+    """A model that has code of its own is reached through an Auto class."""
+    model_class, arguments = config["architectures"][0], repr(name)
+    for auto, path in (config.get("auto_map") or {}).items():
+        if str(path).endswith(f".{config['architectures'][0]}") and auto.isidentifier():
+            model_class, arguments = auto, f"{name!r}, trust_remote_code=True"
+    return f"from transformers import {model_class}\n\nmodel = {model_class}.from_pretrained({arguments})"
 
 
 def _has_errors(report: dict[str, Any]) -> bool:

@@ -1,7 +1,6 @@
 """Upload a checkpoint to the Hugging Face Hub."""
 
 import copy
-import json
 import shlex
 import tempfile
 from pathlib import Path
@@ -72,11 +71,10 @@ def _upload(folder: Path, repo: str, *, private: bool | None, token: Any = None,
         raise UserError(f"{repo} exists and is public, so nothing was uploaded. Make it private, or choose a new name.")
     files: dict[str, Path | bytes] = {name: folder / name for name in sorted(written_by_us(folder))}
     report = read_report(Source(str(folder))) or {}
-    model_class = json.loads((folder / "config.json").read_bytes())["architectures"][0]
     if CARD in files:  # The card tells how to load the repository, unless the user has rewritten it.
-        as_written = model_card(report, model_class, folder.resolve().name)
+        as_written = model_card(report, folder, folder.resolve().name)
         if (folder / CARD).read_text(encoding="utf-8") == as_written:
-            files[CARD] = model_card(report, model_class, repo).encode()
+            files[CARD] = model_card(report, folder, repo).encode()
     if commit.get("revision") and not commit["revision"].startswith("refs/pr"):
         api.create_branch(repo, branch=commit["revision"], exist_ok=True)
     commit["commit_message"] = commit.get("commit_message") or "Upload a model converted by structsurgeon"

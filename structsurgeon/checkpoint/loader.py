@@ -91,6 +91,7 @@ class SurgeryLoader(HfQuantizer):
             del model._adjust_missing_and_unexpected_keys
             ours = (*(f"{name}." for name in layers), *(f"{name}.{CHILD}." for name in hosts))
             if absent := sorted(key for key in loading_info.missing_and_mismatched() if key.startswith(ours)):
+                loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
             finish(loading_info)
             # Only a model of another class has tensors, such as a new head's, that the file need not hold.

@@ -21,10 +21,9 @@ def save_checkpoint(
     report: dict[str, Any],
     out: Path,
     *,
-    name: str | None = None,
     extras: Callable[[Path], None] | None = None,
 ) -> None:
-    """The report gets the true size of the files. `name` is what the card says to load, and `extras` adds files."""
+    """The report gets the true size of the files. `extras` adds files."""
     with staged(out) as folder:
         model.save_pretrained(folder, max_shard_size="4GB")
         if processor is not None:
@@ -34,7 +33,7 @@ def save_checkpoint(
         if "bytes" in report:
             report["bytes"]["after"] = stored_bytes(folder)
         write_recipe(folder, report["recipe"])
-        write_card(folder, report, type(model).__name__, name or out.resolve().name)
+        write_card(folder, report, out.resolve().name)
         write_report(folder, report)
 
 

@@ -45,6 +45,9 @@ def bench(checkpoint: Source, against: str | None = None, device: str = "cpu") -
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         before, after = pool.map(_memory, (source, checkpoint), [device] * 2)
     original, converted = source.model(device), checkpoint.model(device)
+    for parameter in (*original.parameters(), *converted.parameters()):
+        # Some files, GPT-2's among them, map their weights unaligned, which would slow the original unfairly.
+        parameter.data = parameter.data.clone()
     task = _task(converted, checkpoint.processor())
     speed = compare_speed(lambda: nullcontext(original), lambda: nullcontext(converted), task, rounds=9, batch=True)
     limit = None

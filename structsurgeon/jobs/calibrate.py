@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ..checkpoint.folder import require_space, writing
 from ..data.tasks import Batch, Outputs, Task
@@ -81,6 +81,8 @@ def _collect(
 
 
 def _run_again_later(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(argument, Cache) for argument in (*args, *kwargs.values())):  # A second run would add to it.
+        return forward(*args, **kwargs)
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 

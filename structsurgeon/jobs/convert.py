@@ -79,7 +79,7 @@ def convert(
     paths = {name: os.fspath(value) for name, value in given.items() if isinstance(value, str | os.PathLike)}
     lists = {name: value for name, value in given.items() if value is not None and name not in paths}
     choices = {"mixer": mixer, "core": core, "keep": keep, "depth": depth, "insert": insert, "effort": effort}
-    recipe = read_recipe(patch and os.fspath(patch)).overridden(
+    recipe = read_recipe(None if patch is None else os.fspath(patch)).overridden(
         **choices,
         **paths,
         **dict.fromkeys(lists, _IN_PYTHON),
@@ -88,7 +88,8 @@ def convert(
         seed=seed,
     )
     limit = characters_needed(recipe)
-    read = dataclasses.replace(recipe, **dict.fromkeys(lists)).read(limit)
+    unnamed: dict[str, Any] = dict.fromkeys(lists)
+    read = dataclasses.replace(recipe, **unnamed).read(limit)
     corpora = [
         read_corpus(lists[name], limit=limit) if name in lists else r for name, r in zip(given, read, strict=True)
     ]

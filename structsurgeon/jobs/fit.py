@@ -84,7 +84,7 @@ class Fitter(NamedTuple):
     def _fit_block(
         self, file: Path, targets: list[Target], budgets: dict[str, int], ablated: list[str], bar: Any
     ) -> None:
-        tensors, notes = {}, dict[str, Any]()
+        tensors, notes = dict[str, torch.Tensor](), dict[str, Any]()
         for target in targets:
             (name, *_), recipe, bias = target.projection, target.recipe, target.projection.bias
             torch.manual_seed(int(digest(recipe.seed, name), 16))  # The same in any process, and after any resume.

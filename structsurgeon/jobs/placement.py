@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError, first_line
+from ..structure import count_values
 from ..surgery.walk import find_blocks
 
 
@@ -26,7 +27,7 @@ class Placement(NamedTuple):
     def suited_to(self, model: nn.Module) -> "Placement":
         """Streams a model that would fill more than half of the device's free memory."""
         if self.device is None or self.device.type == "cpu":
-            return self._replace(stream=self.stream or 8 * model.num_parameters() > psutil.virtual_memory().available)
+            return self._replace(stream=self.stream or 8 * count_values(model) > psutil.virtual_memory().available)
         size = sum(parameter.nbytes for parameter in model.parameters())
         return self._replace(stream=self.stream or 2 * size > torch.accelerator.get_memory_info(self.device)[0])
 

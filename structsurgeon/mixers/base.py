@@ -90,7 +90,7 @@ class Mixer(AnyMixer):
         """`matrix @ self.to_dense()`: the map that applies this mixer, then the (rows, width) `matrix`."""
         return matrix @ self.to_dense()
 
-    def form(self) -> Form | None:
+    def kernel_form(self) -> Form | None:
         """This mixer in the form that the kernels fuse with a core, if it has one."""
         return None
 
@@ -146,13 +146,13 @@ class PathFactors(Factors):
         self.register_buffer("order", pack_order(torch.arange(width).repeat(depth, 1)))
 
     @abstractmethod
-    def form(self) -> Form: ...
+    def kernel_form(self) -> Form: ...
 
     def mix(self, x: Tensor) -> Tensor:
-        return _apply(x, self.form())
+        return _apply(x, self.kernel_form())
 
     def after(self, matrix: Tensor) -> Tensor:
-        _, coefficients, kind = self.form()
+        _, coefficients, kind = self.kernel_form()
         return _apply(matrix, Form(self.order.flip(0, 1), coefficients.flip(0, 1), kind))
 
     def transposed(self) -> Self:

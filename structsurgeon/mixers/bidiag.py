@@ -34,7 +34,7 @@ class BidiagFactors(PathFactors):
         super().__init__(width, depth)
         self.coefficients = nn.Parameter(torch.zeros(depth, width - 1))
 
-    def form(self) -> Form:
+    def kernel_form(self) -> Form:
         return Form(self.order, self.coefficients)
 
     def diagnose(self) -> dict[str, float]:

@@ -31,11 +31,11 @@ class CapacitanceFactors(PathFactors):
         super().__init__(width, depth)
         self.edges = nn.Parameter(torch.zeros(depth, width - 1))
 
-    def form(self) -> Form:
+    def kernel_form(self) -> Form:
         return Form(self.order, self.edges.clamp(-_STRONGEST_EDGE, _STRONGEST_EDGE), Kind.SOLVE)
 
     def gains(self) -> Tensor:
-        return 1 / solve_pivots(self.form().coefficients).gather(1, unpack_order(self.order).argsort()).prod(0)
+        return 1 / solve_pivots(self.kernel_form().coefficients).gather(1, unpack_order(self.order).argsort()).prod(0)
 
     def diagnose(self) -> dict[str, float]:
         return _diagnose(self.to_dense())

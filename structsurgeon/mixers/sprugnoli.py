@@ -37,7 +37,7 @@ class SprugnoliFactors(Factors):
             y = _alternate(_transposed_involution(a, b, y)) if self.upper else _involution(a, b, _alternate(y))
         return y.to(x.dtype).contiguous()
 
-    def form(self) -> Form:
+    def kernel_form(self) -> Form:
         return Form(None, torch.cat([self.theta, self.h], 1), Kind.UPPER_SERIES if self.upper else Kind.LOWER_SERIES)
 
     def transposed(self) -> Self:

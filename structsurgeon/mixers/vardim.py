@@ -30,7 +30,7 @@ class VarDimFactors(PathFactors):
         self.strength = nn.Parameter(torch.zeros(depth, 1))
         self.register_buffer("signs", torch.ones(depth, width - 1, dtype=torch.int8))
 
-    def form(self) -> Form:
+    def kernel_form(self) -> Form:
         strength = torch.where(self.strength < 0, -self.strength, self.strength)  # Unlike abs, it has a slope at 0.
         return Form(self.order, strength.clamp_max(_STRONGEST) * self.signs)
 

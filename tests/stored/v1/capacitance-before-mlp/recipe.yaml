@@ -1,0 +1,9 @@
+# To convert again: structsurgeon convert ORIGINAL --patch THIS_FILE
+version: 1
+mixer: capacitance
+core: sparse
+keep: 0.5
+insert: before-mlp
+effort: default
+seed: 0
+dtype: auto

@@ -1,0 +1,9 @@
+# To convert again: structsurgeon convert ORIGINAL --patch THIS_FILE
+version: 1
+mixer: sprugnoli
+core: sparse
+keep: 0.5
+insert: sequence
+effort: default
+seed: 0
+dtype: auto

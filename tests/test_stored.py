@@ -1,0 +1,70 @@
+"""Checkpoints that earlier releases wrote must open whole, for ever. Never rewrite those in stored/.
+
+For a new format version, add a folder with `python -m tests.test_stored stored/vN`.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import structsurgeon
+from structsurgeon.checkpoint.loader import FORMAT_VERSION
+from structsurgeon.checkpoint.save import read_report, save_checkpoint
+from structsurgeon.checkpoint.source import Source
+from structsurgeon.cores import CORES
+from structsurgeon.mixers import MIXERS
+from structsurgeon.recipe_file import read_recipe
+from structsurgeon.summary import summarize
+
+from .tiny import build, shake
+
+STORED = Path(__file__).parent / "stored"
+RECIPES = {
+    **{mixer: f"mixer: {mixer}" for mixer in [*MIXERS, "none"]},
+    **{f"{mixer}-before-mlp": f"{{mixer: {mixer}, insert: before-mlp}}" for mixer in MIXERS},
+    **{f"{mixer}-sequence": f"{{mixer: {mixer}, insert: sequence}}" for mixer in ("capacitance", "sprugnoli")},
+}
+FOLDERS = sorted(STORED.glob("v*/*"))
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+@torch.no_grad()
+def test_it_opens_and_gives_its_outputs(folder):
+    source, expected = Source(str(folder)), load_file(folder / "outputs.safetensors")
+    assert_close(source.model()(expected["ids"]).logits, expected["logits"], atol=1e-4, rtol=1e-4)
+    report = read_report(source)
+    assert read_recipe(str(folder)).mixer == report["recipe"]["mixer"] in summarize(report)
+
+
+def test_the_present_format_is_stored_with_every_mixer_and_core():
+    layers = [
+        layer for folder in STORED.glob(f"v{FORMAT_VERSION}/*") for layer in read_report(Source(str(folder)))["layers"]
+    ]
+    assert {(layer["mixer"], layer["core"]) for layer in layers} >= {(m, c) for m in [*MIXERS, "none"] for c in CORES}
+
+
+def store(folder, recipe):
+    """One block, with a different core in each of its four layers."""
+    model = build("gpt2", hidden_size=16, num_hidden_layers=1, n_inner=24, vocab_size=16, max_position_embeddings=8)
+    layers = zip(("c_attn", "attn.c_proj", "c_fc", "mlp.c_proj"), CORES, strict=True)
+    rules = "".join(f"\n  - {{targets: {name}, core: '{core}'}}" for name, core in layers)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "recipe.yaml").write_text(recipe if "insert" in recipe else f"{recipe}\nrules:{rules}")
+        report = structsurgeon.convert(model, patch=scratch)
+    if "insert" not in recipe:
+        model.transformer.h[0].mlp.c_fc.add_low_rank(torch.zeros(24, 2), torch.zeros(2, 16))
+    save_checkpoint(shake(model, 0.2), None, report, folder)
+    for name in ("README.md", "layers.svg", "generation_config.json"):
+        (folder / name).unlink(missing_ok=True)
+    ids = torch.arange(16).view(2, 8)
+    save_file({"ids": ids, "logits": model.double()(ids).logits.detach().float()}, folder / "outputs.safetensors")
+
+
+if __name__ == "__main__":
+    for name, recipe in RECIPES.items():
+        store(Path(__file__).parent / sys.argv[1] / name, recipe)
