@@ -53,6 +53,5 @@ def scaled(seconds, work):
 
 calibration = batches * (scaled(sums, lambda m, n: m * m + n * n) + 3 * scaled(product, lambda m, n: m * n))
 disk = 4 * BLOCKS * sum(panels_size(width) for shape in BLOCK for width in shape) / 1e9
-print(
-    f"Estimated for 7B: calibration {calibration:.1f} h, fit {scaled(fit, lambda m, n: m * n * (m + n)):.1f} h, {disk:.0f} GB of statistics"
-)
+fitting = scaled(fit, lambda m, n: m * n * (m + n))
+print(f"Estimated for 7B: calibration {calibration:.1f} h, fit {fitting:.1f} h, {disk:.0f} GB of statistics")
