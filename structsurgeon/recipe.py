@@ -1,6 +1,7 @@
 """The choices that define a conversion."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +72,8 @@ class Recipe(Inputs):
         cleared: dict[str, Any] = {name: None for name in PER_LAYER if flags.get(name) is not None}
         if flags.get("core") in CORES and CORES[flags["core"]].fixed_keep:
             cleared["keep"] = None
+        for rule in self.rules if flags.get("keep") is not None and not flags.get("core") else ():
+            Recipe(core=rule.core or Recipe.core, keep=flags["keep"])  # Refuses a core whose keep is fixed.
         base = self
         if self.data and located(flags.get("data")) not in (None, located(self.data)):  # These describe the old data.
             stale: dict[str, Any] = dict.fromkeys(("data_config", "split", "eval_split", "text_column", "label_column"))
@@ -93,7 +96,7 @@ class Recipe(Inputs):
 
 def located(name: str | None) -> str | None:
     """A path in full, and a Hub id as it is."""
-    return str(Path(name).absolute()) if name and Path(name).exists() else name or None
+    return str(Path(name).absolute()) if name and os.path.exists(name) else name or None
 
 
 def check_value(name: str, value: Any, label: str) -> None:

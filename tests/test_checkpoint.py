@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -73,6 +74,7 @@ def test_a_loaded_model_casts_copies_and_runs_under_autocast(model, tmp_path):
         (lambda tensors: tensors.pop(f"{LAYER}.core.mask"), "core.mask is missing"),
         (lambda tensors: tensors.pop("transformer.ln_f.weight"), "ln_f.weight is missing"),
         (lambda tensors: tensors[f"{LAYER}.core.mask"][0].fill_(255), "mask does not mark"),
+        (lambda tensors: tensors[f"{LAYER}.core.values"][0].fill_(torch.nan), "not finite"),
         (lambda tensors: tensors[f"{LAYER}.out_mixer.order"][0, 0].fill_(99), "channels once"),
     ],
 )
@@ -94,6 +96,8 @@ def test_damage_is_found_at_loading(model, tmp_path, damage, message):
         (["layers", LAYER, "core", "kept"], 10**10, "do not fit"),
         (["layers", LAYER, "core", "kind"], "future", "no core of kind 'future'"),
         (["layers", LAYER, "low_rank"], 10**10, "do not fit"),
+        (["layers", LAYER, "in_mixer"], None, "no place for"),
+        (["guard"], "transformer.ln_f.absent", "malformed"),
         (["layers", LAYER], {}, "malformed"),
         (["insertions", LAYER], {"kind": "capacitance", "width": 10**6}, "no such width"),
     ],
@@ -104,6 +108,19 @@ def test_a_config_that_cannot_be_right_is_refused(model, tmp_path, path, value, 
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=message):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@torch.no_grad()
+def test_padding_changes_no_real_token(model):
+    ids = example(model)["input_ids"]
+    mask = (torch.arange(12) < torch.tensor([[12], [7]])).long()
+    assert_close(model(ids, attention_mask=mask).logits[1, :7], model(ids[1:, :7]).logits[0])
+
+
+@pytest.mark.parametrize("targets", [["c_fc"], "all-linear"])
+def test_stock_peft_refuses_in_place_of_losing_an_adapter(model, targets):
+    with pytest.raises(ValueError, match=r"not supported|No `target_modules`"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
 
 
 def test_truncated_weights_are_called_so(run, model, tmp_path):

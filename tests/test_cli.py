@@ -14,6 +14,8 @@ from structsurgeon.checkpoint.card import model_card
 from structsurgeon.checkpoint.source import Source
 from structsurgeon.summary import bench_table
 
+from .tiny import build
+
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
@@ -149,6 +151,17 @@ def test_overwrite_replaces_only_our_files_and_only_on_success(run, source, text
     assert contents(out) == kept
     run(*command, "--out", "fresh", status=2)
     assert [path.name for path in tmp_path.glob("fresh/*")] == [".converting"]
+
+
+def test_overwrite_keeps_a_card_that_the_user_rewrote(run, checkpoint, source, tmp_path):
+    (shutil.copytree(checkpoint, tmp_path / "out") / "README.md").write_text("mine")
+    assert "was edited" in run("convert", source, "--out", "out", "--overwrite", status=2)
+
+
+def test_a_speech_model_with_no_tokenizer_converts(run, audio_folder):
+    build("wavlm").save_pretrained("speech")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained("speech")
+    assert "preprocessor_config.json" in run("convert", "speech", "--data", audio_folder, "--json")["files"]
 
 
 def test_a_models_output_stays_text_in_the_card(run, source, text_file, tmp_path):

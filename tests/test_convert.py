@@ -141,11 +141,13 @@ def test_seed_and_cache_give_the_same_weights(text, tokenizer, tmp_path, monkeyp
         return model
 
     first = converted()
+    (tmp_path / "fitted").mkdir(), (tmp_path / "fitted/mine").touch()
     assert same_weights(converted(cache=tmp_path), first)
     assert not same_weights(converted(cache=tmp_path, seed=1), first)
     assert not same_weights(converted(cache=tmp_path, data=[text[::-1]]), first)
     monkeypatch.delattr(calibrate, "_collect")
     assert same_weights(converted(cache=tmp_path), first)
+    assert [file.name for file in tmp_path.glob("fitted/*")] == ["mine"]
     for file in tmp_path.glob("*/*c_fc.inputs"):
         file.unlink()
     with pytest.raises(UserError, match="damaged"):

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from PIL import Image
 
 from structsurgeon import UserError
 from structsurgeon.data.calibration import prepare
 from structsurgeon.data.corpus import Corpus, Example
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import IGNORED, task_for
-from structsurgeon.data.tasks.media import _open_sound
+from structsurgeon.data.tasks.media import _open_image, _open_sound
 
 from .test_sources import TEMPLATE
 from .tiny import build, processor_for
@@ -34,6 +35,12 @@ def test_conversations_take_the_models_chat_format(tokenizer):
     assert 0.4 < np.mean(opened) < 0.6
 
 
+def test_deep_and_transparent_images_keep_their_look(tmp_path):
+    Image.fromarray(np.full((2, 2), 128 << 8, np.uint16)).save(tmp_path / "deep.png")
+    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
+    assert [_open_image(str(tmp_path / f"{name}.png")).getpixel((0, 0))[0] for name in ("deep", "clear")] == [128, 255]
+
+
 def test_a_sound_is_mono_at_the_models_rate(audio_folder):
     found, expected = _open_sound(str(audio_folder / "0.wav"), 16000), np.sin(2 * np.pi * 200 * np.arange(1600) / 16000)
     assert np.abs(found - expected)[100:-100].max() < 1e-3
@@ -51,10 +58,13 @@ def test_a_describing_model_predicts_the_given_text_or_its_own(family, folder, r
 
 def test_labels_may_be_numbers_or_names(tokenizer):
     task = task_for(build("bert-classifier", id2label={0: "BAD", 1: "GOOD"}), tokenizer)
-    [batch] = task.batches(task.examples(corpus_of(["a"] * 3, ["good", "0", "1.0"])), 100)
+    [batch] = task.batches(task.examples(corpus_of(["a"] * 3, ["good", "BAD", "Good"])), 100)
     assert batch.labels.tolist() == [1, 0, 1]
-    [batch] = task.batches(task.examples(corpus_of(["a"] * 2, ["0", "1"], classes=("good", "bad"))), 100)
+    [batch] = task.batches(task.examples(corpus_of(["a"] * 2, ["0", "1"], classes=("goodness", "bad"))), 100)
     assert batch.labels.tolist() == [1, 0]
+    stars = task_for(build("bert-classifier", id2label={0: "1", 1: "2", 2: "3"}), tokenizer)
+    for labels in (["0", "1.0", "2"], ["1", "2", "3"]):
+        assert [example.label for example in stars.examples(corpus_of(["a"] * 3, labels))] == ["0", "1", "2"]
     with pytest.raises(UserError, match="Did you mean good"):
         task.examples(corpus_of(["a"], ["goood"]))
 

@@ -72,6 +72,15 @@ def test_a_narrow_but_sensitive_layer_is_not_starved(text, tokenizer, tmp_path):
     assert errors[0] < errors[1]
 
 
+def test_a_model_that_changes_its_own_weights_is_refused(text, tokenizer):
+    with pytest.raises(structsurgeon.UserError, match="rescale_every"):
+        structsurgeon.convert(build("rwkv", rescale_every=1))
+    model = build("gpt2")
+    model.transformer.ln_f.register_forward_pre_hook(lambda module, _: module.weight.mul_(1).shape and None)
+    with pytest.raises(structsurgeon.UserError, match="changes its own weights"):
+        structsurgeon.convert(model, eval_data=[text], tokenizer=tokenizer, insert="before-mlp")
+
+
 def test_a_layer_that_two_blocks_share_stays_shared(tmp_path):
     model = build("albert", num_hidden_layers=3)
     report = structsurgeon.convert(model)

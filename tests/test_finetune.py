@@ -14,10 +14,12 @@ from torch.testing import assert_close
 
 import structsurgeon
 from structsurgeon.checkpoint.source import Source
+from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
 from structsurgeon.jobs import finetune
 from structsurgeon.jobs.training import loop
 from structsurgeon.jobs.training.objective import Objective
+from structsurgeon.jobs.training.options import Options
 
 from .tiny import build, example, outputs
 
@@ -150,6 +152,24 @@ def test_gradient_checkpointing_changes_nothing(run, checkpoint, text_file, monk
     run("finetune", checkpoint, "--data", text_file, "--out", "again", *SHORT, "--gradient-checkpointing")
     assert len(calls) > 2 * plain
     assert_close(weights("again"), weights("plain"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_reported_quality_is_that_of_the_saved_weights(run, tokenizer, text, text_file, dtype):
+    """OPT's blocks would drop out in training mode, and bfloat16 loses small steps."""
+    build("opt").to(dtype).save_pretrained("opt")
+    tokenizer.save_pretrained("opt")
+    Path("other.txt").write_text(text[:900], encoding="utf-8")
+    run("convert", "opt", "--data", text_file, "--out", "small")
+    options = ("--eval-data", "other.txt", "--task-weight", 1, "--gradient-checkpointing", "--json")
+    report = run("finetune", "small", "--data", text_file, "--out", "out", *SHORT, *options)
+    assert report["quality"]["after"] == pytest.approx(run("evaluate", "out", "--data", "other.txt", "--json")["value"])
+
+
+def test_each_pass_over_the_data_is_new(tokenizer, text):
+    task = task_for(build("bert"), tokenizer)
+    first, second = (loop.epoch(task, task.examples(read_corpus([text])), Options(), number) for number in (0, 1))
+    assert not torch.equal(first[0].labels, second[0].labels)
 
 
 def test_limits_and_mixed_precision(run, checkpoint, text_file):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
@@ -122,6 +123,12 @@ def test_packing_round_trips_and_has_the_documented_layout():
     for width in (2**15, 2**15 + 1):
         order = torch.randperm(width)
         assert torch.equal(unpack_order(pack_order(order)), order)
+
+
+@torch.no_grad()
+def test_a_tensor_with_no_memory_takes_the_torch_path():
+    with FakeTensorMode():
+        assert not cpu.serves(torch.zeros(1))
 
 
 def test_damaged_tensors_raise_in_place_of_a_stray_read():

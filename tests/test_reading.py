@@ -56,6 +56,9 @@ TABLES = {
     "a [1].json": "\ufeff" + json.dumps(RECORDS, indent=2),
     "a.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS)),
     "a.jsonl.bz2": bz2.compress("\n".join(map(json.dumps, RECORDS)).encode()),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "pipes.csv": CSV.replace(",1", "|1").replace(",0", "|0").replace(",label", "|label"),
+    "wordy title.csv": f"Reviews, all of 2024\n{CSV}",
     "a [1].parquet": parquet(RECORDS),
 }
 
@@ -76,14 +79,18 @@ def test_tables(read, name):
         ("a.XLSX", "PK", "cannot be read"),
         ("a.zip", "PK", "Cannot unpack"),
         ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "Cannot read"),
-        ("a.csv", "Question,Answer\nwhy,because", r"\['Question', 'Answer'\].*--text-column"),
+        ("a.csv", "Ask,Tell\nwhy,because", r"\['Ask', 'Tell'\].*--text-column"),
         ("a.csv", "it was a fine film,1\nit was dull,0", "--text-column"),
+        ("a.csv", "good movie,1\nbad movie,0", "Add a header"),
+        ("a.csv", "tweet,source\nhello,web", "--text-column"),
+        ("a.csv", "id,kind,words\n1,news,x\n2,review,y\n3,news,z", r"\['id', 'kind', 'words'\]"),
+        ("a.jsonl", '{"messages": [{"role": "user", "says": "x"}]}', "no message has any"),
         ("a.csv", "text_a,text_b,label\nx,y,1", "Choose one with --text-column"),
         ("a.csv", "text,label\nx,1\ny,\n", "Line 3 .* column label"),
         ("a.csv", "text,label\nx,y,1\nz,w,0\n", "Line 2 .* 3 cells"),
         ("a.csv", 'text,label\nx,1\n"y,0\nz,1\n', "Line 3 .* stray quote"),
-        ("a.jsonl", '{"text": "x"}\n{"text', "as a table"),
-        ("a.jsonl", '{"messages": [{"content": "x"}]}', "Row 1 .* role"),
+        ("a.jsonl", '{"text": "x"}\n{"text', "Line 2 .* not JSON"),
+        ("a.jsonl", '{"messages": [{"content": "x"}]}', "Line 1 .* role"),
         ("a.parquet", "PAR1", "as a table"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -95,6 +102,31 @@ def test_what_cannot_be_read_names_the_cause(read, name, content, message):
 
 def test_quotes_in_two_tsv_rows_do_not_join_them(read):
     assert [row.text for row in read("a.tsv", 'text\n"one\ntwo\nthree"\n').rows] == ['"one', "two", 'three"']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rows"),
+    [
+        ("a.jsonl", '{"text": 42}\n{"text": "2020-01-01"}', [("42", None), ("2020-01-01", None)]),
+        ("a.csv", "text,source,image\nhi,web,https://example.org/a.png", [("hi", None)]),
+        ("a.csv", "instruction,input,output\nadd,1 2,3\ngreet,,hi", [("add\n1 2", "3"), ("greet", "hi")]),
+        ("a.tsv", "text\n" + "a\n" * 5000 + '"Great" film', [("a", None)] * 5000 + [('"Great" film', None)]),
+    ],
+    ids=["types", "other columns", "instructions", "a late quote"],
+)
+def test_cells_stay_what_they_are(read, name, content, rows):
+    corpus = read(name, content)
+    assert [row[:2] for row in corpus.rows] == rows and corpus.media is None
+
+
+def test_rows_with_no_text_are_counted(read, caplog):
+    assert len(read("a.csv", "id,text\n1,a\n2,\n").rows) == 1 and "1 rows of a.csv have nothing" in caplog.text
+
+
+def test_a_word_in_a_name_makes_no_split(tmp_path):
+    for name in ("how to train a dog", "blood-test", "train", "other"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert len(read_corpus(tmp_path).rows) == 4
 
 
 def test_columns_can_be_named(read):
@@ -133,6 +165,8 @@ def test_a_folder_keeps_its_splits_apart(tmp_path):
 
 def test_sounds_take_transcripts_from_metadata_or_lie_in_a_table(audio_folder, read, tmp_path):
     folder = shutil.copytree(audio_folder, tmp_path / "sounds")
+    (folder / "0.txt").write_text("beside it")
+    assert read_corpus(folder).rows[0].text == "beside it"
     (folder / "metadata.csv").write_text("file_name,transcription\n0.wav,a tone\n")
     assert read_corpus(folder)[1:3] == ([Example("a tone", None, str(folder / "0.wav"))], "audio")
     sound = (folder / "0.wav").read_bytes()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -35,6 +36,13 @@ def test_streaming_gives_the_same_checkpoint(run, tokenizer, text_file, options)
     whole, streamed = run(*command, "--out", "whole"), run(*command, "--out", "streamed", "--stream")
     assert weights("whole") == weights("streamed") and whole["quality"] == streamed["quality"]
     assert streamed["speed"] is None
+
+
+def test_streaming_reaches_blocks_in_nested_lists():
+    sizes = {"block_sizes": [1, 1], "d_model": 32, "n_head": 4, "d_head": 8, "d_inner": 48, "vocab_size": 9}
+    model = transformers.FunnelModel(transformers.FunnelConfig(**sizes)).bfloat16()
+    with borrowed(model, Placement(stream=True)):
+        assert model(torch.arange(8)[None])[0].dtype == torch.float32
 
 
 def peak_bytes_of_calibration(blocks, batches, tokenizer, folder):

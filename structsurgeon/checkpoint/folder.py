@@ -1,5 +1,6 @@
 """Write an output folder so that it is either whole or plainly not a checkpoint."""
 
+import hashlib
 import json
 import shutil
 import tempfile
@@ -31,6 +32,9 @@ def require_writable(out: Path, overwrite: bool, size: int, *, source: str | Non
             raise UserError(f"--out {out} holds other files, such as {names[0]}. Choose a new or empty folder.")
         if not overwrite:
             raise UserError(f"--out {out} already holds a checkpoint. Pass --overwrite to replace it.")
+        for name, digest in json.loads((out / REPORT).read_bytes()).get("digests", {}).items():
+            if name in names and _digest(out / name) != digest:
+                raise UserError(f"{out / name} was edited, and --overwrite would lose that. Move it away first.")
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     with writing(out), tempfile.TemporaryFile(dir=nearest):
         require_space(nearest, size, "the checkpoint")
@@ -64,7 +68,12 @@ def staged(out: Path) -> Iterator[Path]:
 def write_report(folder: Path, report: dict[str, Any]) -> None:
     """Write the report last: it lists the folder's files, which is how --overwrite knows what is ours."""
     report["files"] = sorted({*_files_in(folder), REPORT})
+    report["digests"] = {name: _digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml"))}
     (folder / REPORT).write_text(to_json(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def _arrival(file: str) -> int:
@@ -88,5 +97,7 @@ def written_by_us(folder: Path) -> set[str]:
 def writing(out: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        if not (isinstance(error, OSError | SafetensorError) or "os error" in str(error)):  # As tokenizers raises it.
+            raise
         raise UserError(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None

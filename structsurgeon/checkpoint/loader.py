@@ -78,10 +78,10 @@ class SurgeryLoader(HfQuantizer):
             layers = {name: _rebuilt(model, name, saved) for name, saved in _located(model, config.layers).items()}
             hosts = _located(model, config.insertions)
             insertions = {name: _reinserted(model, name, saved) for name, saved in hosts.items()}
-        swap(model, layers)
-        insert(model, insertions)
-        for module, name in self._guard(model):
-            setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
+            swap(model, layers)
+            insert(model, insertions)
+            for module, name in self._guard(model):
+                setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
         guards = {rf"(^|\.){re.escape(_without_prefix(model, name))}\.weight$" for name in layers}
         model._keys_to_ignore_on_load_unexpected = guards.union(model._keys_to_ignore_on_load_unexpected or ())
         # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
@@ -94,6 +94,8 @@ class SurgeryLoader(HfQuantizer):
                 loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
             finish(loading_info)
+            if surplus := sorted(key for key in loading_info.unexpected_keys if key.startswith(ours)):
+                raise UserError(f"The checkpoint is damaged: its config has no place for {surplus[0]}.")
             # Only a model of another class has tensors, such as a new head's, that the file need not hold.
             if loading_info.missing_keys and type(model).__name__ in (model.config.architectures or ()):
                 raise UserError(f"The checkpoint is damaged: {min(loading_info.missing_keys)} is missing.")
@@ -111,6 +113,8 @@ class SurgeryLoader(HfQuantizer):
             if isinstance(module, Structure) and not any(tensor.is_meta for tensor in module.state_dict().values()):
                 try:
                     module.check()
+                    if not all(parameter.isfinite().all() for parameter in module.parameters(recurse=False)):
+                        raise UserError("some values are not finite")
                 except UserError as error:
                     raise UserError(f"The checkpoint is damaged: in {name}, {error}.") from None
 

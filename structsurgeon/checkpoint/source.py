@@ -26,7 +26,7 @@ _CAUSES = {
     "trust_remote_code": "it comes with code of its own. Pass --trust-remote-code if you have read and trust that.",
     "gated repo": "it is gated. Ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN.",
     "mismatched": "its weights do not have the shapes that its config gives.",
-    "while deserializing": "a weight file is cut short or damaged. Download or copy it again.",
+    **dict.fromkeys(("while deserializing", "EOFError"), "a weight file is cut short or damaged. Fetch it again."),
 }
 
 
@@ -88,9 +88,14 @@ class Source:
         try:
             processor = transformers.AutoProcessor.from_pretrained(self.name, **self._options)
         except (OSError, ValueError, ImportError, TypeError) as error:
-            if any(map(self.fetch, ("tokenizer.json", "preprocessor_config.json", "processor_config.json"))):
-                raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {_cause(error)}") from None
-            return None
+            has_tokenizer = any(map(self.fetch, ("tokenizer.json", "tokenizer_config.json")))
+            if not (has_tokenizer or any(map(self.fetch, ("preprocessor_config.json", "processor_config.json")))):
+                return None
+            # A speech or image model with no text comes with only one half of its family's processor.
+            for half in () if has_tokenizer else ("AutoFeatureExtractor", "AutoImageProcessor"):
+                with suppress(OSError, ValueError, ImportError):
+                    return getattr(transformers, half).from_pretrained(self.name, **self._options)
+            raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {_cause(error)}") from None
         # A folder with no tokenizer files can still give a tokenizer, which knows only its special tokens.
         if isinstance(processor, PreTrainedTokenizerBase) and len(processor) <= len(processor.all_special_ids) + 1:
             return None
@@ -156,6 +161,7 @@ class Source:
         except UserError:
             raise
         except (
+            EOFError,
             OSError,
             ValueError,
             RuntimeError,
@@ -170,7 +176,7 @@ class Source:
 def _cause(error: Exception) -> str:
     if is_offline_mode() and "cached files" in str(error):
         return "it is not in the cache, and HF_HUB_OFFLINE is set."
-    return next((cause for sign, cause in _CAUSES.items() if sign in str(error)), first_line(error))
+    return next((cause for sign, cause in _CAUSES.items() if sign in repr(error)), first_line(error))
 
 
 def _surgery_record(config: PreTrainedConfig) -> dict[str, Any] | None:
@@ -184,6 +190,8 @@ def require_unconverted(config: PreTrainedConfig) -> None:
     if record := getattr(config, "quantization_config", None):
         method = dict(record).get("quant_method", "an unknown method")
         raise UserError(f"This model is quantized ({method}). Start from its unquantized original.")
+    if 0 < getattr(config, "rescale_every", 0) < config.get_text_config().to_dict().get("num_hidden_layers", 0):
+        raise UserError("This model rescales its own weights when it runs. Set `rescale_every` to 0 in its config.")
 
 
 def require_alike(model: PreTrainedModel, other: PreTrainedModel) -> None:

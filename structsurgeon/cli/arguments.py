@@ -28,7 +28,6 @@ def build_parser() -> argparse.ArgumentParser:
             added.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
             added.add_argument("--dtype", help=f"{', '.join(DTYPES)} (default: auto, the model's own)")
             added.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
-        if name not in ("patches", "export", "push"):
             added.add_argument("--device", default=device, help=f"such as cuda (default: {device or 'the fastest'})")
         return added
 

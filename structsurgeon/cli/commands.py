@@ -101,7 +101,7 @@ def _bench(arguments: Namespace) -> Outcome:
 
 def _export(arguments: Namespace) -> Outcome:
     _before_work(arguments)
-    report = export(_source(arguments), Path(arguments.out), overwrite=arguments.overwrite)
+    report = export(_source(arguments), Path(arguments.out), **_picked(arguments, "overwrite", "device"))
     return Outcome(report, f"{_after_work(arguments, Path(arguments.out))} It loads without structsurgeon.")
 
 

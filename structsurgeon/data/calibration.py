@@ -44,6 +44,7 @@ def prepare(
     if data is None and eval_data is None and (processor is None or not is_causal(model)):
         return Calibration()
     task = task_for(model, processor, data or eval_data)
+    task.needs_labels = False
     held_out_tokens = min(HELD_OUT_TOKENS, tokens // 4)
     fitted_on = held_out = None
     if data is not None:

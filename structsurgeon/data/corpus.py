@@ -26,6 +26,7 @@ class Corpus(NamedTuple):
     media: str | None = None  # IMAGE or AUDIO
     classes: tuple[str, ...] = ()  # The data's own names for its numbered labels.
     labels_are_folders: bool = False
+    labels_are_answers: bool = False
 
     def without(self, other: "Corpus") -> "Corpus":
         taken = {row._replace(label=None) for row in other.rows}

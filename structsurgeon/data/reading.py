@@ -32,6 +32,11 @@ _KINDS = {
     **dict.fromkeys(TABLES, "table"),
 }
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("dev", "val", "valid", "validation"), "validation"),
+}
 _UNREADABLE = {".arrow", ".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf", ".7z", ".rar", ".m4a"}
 
 
@@ -73,9 +78,9 @@ def read_corpus(
     columns, folders = columns or Columns(), False
     if not isinstance(data, str | os.PathLike):
         name, reading = "the given texts", Reading(_given(data))
-    elif not (path := Path(data).expanduser()).exists():
+    elif not os.path.exists(path := Path(os.path.expanduser(data))):
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(data)) or suffix(path) in {*_KINDS, *_UNREADABLE, ".zip"}:
-            raise UserError(f"Cannot read {data}: No such file or folder.")
+            raise UserError(f"Cannot read {str(data)[:200]}: No such file or folder.")
         table = hub_table(str(data), config, split)
         name, reading = table.name, read_examples(table, columns)
     elif config is not None:
@@ -104,7 +109,7 @@ def read_corpus(
         raise UserError(f"There is no text in {name}.")
     if len({(bool(row.messages), row.label is None, row.media is None) for row in rows}) > 1:
         raise UserError(f"The rows of {name} are not alike: only some are conversations, have labels or name files.")
-    return Corpus(name, rows, media, reading.classes, folders)
+    return Corpus(name, rows, media, reading.classes, folders, reading.labels_are_answers)
 
 
 def _given(items: Iterable[Any]) -> Iterator[Example]:
@@ -134,39 +139,79 @@ def _read_file(file: Path, columns: Columns, limit: int) -> Reading:
 def _read_files(files: list[Path], name: str, columns: Columns, limit: int) -> tuple[Reading, bool]:
     """The files of the commonest kind, and whether those are bare images or sounds, with their folders as labels."""
     kinds = {file: _KINDS.get(suffix(file)) for file in files}
-    counts = Counter(filter(None, kinds.values()))
-    if not counts:
+    captions = {file.with_suffix(".txt") for file in files if kinds[file] in (IMAGE, AUDIO)} & kinds.keys()
+    forms = Counter(
+        (kinds[file], kinds[file] == "table" and suffix(file)) for file in files if kinds[file] and file not in captions
+    )
+    if not forms:
         raise UserError(f"{name} holds no texts, tables, images or sounds.")
-    kind = counts.most_common(1)[0][0]
-    chosen = [file for file in files if kinds[file] == kind]
-    metadata = [file for file in files if kinds[file] == "table" and file.name.startswith("metadata.")]
-    if others := [file for file in files if kinds[file] != kind and file not in metadata]:
+    kind, form = max(forms, key=lambda each: (forms[each], each[0] in (IMAGE, AUDIO), each[1] != ".json"))
+    chosen = [file for file in files if kinds[file] == kind and form in (False, suffix(file))]
+    metadata = [file for file in files if kind in (IMAGE, AUDIO) and _is_metadata(file)]
+    if others := sorted(kinds.keys() - {*chosen, *metadata, *captions}):
         logger.warning(
-            "%s is read for its %s files. %d others are not, such as %s.", name, kind, len(others), others[0].name
+            "%s is read for its %s files. %d others are not, such as %s.",
+            name,
+            form or kind,
+            len(others),
+            others[0].name,
         )
+
+    def bare(file: Path, labelled: bool) -> Example:
+        caption = (
+            next(_read_file(text, Columns(), limit).examples).text
+            if (text := file.with_suffix(".txt")) in captions
+            else ""
+        )
+        return Example(caption, file.parent.name if labelled else None, str(file))
+
     if kind in (IMAGE, AUDIO) and not metadata:
         labelled = len({file.parent.name for file in chosen}) > 1
-        return Reading((Example("", file.parent.name if labelled else None, str(file)) for file in chosen), kind), True
-    readings = (_read_file(file, columns, limit) for file in (metadata if kind in (IMAGE, AUDIO) else chosen))
+        return Reading((bare(file, labelled) for file in chosen), kind), True
+    readings = (_read_file(file, columns, limit) for file in metadata or chosen)
     first = next(readings)
-    return first._replace(
-        examples=itertools.chain(first.examples, (row for r in readings for row in r.examples))
-    ), False
+    examples = itertools.chain(first.examples, (row for reading in readings for row in reading.examples))
+    return first._replace(examples=_described(examples, chosen) if metadata else examples), False
+
+
+def _described(examples: Iterable[Example], files: list[Path]) -> Iterator[Example]:
+    """The metadata's rows, but for those whose files belong to another split."""
+    ours, named = {str(file) for file in files}, set()
+    for example in examples:
+        named.add(example.media)
+        if example.media in ours or not os.path.exists(example.media or ""):
+            yield example
+    if left := sorted(ours - named):
+        logger.warning("%d files are not in the metadata, and are left out, such as %s.", len(left), Path(left[0]).name)
+
+
+def _is_metadata(file: Path) -> bool:
+    return file.name.startswith("metadata.") and suffix(file) in TABLES
 
 
 def _in_split(folder: Path, name: str, split: str | None) -> tuple[list[Path], str | None]:
-    """The files whose paths name the split. With none given, that is `train` if held-out files lie beside those."""
-    words = {}
-    for file in sorted(folder.rglob("*")):
-        path = file.relative_to(folder).as_posix()
-        if file.is_file() and not re.search(r"(^|/)(\.|__MACOSX|README|LICEN[CS]E|Thumbs\.db)", path):
-            words[file] = set(re.split(r"[\W_]+", path.lower()))
-    present = set().union(*words.values())
-    if split is None and "train" in present and present & {"test", "dev", "val", "valid", "validation"}:
+    """The files of the split. With none given, that is `train` if all the data is in splits, and there are others."""
+    splits = {}
+    for file in sorted(Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names):
+        path = file.relative_to(folder)
+        if not re.search(r"(^|/)(\.|__MACOSX|README|LICEN[CS]E|Thumbs\.db)", path.as_posix()):
+            words = [
+                *path.parent.parts,
+                *([] if _KINDS.get(suffix(file)) in (IMAGE, AUDIO) else re.split(r"[._-]", file.name)),
+            ]
+            named = (_SPLITS.get(word.lower(), word if word == split else None) for word in words)
+            splits[file] = next(filter(None, named), None)
+    present = {found for file, found in splits.items() if suffix(file) in _KINDS and not _is_metadata(file)}
+    if split is None and "train" in present and None not in present and len(present) > 1:
+        logger.warning(
+            "%s has the splits %s, so only train is read. --split chooses another.", name, sorted(map(str, present))
+        )
         split = "train"
-    if split is not None and split.lower() not in present:
+    if split is None:
+        return list(splits), None
+    if (wanted := _SPLITS.get(split.lower(), split)) not in present:
         raise UserError(f"No file or folder in {name} is named for the split {split!r}.")
-    return [file for file in words if split is None or split.lower() in words[file]], split
+    return [file for file, found in splits.items() if found == wanted or (found is None and _is_metadata(file))], split
 
 
 def _unpacked(archive: Path) -> Path:

@@ -1,9 +1,13 @@
-"""Stream the rows of a file or of a Hub data set."""
+"""Stream the rows of a file or of a Hub data set.
+
+CSV and JSON do not go through `datasets`, whose readers guess one type for each column and so change some cells.
+"""
 
 import csv
 import glob
 import io
 import itertools
+import json
 import lzma
 import re
 import tempfile
@@ -18,10 +22,11 @@ import fsspec
 from ..errors import UserError, first_line
 from .columns import Columns, Row, Table
 
-DELIMITED = {".csv": ",;\t", ".tsv": "\t"}
+DELIMITED = {".csv": ",;\t|", ".tsv": "\t"}
 TABLES = {*DELIMITED, ".json", ".jsonl", ".ndjson", ".parquet"}
 _COMPRESSED = {".gz", ".bz2", ".xz", ".zst"}
 _HEADER_LINES = 20
+_WRAPPERS = ("data", "rows", "records", "examples", "train")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -43,18 +48,14 @@ def open_text(file: Path) -> Iterator[IO[str]]:
 
 
 def file_table(file: Path, columns: Columns) -> Table:
-    if suffix(file) in DELIMITED:
-        return Table(file.name, _delimited(file, columns), folder=file.parent)
+    if suffix(file) != ".parquet":
+        return Table(
+            file.name, _delimited(file, columns) if suffix(file) in DELIMITED else _json(file), None, file.parent
+        )
     import datasets  # It takes seconds to import, and most commands do not need it.
 
-    path = glob.escape(str(file.absolute()))
     with _reading(file.name), tempfile.TemporaryDirectory() as scratch:
-        if suffix(file) == ".parquet":
-            stream = datasets.IterableDataset.from_parquet(path, cache_dir=scratch)
-        else:
-            with open_text(file) as text:
-                text.read(2**16)  # Text that is not UTF-8 gets the same message as elsewhere.
-            stream = datasets.IterableDataset.from_json(path, cache_dir=scratch, encoding="utf-8-sig")
+        stream = datasets.IterableDataset.from_parquet(glob.escape(str(file.absolute())), cache_dir=scratch)
         return _streamed(file.name, stream)._replace(folder=file.parent)
 
 
@@ -95,20 +96,47 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"Cannot read {name} as a table: {first_line(error)}") from None
 
 
+def _json(file: Path) -> Iterator[Row]:
+    """One value a line, or one list, which may stand under a key of its own."""
+    with open_text(file) as text:
+        for number, line in enumerate(text, 1):
+            if not line.strip():
+                continue
+            whole = suffix(file) == ".json" and not re.fullmatch(r"\s*\{.*\}\s*", line)
+            try:
+                value = json.loads(line + text.read() if whole else line.rstrip())
+            except json.JSONDecodeError as error:
+                raise UserError(f"Line {number - 1 + error.lineno} of {file.name} is not JSON: {error.msg}.") from None
+            if isinstance(value, dict) and suffix(file) == ".json":
+                value = next((value[key] for key in _WRAPPERS if isinstance(value.get(key), list)), value)
+            if isinstance(value, list) and suffix(file) == ".json":
+                yield from ((f"Row {at}", _cells(item)) for at, item in enumerate(value, 1))
+            elif isinstance(value, dict) and value and all(isinstance(cell, dict) for cell in value.values()):
+                raise UserError(
+                    f"{file.name} holds objects in an object. Save it as a list, with one object for each row."
+                )
+            else:
+                yield f"Line {number}", _cells(value)
+
+
+def _cells(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {"text": value}
+
+
 def _delimited(file: Path, columns: Columns) -> Iterator[Row]:
-    """Not through `datasets`, whose reader guesses a type for each column, and takes surplus cells for an index."""
     csv.field_size_limit(2**31 - 1)
     with open_text(file) as text:
         head = list(itertools.islice(text, 2**12))
         start, delimiter = _header(head[:_HEADER_LINES], DELIMITED[suffix(file)], columns)
         # In a TSV file a quote is just a character, unless every quote stands where a spreadsheet would put one.
-        cells = (cell for line in head for cell in line.rstrip("\n").split("\t") if '"' in cell)
-        raw = delimiter == "\t" and not all(map(_QUOTED.fullmatch, cells))
+        tabs, quoted = (
+            delimiter == "\t",
+            [cell for line in head for cell in line.rstrip("\n").split("\t") if '"' in cell],
+        )
+        raw = tabs and not (quoted and all(map(_QUOTED.fullmatch, quoted)))
         quoting: Any = csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL
         lines = itertools.chain(head[start:], text)
-        reader = csv.reader(
-            lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t"
-        )
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=not tabs)
         place = f"Line {start + 1}"
         try:
             names = next(reader, [])
@@ -118,7 +146,7 @@ def _delimited(file: Path, columns: Columns) -> Iterator[Row]:
                 place, ended = f"Line {start + reader.line_num + 1}", reader.line_num
                 if (row := next(reader, None)) is None:
                     return
-                if delimiter == "\t" and reader.line_num > ended + 1:
+                if tabs and reader.line_num > ended + 1:
                     raise csv.Error("a quote is not closed on its line")
                 if any(map(str.strip, row[len(names) :])) or (len(row) < len(names) and any(map(str.strip, row))):
                     raise UserError(
@@ -131,12 +159,16 @@ def _delimited(file: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _header(lines: list[str], delimiters: str, columns: Columns) -> tuple[int, str]:
-    """The line and the delimiter that give the most known column names, so that a title above does no harm."""
-    filled = [at for at, line in enumerate(lines) if line.strip(f"{delimiters}\n ")] or [0]
-
-    def known(choice: tuple[int, str]) -> tuple[int, int]:
-        cells = "".join(lines[choice[0] : choice[0] + 1]).split(choice[1])
-        names = {cell for cell in cells if columns.recognises(cell.strip(' "\n'))}
-        return len(names), len(cells) if names or choice[0] == filled[0] else 0
-
-    return max(itertools.product(filled, delimiters), key=known)
+    """The header's line and the delimiter. A line above it is a title only if it cannot be a header itself."""
+    candidates = [((0, 0, 0), 0, delimiters[0])]
+    for delimiter in delimiters:
+        rows = [[cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()] for line in lines]
+        for at, row in enumerate(rows):
+            known, widest_above = sum(map(columns.recognises, row)), max(map(len, rows[:at]), default=0)
+            unmistakable = 0 < known == len(row) and (known > 1 or not rows[at - 1])
+            if len(row) > widest_above or unmistakable:
+                alike = sum(len(below) == len(row) > 1 for below in rows[at:])
+                # After a row of two cells or more, a wider one is more likely data than a header.
+                if widest_above < 2 or unmistakable or (known and alike > len(rows) / 2 and len(rows[at - 1]) < 2):
+                    candidates.append(((known, alike, 1), at, delimiter))
+    return max(candidates, key=lambda candidate: candidate[0])[1:]

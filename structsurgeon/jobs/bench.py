@@ -123,8 +123,8 @@ def _seconds(variant: Variant, work: Callable[[Any], Any]) -> float:
     with variant() as model:
         start = time.perf_counter()
         work(model)
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
+        if model.device.type != "cpu":
+            torch.accelerator.synchronize(model.device)
         return time.perf_counter() - start
 
 

@@ -2,15 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..checkpoint.folder import require_space, writing
 from ..data.tasks import Batch, Outputs, Task
@@ -18,8 +16,8 @@ from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..linalg import panels_size
 from ..progress import progress
-from ..surgery.walk import Projection, find_blocks
-from .placement import wrapped
+from ..surgery.walk import Projection
+from .placement import recomputing
 from .workshop import digest
 
 
@@ -31,8 +29,8 @@ def calibrate(
         with writing(statistics.folder):
             statistics.folder.mkdir(parents=True, exist_ok=True)
             needed = sum(4 * panels_size(width) for projection in absent for width in projection.weight.shape)
-            require_space(statistics.folder, needed, "calibration (--cache moves it)")
             with statistics.collecting([projection.name for projection in absent]):
+                require_space(statistics.folder, needed, "calibration (--cache moves it)")
                 _collect(model, absent, task, batches, statistics)
 
 
@@ -62,7 +60,7 @@ def _collect(
 
     with (
         ExitStack() as hooks,
-        wrapped(find_blocks(model) if model.supports_gradient_checkpointing else [], _run_again_later),
+        recomputing(model),
         torch.enable_grad(),
         progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
     ):
@@ -78,12 +76,6 @@ def _collect(
                 outputs.rows.backward(_probe(outputs))
             del outputs
             bar.update(batch.tokens)
-
-
-def _run_again_later(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(argument, Cache) for argument in (*args, *kwargs.values())):  # A second run would add to it.
-        return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _probe(outputs: Outputs) -> Tensor:

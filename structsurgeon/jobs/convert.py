@@ -87,6 +87,8 @@ def convert(
         exclude=_patterns(exclude),
         seed=seed,
     )
+    if recipe.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
+        raise UserError(f"The recipe is for a model in {recipe.dtype}, and this one is loaded in {model.dtype}.")
     limit = characters_needed(recipe)
     unnamed: dict[str, Any] = dict.fromkeys(lists)
     read = dataclasses.replace(recipe, **unnamed).read(limit)

@@ -42,7 +42,8 @@ def convert_to_folder(
     """The report, or None in all processes but the first. What can be refused is, before the weights are read."""
     require_device(device)
     size = inspect(source, recipe)["bytes"]["after"]
-    require_writable(out, overwrite, 2 * size, source=source.name)  # The fitted blocks are written, then the whole.
+    fitted = sum(file.stat().st_size for file in out.glob(f"{CONVERTING}/fitted/*"))
+    require_writable(out, overwrite, size + max(0, size - fitted), source=source.name)  # The blocks, then the whole.
     corpora = recipe.read(characters_needed(recipe))
     if (processor := source.processor()) is None:
         logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)

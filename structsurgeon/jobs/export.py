@@ -9,13 +9,15 @@ from ..checkpoint.save import read_report, save_checkpoint
 from ..checkpoint.size import size_of
 from ..checkpoint.source import Source
 from ..surgery.densify import densify
+from .placement import require_device
 
 
-def export(checkpoint: Source, out: Path, *, overwrite: bool = False) -> dict[str, Any]:
+def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu") -> dict[str, Any]:
+    require_device(device)
     checkpoint.record()
     report = read_report(checkpoint)
-    require_writable(out, overwrite, report["bytes"]["before"] if report else 0, source=checkpoint.name)
-    model = checkpoint.model()
+    require_writable(out, overwrite, (report or {}).get("bytes", {}).get("before", 0), source=checkpoint.name)
+    model = checkpoint.model(device)
     record = unmark_converted(model)
     densify(model)
     size = size_of(model)

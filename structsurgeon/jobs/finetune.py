@@ -5,6 +5,7 @@ import functools
 import logging
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from ..errors import UserError, require_choice
 from ..layer import StructuredLinear
 from ..linalg import quick_products
 from ..structure import count_values
-from .placement import require_device
+from .placement import recomputing, require_device
 from .quality import RUINED, quality_warnings
 from .training.loop import Loop
 from .training.methods import make_trainable
@@ -62,6 +63,8 @@ def finetune(
     require_writable(out, overwrite or saved is not None, 0, source=checkpoint.name)
 
     model, processor = checkpoint.model(), checkpoint.processor()
+    if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
     task = task_for(model, processor, corpus)
     torch.manual_seed(options.seed)
     examples, held_out = divide(task, corpus, other, HELD_OUT_TOKENS)
@@ -83,8 +86,9 @@ def finetune(
         logger.warning("Resuming after step %d.", position.step)
     accelerator.wait_for_everyone()  # All have looked at the folder before one writes to it.
     accelerator.init_trackers("structsurgeon", {k: v for k, v in dataclasses.asdict(options).items() if v is not None})
-    loop = Loop(accelerator, make_trainable(model, options), objective, options, file)
-    with quick_products(exact=True):
+    dtype = model.dtype
+    loop = Loop(accelerator, make_trainable(model, options), objective, options, file, dtype)
+    with quick_products(exact=True), recomputing(model) if options.gradient_checkpointing else nullcontext():
         best = loop.run(position, examples, held_out)
     accelerator.end_training()
     if not accelerator.is_main_process:
@@ -156,7 +160,7 @@ def _save(
     """The best parameters go into a fresh copy of the model, which no wrapper or hook has touched."""
     model = checkpoint.model()
     dtypes, dtype = {name: value.dtype for name, value in model.state_dict().items()}, model.dtype
-    trained = make_trainable(model, dataclasses.replace(options, gradient_checkpointing=False))
+    trained = make_trainable(model, options)
     trained.load_state_dict(best, strict=False)
     extras = None
     with tempfile.TemporaryDirectory() as adapter:

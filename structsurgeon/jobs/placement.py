@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, PreTrainedModel
 
 from ..errors import UserError, first_line
 from ..structure import count_values
@@ -51,8 +53,11 @@ def borrowed(model: nn.Module, placement: Placement) -> Iterator[None]:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
         model.eval().requires_grad_(False)
         undo.enter_context(brought((tensor for tensor in _tensors(model) if id(tensor) not in streamed), placement))
-        undo.enter_context(wrapped(blocks, functools.partial(_run_streamed, placement)))
+        undo.enter_context(_wrapped(blocks, functools.partial(_run_streamed, placement)))
+        versions = {name: value._version for name, value in model.named_parameters() if not value.is_inference()}
         yield
+        if changed := [name for name, version in versions.items() if model.get_parameter(name)._version != version]:
+            raise UserError(f"{type(model).__name__} changes its own weights when it runs, such as {changed[0]}.")
 
 
 @contextmanager
@@ -65,7 +70,7 @@ def brought(tensors: Iterable[Tensor], placement: Placement) -> Iterator[None]:
 
 
 @contextmanager
-def wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+def _wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
     """Each block runs as `wrapper(block, its_forward, ...)`."""
     with ExitStack() as undo:
         for block in blocks:
@@ -75,6 +80,17 @@ def wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterato
                 undo.callback(delattr, block, "forward")
             block.forward = functools.update_wrapper(functools.partial(wrapper, block, block.forward), block.forward)
         yield
+
+
+def recomputing(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Gradient checkpointing where the model allows it. transformers' own needs training mode, and so dropout."""
+    return _wrapped(find_blocks(model) if model.supports_gradient_checkpointing else [], _run_again_later)
+
+
+def _run_again_later(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(argument, Cache) for argument in (*args, *kwargs.values())):  # A second run would add to it.
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _run_streamed(

@@ -37,7 +37,7 @@ def collect(
                 with reference() as module:
                     other = task.run(module, batch)
             count = len(own.rows)
-            group = torch.zeros(count, dtype=torch.long) if task.predicts_tokens else torch.arange(count)
+            group = torch.arange(count) * (len(batch.media) or len(batch.inputs["input_ids"])) // count
             rows = torch.arange(count) if own.labels is None else (own.labels != IGNORED).nonzero()[:, 0].cpu()
             parts["group"].append(groups + group[rows])
             groups += int(group[-1]) + 1

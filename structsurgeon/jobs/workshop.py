@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ class Workshop:
 
     def __init__(self, folder: Path, cache: Path | None = None, team: Team | None = None) -> None:
         self.fitted, self.kept, self.team = folder / "fitted", cache or folder, team or Team()
+        self._read: set[Path] = set()
         with writing(self.kept):
             self.kept.mkdir(parents=True, exist_ok=True)
 
@@ -52,6 +53,7 @@ class Workshop:
 
     def read(self, file: Path) -> tuple[dict[str, Tensor], Any]:
         """The tensors are mapped from the file, so they take no memory that the system cannot reclaim."""
+        self._read.add(file)
         try:
             with safe_open(file, "pt") as stored:
                 names = stored.keys()
@@ -67,7 +69,11 @@ class Workshop:
         return self.read(file)[0]["samples"].clone()
 
     def discard_fitted(self) -> None:
-        shutil.rmtree(self.fitted, ignore_errors=True)
+        for file in self._read:
+            if file.parent == self.fitted:
+                file.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.fitted.rmdir()
 
 
 def digest(*choices: Any, tensors: Iterable[Tensor] = ()) -> str:

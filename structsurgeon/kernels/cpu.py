@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN = (Tensor, torch.nn.Parameter)  # A subclass, such as a fake or a sharded tensor, may have no address.
 _CALL = struct.Struct("7q5P" + 2 * "2q3P")  # `Call` in c/call.h
 _NO_MIXER = (0, 0, 0, 0, 0)
 _FAILURES = {
@@ -61,7 +62,7 @@ def serves(*tensors: Tensor | None, gradients: bool = False) -> bool:
 
     `gradients` says that the routine has a backward pass. Those routines are not traced by torch.compile.
     """
-    if torch.compiler.is_compiling():
+    if compiling := torch.compiler.is_compiling():
         if gradients or torch.compiler.is_exporting():
             return False
     elif torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():  # Under vmap there are no addresses.
@@ -69,7 +70,10 @@ def serves(*tensors: Tensor | None, gradients: bool = False) -> bool:
     barred = not gradients and torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
-            not tensor.is_cpu or tensor.dtype not in _DTYPES or (barred and tensor.requires_grad)
+            not (compiling or type(tensor) in _PLAIN)
+            or not tensor.is_cpu
+            or tensor.dtype not in _DTYPES
+            or (barred and tensor.requires_grad)
         ):
             return False
     return _is_built()

@@ -39,8 +39,8 @@ def _fold(name: str, host: nn.Module, insertion: Insertion) -> None:
     """Multiply the insertion's matrix into each projection that reads its output, and leave the insertion idle."""
     dtypes = [(parameter, parameter.dtype) for parameter in host.parameters()]
     width = insertion.mixer.width
-    x = torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0))
-    expected, transpose = host.float()(x), insertion(torch.eye(width))
+    x = torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0)).to(insertion.gate.device)
+    expected, transpose = host.float()(x), insertion(torch.eye(width, device=x.device))
     insertion.gate.zero_()
     projections = find_projections(host)
     for projection in projections[: max(1, len(projections) - 1)]:  # The last of an MLP's is its way out.

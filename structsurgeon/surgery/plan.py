@@ -68,6 +68,12 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
 
 def require_matches(projections: Sequence[Projection], recipe: Recipe) -> None:
     ruled = (("The recipe's pattern", rule.targets) for rule in recipe.rules)
+    for rule in recipe.rules if not recipe.targets else ():
+        found = [projection for projection in projections if any(_matches(projection, each) for each in rule.targets)]
+        if found and not any(projection.block for projection in found):
+            raise UserError(
+                f"The rule for {found[0].name} has no effect: name that layer in the recipe's `targets` too."
+            )
     for option, patterns in (("--targets", recipe.targets), ("--exclude", recipe.exclude), *ruled):
         for pattern in patterns:
             if not any(_matches(projection, pattern) for projection in projections):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..layer import StructuredLinear
+
 ROLES = {
     "attention": re.compile(r"att(n|ention)", re.IGNORECASE),
     "mlp": re.compile(r"mlp|ffn|feed_?forward|intermediate|output|expert|dense|\bfc\d|\blinear\d", re.IGNORECASE),
@@ -62,10 +64,13 @@ def find_exits(members: Sequence[Projection]) -> list[str]:
     return [member.name for member in members if member.name.rpartition(".")[2] in _EXITS] or back[-1:]
 
 
-def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks that hold projections."""
-    names = dict.fromkeys(projection.block for projection in find_projections(model) if projection.block)
-    return [model.get_submodule(name) for name in names]
+def find_blocks(module: nn.Module, in_stack: bool = False) -> list[nn.Module]:
+    """The outermost members of stacks that can be called, and that hold a projection or its replacement."""
+    if in_stack and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+        inside = (part for child in module.children() for part in child.modules())
+        return [module] if any(isinstance(part, nn.Linear | Conv1D | StructuredLinear) for part in inside) else []
+    found = (block for child in module.children() for block in find_blocks(child, in_stack or _is_stack(module)))
+    return list(dict.fromkeys(found))
 
 
 def enclosing_block(model: nn.Module, name: str) -> str | None:

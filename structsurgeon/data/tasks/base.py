@@ -1,8 +1,9 @@
 """What all tasks share."""
 
 import inspect
+import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from transformers import PreTrainedModel
 
 from ...errors import UserError, first_line, suggest
 from ..corpus import Corpus, Example
+
+logger = logging.getLogger(__name__)
 
 IGNORED = -100
 WINDOW = 1024
@@ -40,6 +43,7 @@ class Task:
 
     predicts_tokens = False
     one_at_a_time = False
+    needs_labels = True  # Otherwise labels that are not the model's are set aside, with a warning.
     media: str | None = None
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -51,16 +55,16 @@ class Task:
     def examples(self, corpus: Corpus) -> list[Example]:
         self._require_kind(corpus)
         examples = corpus.examples()
-        if not self.classifies:
+        if not (self.classifies and examples and examples[0].label is not None):
             return examples
-        known = self._known_classes()
-        if corpus.labels_are_folders and any(str(example.label).lower() not in known for example in examples):
-            return [example._replace(label=None) for example in examples]  # They are not all named for its classes.
-        if corpus.classes and all(name.lower() in known for name in corpus.classes):  # Its numbers may differ.
-            names = {str(at): name for at, name in enumerate(corpus.classes)}
-            examples = [example._replace(label=names.get(str(example.label), example.label)) for example in examples]
-        self._classes(examples)  # An unknown label is refused now.
-        return examples
+        try:
+            classes = self._numbered({str(example.label) for example in examples}, corpus.classes)
+        except UserError as error:
+            if self.needs_labels and not corpus.labels_are_folders:
+                raise
+            logger.warning("The labels of %s are not used. %s", corpus.name, error)
+            classes = {}
+        return [example._replace(label=classes.get(str(example.label))) for example in examples]
 
     def hold_out(self, examples: list[Example]) -> tuple[list[Example], list[Example]]:
         """The examples to fit on, and a tenth to measure on, which is the same on every call."""
@@ -96,21 +100,33 @@ class Task:
             raise UserError(f"{corpus.name} holds conversations, which only a causal language model reads, as text.")
 
     def _classes(self, examples: Sequence[Example]) -> Tensor | None:
-        """The examples' labels, which may be the model's names for its classes or their numbers."""
-        if not (self.classifies and examples and examples[0].label is not None):
-            return None
-        known = self._known_classes()
-        labels = [str(example.label).lower().removesuffix(".0") for example in examples]
-        if unknown := next((label for label in labels if label not in known), None):
-            listing = ", ".join(map(str, [*self.config.id2label.values()][:5]))
-            raise UserError(
-                f"The model has no class {unknown!r}: its classes start {listing}.{suggest(unknown, known)}"
-            )
-        return torch.tensor([known[label] for label in labels])
+        labels = [int(example.label) for example in examples if self.classifies and example.label is not None]
+        return torch.tensor(labels) if labels else None
 
-    def _known_classes(self) -> dict[str, int]:
-        names = self.config.id2label
-        return {str(at): int(at) for at in names} | {str(name).lower(): int(at) for at, name in names.items()}
+    def _numbered(self, labels: set[str], their_names: Sequence[str]) -> dict[str, str]:
+        """The model's number for each label. A column holds either the model's names for its classes, or numbers."""
+        names = {str(name).lower(): str(at) for at, name in self.config.id2label.items()}
+        numbers = {str(at): str(at) for at in self.config.id2label} | {"false": "0", "true": "1"}
+        theirs = {str(at): _closest(name.lower(), names) for at, name in enumerate(their_names)}
+        plain = {label: label.lower().removesuffix(".0") for label in labels}
+        for known in ({at: names[name] for at, name in theirs.items() if name in names}, names, numbers):
+            if known.keys() >= {*plain.values()}:
+                if known is numbers and theirs and "label_0" not in names:
+                    logger.warning("The data's classes %s are taken for the model's %s.", their_names[:5], [*names][:5])
+                return {label: known[word] for label, word in plain.items()}
+        unknown = min({*plain.values()} - names.keys() - numbers.keys(), default=None)
+        cause = "The labels mix names and numbers" if unknown is None else f"The model has no class {unknown!r}"
+        raise UserError(f"{cause}: its classes start {', '.join([*names][:5])}.{suggest(unknown or '', names)}")
+
+
+def _closest(name: str, names: Iterable[str]) -> str:
+    """`pos` for `positive`, and the reverse."""
+    near = [
+        other
+        for other in names
+        if len(min(name, other, key=len)) > 2 and (other.startswith(name) or name.startswith(other))
+    ]
+    return near[0] if len(near) == 1 else name
 
 
 @contextmanager

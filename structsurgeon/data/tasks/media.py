@@ -129,7 +129,12 @@ def _open_image(media: Any) -> Image.Image:
     source, name = _source(media)
     try:
         with Image.open(source) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I"):  # Converting would clip 16 bits to 8.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
+                "RGB"
+            )
     except (OSError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {name}: {error}") from None
 

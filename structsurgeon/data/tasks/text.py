@@ -77,14 +77,18 @@ class _RunningText(TextTask):
         before, after = self.special_tokens()
         room = min(self.window, size) - len(before) - len(after)
         pending: list[int] = []
+
+        def window(ids: list[int]) -> tuple[list[int], Example]:
+            return (ids if ids[: len(before)] == before else before + ids) + after, Example()  # A chat brings its own.
+
         for start in range(0, len(examples), _PASSAGES_AT_ONCE):
             text = "".join(example.text for example in examples[start : start + _PASSAGES_AT_ONCE])
             pending += self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
             while len(pending) >= room:
-                yield before + pending[:room] + after, Example()
+                yield window(pending[:room])
                 del pending[:room]
         if len(pending) > 1:
-            yield before + pending + after, Example()
+            yield window(pending)
 
     def run(self, model: nn.Module, batch: Batch) -> Outputs:
         assert batch.labels is not None
@@ -96,10 +100,8 @@ class _RunningText(TextTask):
 class CausalTask(_RunningText):
     def examples(self, corpus: Corpus) -> list[Example]:
         if corpus.media or not corpus.rows[0].messages:
-            # A text to produce, such as an answer, follows its prompt. A class is no part of the text.
-            rows = corpus.rows
-            if len({row.label for row in rows}) > len(rows) / 2 and " " in "".join(row.label or "" for row in rows):
-                corpus = corpus._replace(rows=[Example(f"{row.text}\n{row.label}") for row in rows])
+            if corpus.labels_are_answers:
+                corpus = corpus._replace(rows=[Example(f"{row.text}\n{row.label}") for row in corpus.rows])
             return super().examples(corpus)
         if not self.tokenizer.chat_template:
             raise UserError(f"{corpus.name} holds conversations, but the model's tokenizer has no chat template.")

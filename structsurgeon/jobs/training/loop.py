@@ -33,8 +33,8 @@ _SECONDS_BETWEEN_SAVES = 120.0
 def epoch(task: Task, examples: Sequence[Example], options: Options, number: int) -> list[Batch]:
     """One pass over the data. It depends on its arguments alone, which is what lets a run resume."""
     with torch.random.fork_rng():
-        torch.manual_seed(options.seed + 2**32 * number)
-        running = task.predicts_tokens and examples[0].label is None
+        torch.manual_seed((options.seed + 0x9E3779B1 * number) % 2**32)  # The generator takes only 32 bits.
+        running = task.predicts_tokens and all(example.label is None for example in examples[:1])
         ordered = examples if running else shuffled(examples)
         return shuffled(make_split(task, "the training data", ordered, math.inf, options.batch_tokens).batches)
 
@@ -43,8 +43,15 @@ class Loop:
     """Each step takes `batches_per_step` batches over all processes, so its result does not depend on their number."""
 
     def __init__(
-        self, accelerator: Accelerator, student: nn.Module, objective: Objective, options: Options, file: Path
+        self,
+        accelerator: Accelerator,
+        student: nn.Module,
+        objective: Objective,
+        options: Options,
+        file: Path,
+        dtype: torch.dtype,
     ) -> None:
+        self.dtype = dtype  # in which the result will be saved
         self.accelerator, self.objective, self.options, self.file = accelerator, objective, options, file
         self.rate = options.learning_rate or LEARNING_RATES[options.method]
         trained = {name: value for name, value in student.named_parameters() if value.requires_grad}
@@ -135,10 +142,20 @@ class Loop:
         if self.accelerator.mixed_precision == "fp16":
             return "The activations may overflow fp16: use --mixed-precision bf16 or no."
         if self.position.step:
-            return f"Training has diverged: use a --learning-rate below {self.rate:g}."
+            return f"Training has diverged: use a --learning-rate below {self.rate:g}, and --overwrite."
         return "Nothing has been trained yet, so the checkpoint or the teacher gives such values on this data."
 
     def _evaluate(self) -> None:
+        """On the parameters as they would be saved, since rounding to half precision can undo small steps."""
+        exact = {name: value.detach().clone() for name, value in self.parameters.items() if value.dtype != self.dtype}
+        with torch.no_grad():
+            for name, value in exact.items():
+                self.parameters[name].copy_(value.to(self.dtype))
+            self._score()
+            for name, value in exact.items():
+                self.parameters[name].copy_(value)
+
+    def _score(self) -> None:
         """A state is the best if its objective is the lowest so far, and its metric no worse than the start's."""
         task, teacher, position = self.objective.task, self.objective.teacher, self.position
         reference = None if teacher is None else functools.partial(nullcontext, teacher)

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...cores.base import Core
-from ...errors import UserError
 from ...layer import StructuredLinear
 from ...surgery.insertion import Insertion
 from .options import Options
@@ -17,10 +15,6 @@ from .options import Options
 def make_trainable(model: PreTrainedModel, options: Options) -> Any:
     """The model to train, in float32 and with dropout off: the student should match the teacher, not add noise."""
     model.float().eval().requires_grad_(False)
-    if options.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
     trained: nn.Module = model
     if options.method == "lora":
         from .lora import add_adapter  # PEFT takes seconds to import.
@@ -35,7 +29,4 @@ def make_trainable(model: PreTrainedModel, options: Options) -> Any:
                 module.requires_grad_(True)
             elif isinstance(module, Core):
                 module.requires_grad_(options.method == "full")
-    for module in model.modules():
-        if options.gradient_checkpointing and isinstance(module, GradientCheckpointingLayer):
-            module.training = True  # A block recomputes only in training mode. Its parts stay as they are.
     return trained

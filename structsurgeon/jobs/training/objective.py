@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from ...data.tasks import IGNORED, Batch, Task
 from ...mixers.base import AnyMixer
@@ -27,7 +28,8 @@ class Objective(NamedTuple):
             total = total + (1 - self.task_weight) * apart.mean()
         if labels is not None and self.task_weight:
             total = total + self.task_weight * nn.functional.nll_loss(rows, labels, ignore_index=IGNORED)
-        return total + sum(mixer.penalty() for mixer in _outermost_mixers(student))
+        penalties = [mixer.penalty() for mixer in _outermost_mixers(student)]
+        return total + sum(each.full_tensor() if isinstance(each, DTensor) else each for each in penalties)
 
     def value(self, scores: Scores) -> float:
         """The same mix over held-out scores, without the penalties."""
