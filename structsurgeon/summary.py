@@ -153,6 +153,11 @@ def _notes(report: Report) -> Iterable[str]:
         yield f"Measured on {_printable(quality['data'])} (held out)."
     if quality["divergence"] is not None:
         yield _divergence(quality)
+    if search := report.get("search"):
+        yield (
+            f"--keep {search['keep']} is the least that met {search['option']} {search['limit']:g} on that data, "
+            f"in {len(search['tries'])} tries."
+        )
     for run in report.get("training", ()):
         yield describe_training(run)
     if report["recipe"]["insert"] and "training" not in report:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import structsurgeon
 from structsurgeon import StructuredLinear, UserError
 from structsurgeon.cores import CORES
-from structsurgeon.jobs import calibrate, convert
+from structsurgeon.jobs import calibrate, measure
 from structsurgeon.mixers import MIXERS
 
 from .tiny import IMAGE, TEXT, build, example, outputs, same_weights
@@ -158,7 +158,7 @@ def test_a_failure_leaves_the_model_as_it_was(text, tokenizer, monkeypatch):
     model = build("gpt2").half().train()
     model.transformer.wpe.requires_grad_(False)
     original = copy.deepcopy(model)
-    monkeypatch.setattr(convert, "compare_speed", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(measure, "compare_speed", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         structsurgeon.convert(model, data=[text], tokenizer=tokenizer)
     assert same_weights(model, original) and model.training and model.dtype == torch.float16

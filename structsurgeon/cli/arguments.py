@@ -31,7 +31,11 @@ def build_parser() -> argparse.ArgumentParser:
             added.add_argument("--device", default=device, help=f"such as cuda (default: {device or 'the fastest'})")
         return added
 
-    _conversion_options(command("convert", "replace a model's projections, and save the result"))
+    convert = command("convert", "replace a model's projections, and save the result")
+    _conversion_options(convert)
+    least = "in place of --keep: find the smallest model"
+    convert.add_argument("--max-perplexity-ratio", type=float, metavar="R", help=f"{least} within this, such as 1.1")
+    convert.add_argument("--max-accuracy-drop", type=float, metavar="P", help=f"{least} that loses at most P points")
     inspect = command("inspect", "show what convert would replace and save, without reading weights")
     _conversion_options(inspect)
     inspect.add_argument("--diagnose", action="store_true", help="measure each mixer of a converted checkpoint")

@@ -18,6 +18,7 @@ from ..jobs.evaluate import evaluate
 from ..jobs.export import export
 from ..jobs.finetune import finetune
 from ..jobs.inspect import inspect
+from ..jobs.search import Limit
 from ..jobs.training.options import Options
 from ..recipe import Recipe
 from ..recipe_file import read_recipe, shipped
@@ -49,8 +50,10 @@ def _source_and_recipe(arguments: Namespace) -> tuple[Source, Recipe]:
 def _convert(arguments: Namespace) -> Outcome | None:
     source, recipe = _source_and_recipe(arguments)
     out = Path(arguments.out) if arguments.out else default_folder(source, recipe)
+    limit = Limit.given(arguments.max_perplexity_ratio, arguments.max_accuracy_drop, recipe, arguments.keep)
     _before_work(arguments)
-    report = convert_to_folder(source, recipe, out, **_picked(arguments, "overwrite", "device", "stream", "cache"))
+    options = _picked(arguments, "overwrite", "device", "stream", "cache")
+    report = convert_to_folder(source, recipe, out, limit=limit, **options)
     if report is None:
         return None
     saved = _after_work(arguments, out)

@@ -1,18 +1,15 @@
-"""Convert a loaded model in place: plan, calibrate, fit, measure, swap."""
+"""Convert a loaded model in place, by replacement or by insertion."""
 
 import dataclasses
 import functools
-import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from ..checkpoint.loader import mark_converted
@@ -20,30 +17,20 @@ from ..checkpoint.source import Source, require_unconverted
 from ..data.calibration import Calibration, prepare
 from ..data.corpus import Corpus
 from ..data.reading import Data, characters_for, read_corpus
-from ..data.tasks import CausalTask
 from ..errors import UserError
-from ..fitting.statistics import Statistics
-from ..linalg import quick_products
 from ..recipe import Recipe
 from ..recipe_file import read_recipe
 from ..surgery.insertion import insert, inserted
-from ..surgery.plan import make_plan
 from ..surgery.sites import plan_insertions
-from ..surgery.swap import swap, swapped
-from ..surgery.walk import Projection, enclosing_block
-from .accounts import account_insertions, account_layers
-from .bench import compare_speed
-from .calibrate import batches_digest, calibrate
-from .fit import Fitter
-from .placement import Placement, borrowed, brought
-from .quality import UNMEASURED, compare_quality, compare_samples, quality_warnings
-from .scores import Variant
-from .workshop import WORK_VERSION, Workshop, digest
-
-logger = logging.getLogger(__name__)
+from .accounts import account_insertions
+from .measure import measure
+from .placement import Placement, borrowed
+from .quality import quality_warnings
+from .replace import replace
+from .search import Limit
+from .workshop import Workshop
 
 _IN_PYTHON = "(given in Python)"
-_NO_DATA = "With no --data this model is fitted from its weights alone, which costs much more quality."
 
 
 def convert(
@@ -52,6 +39,8 @@ def convert(
     *,
     core: str | None = None,
     keep: float | None = None,
+    max_perplexity_ratio: float | None = None,
+    max_accuracy_drop: float | None = None,
     depth: int | None = None,
     targets: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
@@ -89,17 +78,18 @@ def convert(
     )
     if recipe.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         raise UserError(f"The recipe is for a model in {recipe.dtype}, and this one is loaded in {model.dtype}.")
-    limit = characters_needed(recipe)
+    limit = Limit.given(max_perplexity_ratio, max_accuracy_drop, recipe, keep)
+    length = characters_needed(recipe)
     unnamed: dict[str, Any] = dict.fromkeys(lists)
-    read = dataclasses.replace(recipe, **unnamed).read(limit)
+    read = dataclasses.replace(recipe, **unnamed).read(length)
     corpora = [
-        read_corpus(lists[name], limit=limit) if name in lists else r for name, r in zip(given, read, strict=True)
+        read_corpus(lists[name], limit=length) if name in lists else r for name, r in zip(given, read, strict=True)
     ]
     if tokenizer is None and model.name_or_path:
         tokenizer = Source(model.name_or_path, recipe.revision).processor()
     with tempfile.TemporaryDirectory(prefix="structsurgeon-") as scratch:
         workshop = Workshop(Path(cache or scratch))
-        report = convert_model(model, recipe, tokenizer, corpora[0], corpora[1], workshop, Placement())
+        report = convert_model(model, recipe, tokenizer, corpora[0], corpora[1], workshop, Placement(), limit)
         assert report is not None
         for layer in () if recipe.insert else report["layers"]:  # They are mapped from files that now go.
             for tensor in model.get_submodule(layer["name"]).state_dict(keep_vars=True).values():
@@ -121,6 +111,7 @@ def convert_model(
     eval_data: Corpus | None,
     workshop: Workshop,
     placement: Placement,
+    limit: Limit | None = None,
 ) -> dict[str, Any] | None:
     """The report. In all processes of a team but the first it is None, and the model stays as it is."""
     start = time.monotonic()
@@ -131,7 +122,7 @@ def convert_model(
     with torch.inference_mode(False), torch.random.fork_rng():
         torch.manual_seed(recipe.seed)
         if not recipe.insert:
-            report = _replace(model, recipe, batches, workshop, placement)
+            report = replace(model, recipe, batches, workshop, placement, limit)
         else:
             report = None if workshop.team.rank else _insert(model, recipe, batches, placement)
     if report is None:
@@ -143,49 +134,6 @@ def convert_model(
     return report
 
 
-def _replace(
-    model: PreTrainedModel,
-    recipe: Recipe,
-    batches: Callable[..., Calibration],
-    workshop: Workshop,
-    placement: Placement,
-) -> dict[str, Any] | None:
-    plan = make_plan(model, recipe)
-    projections = [target.projection for target in plan.targets]
-    dtypes = {projection.name: projection.weight.dtype for projection in projections}
-    origin = digest(
-        WORK_VERSION,
-        recipe.seed,
-        placement.device and placement.device.type,
-        model.config.to_json_string(),
-        tensors=model.state_dict().values(),
-    )
-    with borrowed(model, placement), quick_products(exact=False):
-        task, fitting, _ = calibration = batches(remember=functools.partial(workshop.remember, origin))
-        if fitting is None:
-            logger.warning(_NO_DATA)
-        seen = digest(origin, fitting and batches_digest(fitting.batches))
-        statistics = Statistics(workshop.kept / f"statistics-{seen}")
-
-        def observe(own: list[Projection]) -> None:
-            torch.manual_seed(recipe.seed)
-            if task is not None and fitting is not None:
-                calibrate(model, own, task, fitting.batches, statistics)
-
-        fit = Fitter(statistics, workshop, placement, dtypes).fit(plan.targets, digest(seen, recipe), observe)
-    if workshop.team.rank:
-        return None
-    for projection in projections:
-        fit.layers[projection.name].to(projection.weight.device)
-    warnings = list(_data_warnings(projections, calibration, statistics))
-    measured = _measure(model, fit.layers, functools.partial(swapped, model, fit.layers), calibration, placement)
-    report = account_layers(model, plan, fit.layers, recipe)
-    for entry in report["layers"]:
-        entry["error"] = fit.errors[entry["name"]]
-    swap(model, fit.layers)
-    return {**report, **measured, "mixer_contribution": fit.contribution, "warnings": warnings}
-
-
 def _insert(
     model: PreTrainedModel, recipe: Recipe, batches: Callable[..., Calibration], placement: Placement
 ) -> dict[str, Any]:
@@ -193,58 +141,12 @@ def _insert(
     with borrowed(model, placement):
         calibration = batches(fitting=False)
     change = functools.partial(inserted, model, sites.insertions)
-    measured = _measure(model, sites.insertions, change, calibration, placement)
+    measured = measure(model, sites.insertions, change, calibration, placement)
     report = account_insertions(model, sites, recipe)
     for entry in report["layers"]:
         entry["error"] = 0.0
     insert(model, sites.insertions)
     return {**report, **measured, "mixer_contribution": None, "warnings": []}
-
-
-def _measure(
-    model: PreTrainedModel,
-    parts: Mapping[str, nn.Module],
-    converted: Variant,
-    calibration: Calibration,
-    placement: Placement,
-) -> dict[str, Any]:
-    """`parts` are already rounded to their saved dtype, so what is measured is what will be saved."""
-    task, fitting, held_out = calibration
-    fitted_on = {"calibration": None if fitting is None else {"data": fitting.name, "tokens": fitting.tokens}}
-    if task is None or held_out is None:
-        return {**fitted_on, "quality": dict(UNMEASURED), "samples": None, "speed": None}
-    original = functools.partial(nullcontext, model)
-    outside = [part for name, part in parts.items() if not (placement.stream and enclosing_block(model, name))]
-    tensors = [tensor for part in outside for tensor in (*part.parameters(), *part.buffers())]
-    with borrowed(model, placement), brought(tensors, placement):
-        return {
-            **fitted_on,
-            "quality": compare_quality(original, converted, task, held_out),
-            "samples": compare_samples(original, converted, task) if isinstance(task, CausalTask) else None,
-            "speed": None if placement.stream else compare_speed(original, converted, task, rounds=3),
-        }
-
-
-def _data_warnings(projections: Sequence[Projection], calibration: Calibration, seen: Statistics) -> Iterator[str]:
-    if calibration.fitting is None:
-        yield _NO_DATA
-        return
-    if unseen := [projection.name for projection in projections if not seen.rows_seen(projection.name)]:
-        yield f"The data never reached {len(unseen)} layers, such as {unseen[0]}. They are fitted from weights alone."
-    widest = max(max(projection.weight.shape) for projection in projections)
-    batches = calibration.fitting.batches
-    trigrams = {
-        trigram
-        for batch in batches
-        if not batch.media
-        for ids in batch.inputs["input_ids"].tolist()
-        for trigram in zip(ids, ids[1:], ids[2:], strict=False)
-    }
-    if (distinct := len(trigrams) + sum(batch.tokens for batch in batches if batch.media)) < widest:
-        yield (
-            f"Too little calibration data: about {distinct} tokens that are not repeats, for layers "
-            f"{widest} channels wide. More varied --data will give a better model."
-        )
 
 
 def _patterns(given: str | Iterable[str] | None) -> tuple[str, ...] | None:

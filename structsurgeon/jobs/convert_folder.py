@@ -20,6 +20,7 @@ from ..recipe import Recipe
 from .convert import characters_needed, convert_model
 from .inspect import inspect
 from .placement import Placement, require_device
+from .search import Limit
 from .workshop import Team, Workshop
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def convert_to_folder(
     recipe: Recipe,
     out: Path,
     *,
+    limit: Limit | None = None,
     overwrite: bool = False,
     device: str = "cpu",
     stream: bool = False,
@@ -51,7 +53,7 @@ def convert_to_folder(
         workshop = Workshop(folder, None if cache is None else Path(cache), team)
         model, leftovers = source.model_and_leftovers()
         placement = Placement(own_device, stream).suited_to(model)
-        if (report := convert_model(model, recipe, processor, *corpora, workshop, placement)) is None:
+        if (report := convert_model(model, recipe, processor, *corpora, workshop, placement, limit)) is None:
             return None
         if leftovers:
             report["warnings"].append(

@@ -50,9 +50,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
             continue
         rules = (each for each in recipe.rules if any(_matches(projection, pattern) for pattern in each.targets))
         own = recipe.under(rule := next(rules, None))
-        budget = int(own.keep * size)
-        out_features, in_features = projection.weight.shape
-        layer = outline(in_features, out_features, MIXERS.get(own.mixer), CORES[own.core], budget, own.spending)
+        budget, layer = _outline(projection, own)
         reason = _why_unfit(projection)
         if layer is None or reason:
             reason = reason or f"--keep {own.keep} leaves too few values for this mixer and core"
@@ -64,6 +62,17 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         cause = "the model has no Linear or Conv1D layers" if first is None else f"{first.name}: {first.reason}"
         raise UserError(f"Nothing is left to replace ({cause}).")
     return Plan(targets, [*skipped, *refused, *_other_matrices(model, projections)])
+
+
+def fits(projection: Projection, recipe: Recipe) -> bool:
+    """Whether the recipe's `keep` leaves room for its mixer and core."""
+    return _outline(projection, recipe)[1] is not None
+
+
+def _outline(projection: Projection, recipe: Recipe) -> tuple[int, StructuredLinear | None]:
+    (out_features, in_features), budget = projection.weight.shape, int(recipe.keep * projection.weight.numel())
+    mixer, core = MIXERS.get(recipe.mixer), CORES[recipe.core]
+    return budget, outline(in_features, out_features, mixer, core, budget, recipe.spending)
 
 
 def require_matches(projections: Sequence[Projection], recipe: Recipe) -> None:

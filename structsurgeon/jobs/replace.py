@@ -1,0 +1,127 @@
+"""Replace a model's projections: plan, calibrate, fit, measure, swap."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..data.calibration import Calibration
+from ..fitting.statistics import Statistics
+from ..linalg import quick_products
+from ..recipe import Recipe
+from ..surgery.plan import fits, make_plan
+from ..surgery.swap import swap, swapped
+from ..surgery.walk import Projection
+from .accounts import account_layers
+from .calibrate import batches_digest, calibrate
+from .fit import Fit, Fitter
+from .measure import measure, metric_of, ready
+from .placement import Placement, borrowed
+from .quality import compare_quality
+from .search import Limit
+from .workshop import WORK_VERSION, Workshop, digest
+
+logger = logging.getLogger(__name__)
+
+_NO_DATA = "With no --data this model is fitted from its weights alone, which costs much more quality."
+
+
+def replace(
+    model: PreTrainedModel,
+    recipe: Recipe,
+    batches: Callable[..., Calibration],
+    workshop: Workshop,
+    placement: Placement,
+    limit: Limit | None,
+) -> dict[str, Any] | None:
+    """The report. `batches` prepares the data, once the model is where it can run."""
+    recipe = recipe.overridden(keep=1.0) if limit else recipe
+    plan = make_plan(model, recipe)
+    projections = [target.projection for target in plan.targets]
+    dtypes = {projection.name: projection.weight.dtype for projection in projections}
+    origin = digest(
+        WORK_VERSION,
+        recipe.seed,
+        placement.device and placement.device.type,
+        model.config.to_json_string(),
+        tensors=model.state_dict().values(),
+    )
+    with borrowed(model, placement), quick_products(exact=False):
+        task, fitting, held_out = calibration = batches(remember=functools.partial(workshop.remember, origin))
+    if limit:
+        limit.require_metric(metric_of(model, calibration, placement))
+    if fitting is None:
+        logger.warning(_NO_DATA)
+    seen = digest(origin, fitting and batches_digest(fitting.batches))
+    statistics = Statistics(workshop.kept / f"statistics-{seen}")
+
+    def observe(own: list[Projection]) -> None:
+        torch.manual_seed(recipe.seed)
+        if task is not None and fitting is not None:
+            calibrate(model, own, task, fitting.batches, statistics)
+
+    @functools.cache
+    def fitted(recipe: Recipe) -> Fit:
+        targets = make_plan(model, recipe).targets
+        with borrowed(model, placement), quick_products(exact=False):
+            return Fitter(statistics, workshop, placement, dtypes).fit(targets, digest(seen, recipe), observe)
+
+    def quality_at(keep: float) -> tuple[float, float] | None:
+        trial = recipe.overridden(keep=keep)
+        if not all(fits(target.projection, trial.under(target.rule)) for target in plan.targets):
+            return None
+        layers = fitted(trial).layers
+
+        def compare() -> torch.Tensor:
+            assert task is not None and held_out is not None
+            with ready(model, layers, placement):
+                variants = functools.partial(nullcontext, model), functools.partial(swapped, model, layers)
+                quality = compare_quality(*variants, task, held_out)
+            return torch.tensor([quality["before"], quality["after"]], dtype=torch.float64)
+
+        # One process measures, so that all take the same turns.
+        before, after = workshop.remember(seen, (trial, held_out and batches_digest(held_out.batches)), compare)
+        return float(before), float(after)
+
+    found = {"search": limit.search(quality_at)} if limit else {}
+    if found:
+        recipe = recipe.overridden(keep=found["search"]["keep"])
+        plan = make_plan(model, recipe)
+    fit = fitted(recipe)
+    if workshop.team.rank:
+        return None
+    for projection in projections:
+        fit.layers[projection.name].to(projection.weight.device)
+    warnings = list(_data_warnings(projections, calibration, statistics))
+    measured = measure(model, fit.layers, functools.partial(swapped, model, fit.layers), calibration, placement)
+    report = account_layers(model, plan, fit.layers, recipe)
+    for entry in report["layers"]:
+        entry["error"] = fit.errors[entry["name"]]
+    swap(model, fit.layers)
+    return {**report, **measured, **found, "mixer_contribution": fit.contribution, "warnings": warnings}
+
+
+def _data_warnings(projections: Sequence[Projection], calibration: Calibration, seen: Statistics) -> Iterator[str]:
+    if calibration.fitting is None:
+        yield _NO_DATA
+        return
+    if unseen := [projection.name for projection in projections if not seen.rows_seen(projection.name)]:
+        yield f"The data never reached {len(unseen)} layers, such as {unseen[0]}. They are fitted from weights alone."
+    widest = max(max(projection.weight.shape) for projection in projections)
+    batches = calibration.fitting.batches
+    trigrams = {
+        trigram
+        for batch in batches
+        if not batch.media
+        for ids in batch.inputs["input_ids"].tolist()
+        for trigram in zip(ids, ids[1:], ids[2:], strict=False)
+    }
+    if (distinct := len(trigrams) + sum(batch.tokens for batch in batches if batch.media)) < widest:
+        yield (
+            f"Too little calibration data: about {distinct} tokens that are not repeats, for layers "
+            f"{widest} channels wide. More varied --data will give a better model."
+        )
