@@ -1,5 +1,6 @@
 """Text from a causal model itself."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, DynamicLayer, GenerationConfig, PreTrainedModel
 
 from ..errors import UserError
 from ..progress import progress
@@ -31,6 +32,23 @@ class _Ticker:
 
     def end(self) -> None:
         pass
+
+
+class _RoomyLayer(DynamicLayer):
+    """Writes each token's keys and values in place. Joining them on, as its parent does, copies the whole cache."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length, self.rooms = length, list[Tensor]()
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        if not self.rooms:
+            self.lazy_initialization(keys, values)
+            self.rooms = [new.new_empty(*new.shape[:-2], self.length, new.shape[-1]) for new in (keys, values)]
+        self.keys, self.values = (room[..., : start + keys.shape[-2], :] for room in self.rooms)
+        self.keys[..., start:, :], self.values[..., start:, :] = keys, values
+        return self.keys, self.values
 
 
 def sample_batches(
@@ -60,17 +78,40 @@ def _sample(model: PreTrainedModel, starts: list[Tensor], length: int) -> Tensor
     bytes_each = 8 * length * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 12)
     groups = [group for start in starts for group in start.chunk(math.ceil(len(start) * bytes_each / _CACHE_BYTES))]
     with progress("Sampling", sum(map(len, starts)) * length) as bar:
-        settings = {"streamer": _Ticker(bar), "do_sample": True, "top_k": 0}
-        samples = [generate(model, group, length - group.shape[1], **settings) for group in groups]
+        settings: dict[str, Any] = {"streamer": _Ticker(bar), "do_sample": True, "top_k": 0}
+        samples = [
+            generate(model, group, length - group.shape[1], cache=_roomy_cache(model, group, length), **settings)
+            for group in groups
+        ]
     return torch.cat(samples).cpu()
 
 
 @torch.no_grad()
-def generate(model: PreTrainedModel, ids: Tensor, new_tokens: int, streamer: Any = None, **settings: Any) -> Tensor:
+def _roomy_cache(model: PreTrainedModel, ids: Tensor, length: int) -> Cache | None:
+    """None where the model's own cache is not the plain one."""
+    outputs = model(ids[:1, :1].to(model.device), use_cache=True, return_dict=True)
+    own: Any = next((value for value in outputs.values() if isinstance(value, Cache)), None)
+    if type(own) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in own.layers):
+        return None
+    own.layers = [_RoomyLayer(length) for _ in own.layers]
+    return own
+
+
+@torch.no_grad()
+def generate(
+    model: PreTrainedModel,
+    ids: Tensor,
+    new_tokens: int,
+    streamer: Any = None,
+    cache: Cache | None = None,
+    **settings: Any,
+) -> Tensor:
     """`ids` and exactly `new_tokens` more, whatever the model's own generation config says."""
     with _generation_config(model, GenerationConfig(max_new_tokens=new_tokens, **settings)):
-        ids = ids.to(model.device)
-        return model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer)
+        # transformers renamed the argument within the range of versions that we allow.
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        ids, extras = ids.to(model.device), {} if cache is None else {name: cache}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **extras)
 
 
 @contextmanager

@@ -51,6 +51,7 @@ INLINE void across(const Tile *tile, int64_t first, int64_t last, const float *v
                 UNROLLED for (int turn = 0; turn < turns; turn++) {
                     if (turn && !word) break;
                     const vec *column = (const vec *)(panel + (uint64_t)__builtin_ctzll(word) * lanes);
+                    __asm__("" : "+r"(column)); /* Else it is folded into indexed loads, which Intel splits in two. */
                     float weight = *value++;
                     UNROLLED for (int v = 0; v < vectors; v++) sums[turn][v] += weight * column[v];
                     word &= word - 1;
