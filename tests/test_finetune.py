@@ -25,6 +25,8 @@ from .tiny import build, example, outputs
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 SHORT = ("--max-steps", 8, "--batch-tokens", 128, "--learning-rate", 2e-3, "--evaluations", 2, "--device", "cpu")
+# A random model's perplexity moves by chance as it nears its teacher, and a state where it rose is not kept.
+LEARNING = (*SHORT, "--task-weight", 0.5)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +47,7 @@ def objectives(report):
     ("method", "trained"), [("full", {"core", "mixer", "bias", "ln_"}), ("mixers", {"mixer", "bias", "ln_"})]
 )
 def test_methods_train_what_they_say_and_do_not_grow(run, checkpoint, text_file, method, trained):
-    report = run("finetune", checkpoint, "--data", text_file, "--out", "out", "--method", method, *SHORT, "--json")
+    report = run("finetune", checkpoint, "--data", text_file, "--out", "out", "--method", method, *LEARNING, "--json")
     assert objectives(report)[-1] < objectives(report)[0] and len(objectives(report)) == 3
     before, after = weights(checkpoint), weights("out")
     for name, tensor in before.items():
@@ -56,7 +58,7 @@ def test_methods_train_what_they_say_and_do_not_grow(run, checkpoint, text_file,
 
 
 def test_lora_saves_reloads_and_merges_with_its_effect(run, checkpoint, text_file):
-    report = run("finetune", checkpoint, "--data", text_file, "--out", "out", "--method", "lora", *SHORT, "--json")
+    report = run("finetune", checkpoint, "--data", text_file, "--out", "out", "--method", "lora", *LEARNING, "--json")
     merged, base = Source("out").model(), Source(str(checkpoint)).model()
     start = outputs(base)
     assert report["values"]["after"] == merged.num_parameters() > base.num_parameters()
@@ -109,7 +111,7 @@ def test_a_killed_run_resumes_to_the_same_weights(run, checkpoint, text_file, mo
         checkpoint,
         "--data",
         text_file,
-        *SHORT,
+        *LEARNING,
         "--method",
         method,
         "--batch-tokens",
@@ -147,9 +149,9 @@ def test_a_killed_run_resumes_to_the_same_weights(run, checkpoint, text_file, mo
 def test_gradient_checkpointing_changes_nothing(run, checkpoint, text_file, monkeypatch):
     calls, forward = [], structsurgeon.StructuredLinear.forward
     monkeypatch.setattr(structsurgeon.StructuredLinear, "forward", lambda *given: calls.append(1) or forward(*given))
-    run("finetune", checkpoint, "--data", text_file, "--out", "plain", *SHORT)
+    run("finetune", checkpoint, "--data", text_file, "--out", "plain", *LEARNING)
     plain = len(calls)
-    run("finetune", checkpoint, "--data", text_file, "--out", "again", *SHORT, "--gradient-checkpointing")
+    run("finetune", checkpoint, "--data", text_file, "--out", "again", *LEARNING, "--gradient-checkpointing")
     assert len(calls) > 2 * plain
     assert_close(weights("again"), weights("plain"))
 
@@ -162,7 +164,7 @@ def test_the_reported_quality_is_that_of_the_saved_weights(run, tokenizer, text,
     Path("other.txt").write_text(text[:900], encoding="utf-8")
     run("convert", "opt", "--data", text_file, "--out", "small")
     options = ("--eval-data", "other.txt", "--task-weight", 1, "--gradient-checkpointing", "--json")
-    report = run("finetune", "small", "--data", text_file, "--out", "out", *SHORT, *options)
+    report = run("finetune", "small", "--data", text_file, "--out", "out", *LEARNING, *options)
     assert report["quality"]["after"] == pytest.approx(run("evaluate", "out", "--data", "other.txt", "--json")["value"])
 
 
@@ -179,7 +181,7 @@ def test_limits_and_mixed_precision(run, checkpoint, text_file):
 
 
 def test_two_processes_give_the_weights_of_one(run, checkpoint, text_file):
-    arguments = [checkpoint, "--data", text_file, *SHORT, "--batches-per-step", 4, "--learning-rate", 5e-4, "--json"]
+    arguments = [checkpoint, "--data", text_file, *LEARNING, "--batches-per-step", 4, "--learning-rate", 5e-4, "--json"]
     run("finetune", *arguments, "--out", "one")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -67,7 +67,7 @@ FAMILIES = {
         tf.Mamba2ForCausalLM,
         {**STATE, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
     ),
-    "rwkv": (tf.RwkvForCausalLM, {**STATE, "context_length": 64, "use_cache": False}),
+    "rwkv": (tf.RwkvForCausalLM, {**STATE, "context_length": 64, "use_cache": False, "rescale_every": 0}),
     # Encoders
     "bert": (tf.BertForMaskedLM, TEXT),
     "bert-classifier": (tf.BertForSequenceClassification, TEXT),

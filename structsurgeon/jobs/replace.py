@@ -52,6 +52,9 @@ def replace(
     )
     with borrowed(model, placement), quick_products(exact=False):
         task, fitting, held_out = calibration = batches(remember=functools.partial(workshop.remember, origin))
+        if task is not None and fitting is not None:  # What cannot run, or changes as it runs, is refused now.
+            with torch.no_grad():
+                task.run(model, fitting.batches[0])
     if limit:
         limit.require_metric(metric_of(model, calibration, placement))
     if fitting is None:
