@@ -1,6 +1,10 @@
-"""Time the statistics and the fit of one random 11008 x 4096 layer, and estimate a 7B Llama's conversion from that."""
+"""Time the statistics and the fit of one random 11008 x 4096 layer, and estimate a 7B Llama's conversion from that.
+
+Usage: large_layer.py EFFORT
+"""
 
 import resource
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +18,7 @@ from structsurgeon.fitting.statistics import Statistics
 from structsurgeon.linalg import panels_size, quick_products
 from structsurgeon.mixers import Bidiag
 
-WIDE, NARROW, BLOCKS, EFFORT = 11008, 4096, 32, EFFORTS["default"]
+WIDE, NARROW, BLOCKS, EFFORT = 11008, 4096, 32, EFFORTS[sys.argv[1]]
 BLOCK = [(NARROW, NARROW)] * 4 + [(WIDE, NARROW)] * 3
 
 
