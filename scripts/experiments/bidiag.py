@@ -6,8 +6,8 @@ Success is an equal or better validation accuracy than the dense layer's, with f
 from itertools import pairwise
 
 import torch
-from characters import LENGTH, WIDTH, Attention, Residual, Text, Transformer, Triangular
-from common import compare, count, parser_for, print_table, sized
+from characters import LENGTH, WIDTH, Attention, Residual, Transformer, Triangular, options_and_text
+from common import compare, count, print_table
 from torch import nn
 
 from structsurgeon.mixers import Bidiag, diagnostics
@@ -61,10 +61,7 @@ def largest_singular_values(layers):
 
 
 def main():
-    parser = parser_for(__doc__)
-    parser.add_argument("text", help="such as Tiny Shakespeare")
-    options = sized(parser, {"steps": 5000, "batch": 64, "windows": 1000}, {"steps": 600, "batch": 8, "windows": 200})
-    text = Text(options.text)
+    options, text = options_and_text(__doc__, small={"steps": 600, "batch": 8, "windows": 200})
 
     def run(name, seed):
         model, studied = build(name, text.alphabet)

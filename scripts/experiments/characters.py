@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from common import count, draws, training
+from common import count, draws, parser_for, sized, training
 from torch import nn
 
 WIDTH, LENGTH, HEADS = 128, 128, 4
@@ -77,6 +77,14 @@ class Text:
             "parameters": count(model),
             "tokens a second": options.steps * options.batch * LENGTH / seconds[-1],
         }
+
+
+def options_and_text(description, small):
+    """Both experiments on text have one full size, and each its own `small` one."""
+    parser = parser_for(description)
+    parser.add_argument("text", help="such as Tiny Shakespeare")
+    options = sized(parser, {"steps": 5000, "batch": 64, "windows": 1000}, small)
+    return options, Text(options.text)
 
 
 def scores(model, windows):

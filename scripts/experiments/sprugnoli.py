@@ -8,8 +8,8 @@ import math
 import timeit
 
 import torch
-from characters import WIDTH, Attention, Residual, Text, Transformer, Triangular, scores
-from common import compare, count, parser_for, print_table, sized
+from characters import WIDTH, Attention, Residual, Transformer, Triangular, options_and_text, scores
+from common import compare, count, print_table
 from torch import nn
 
 from structsurgeon.mixers import Reversible, Sprugnoli, SprugnoliSequence, diagnostics
@@ -105,10 +105,7 @@ def at_length(length):
 
 
 def main():
-    parser = parser_for(__doc__)
-    parser.add_argument("text", help="such as Tiny Shakespeare")
-    options = sized(parser, {"steps": 5000, "batch": 64, "windows": 1000}, {"steps": 300, "batch": 4, "windows": 100})
-    text = Text(options.text)
+    options, text = options_and_text(__doc__, small={"steps": 300, "batch": 4, "windows": 100})
 
     def run(name, seed):
         model, mixers = build(name, text.alphabet)
