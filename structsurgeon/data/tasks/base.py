@@ -38,6 +38,13 @@ class Outputs(NamedTuple):
     labels: Tensor | None = None  # (predictions,), with IGNORED in the last row of a causal sequence
 
 
+def labelled_outputs(logits: Tensor, labels: Tensor) -> Outputs:
+    """Only the positions at which something is predicted."""
+    labels = labels.to(logits.device)
+    predicted = labels != IGNORED
+    return Outputs(logits[predicted], True, labels[predicted])
+
+
 class Task:
     """A model that makes one prediction for each example, or has no head."""
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from ...errors import UserError
 from ...progress import progress
 from ..corpus import AUDIO, Example
-from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task, failing_as
+from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task, failing_as, labelled_outputs
 
 _LONGEST_SOUND = 30  # seconds
 _LONGEST_DESCRIPTION = 64  # tokens that a model writes itself
@@ -104,8 +104,7 @@ class DescribingTask(MediaTask):
     def run(self, model: nn.Module, batch: Batch) -> Outputs:
         assert batch.labels is not None
         logits = self._call(model, batch).logits[:, -batch.labels.shape[1] :]
-        labels = batch.labels.to(logits.device)
-        return Outputs(logits[labels != IGNORED], True, labels[labels != IGNORED])
+        return labelled_outputs(logits, batch.labels)
 
 
 def _prompt(processor: Any, media: str) -> str | None:

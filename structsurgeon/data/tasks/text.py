@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...errors import UserError, first_line
 from ..corpus import Corpus, Example
-from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_a_tenth
+from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_a_tenth, labelled_outputs
 
 _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
@@ -93,8 +93,7 @@ class _RunningText(TextTask):
     def run(self, model: nn.Module, batch: Batch) -> Outputs:
         assert batch.labels is not None
         logits = self._call(model, batch).logits
-        labels = batch.labels.to(logits.device)
-        return Outputs(logits[labels != IGNORED], True, labels[labels != IGNORED])
+        return labelled_outputs(logits, batch.labels)
 
 
 class CausalTask(_RunningText):
