@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from .cores.base import Core
 from .errors import UserError
 from .kernels import cpu
+from .kernels.shortcut import Shortcut
 from .mixers.base import Mixer
 
 
@@ -29,6 +30,8 @@ class StructuredLinear(nn.Module):
 
     `transposed` says that the replaced layer kept its weight as (in, out), as GPT-2's Conv1D does.
     """
+
+    _shortcut: Shortcut | None = None
 
     def __init__(
         self,
@@ -65,6 +68,9 @@ class StructuredLinear(nn.Module):
 
     def _fused(self, x: Tensor) -> Tensor | None:
         """The whole layer in one call of the CPU kernel, where that can serve every part."""
+        eager = not torch.compiler.is_compiling()
+        if eager and self._shortcut and (y := self._shortcut.run(self, x)) is not None:
+            return y
         packed, bias = self.core.packed(), self.bias
         if packed is None or not x.is_cpu:
             return None
@@ -76,7 +82,11 @@ class StructuredLinear(nn.Module):
                     return None
                 tensors.append(form.coefficients)
             forms.append(form)
-        return cpu.structured_linear(x, forms[0], packed, forms[1], bias) if cpu.serves(*tensors) else None
+        if not cpu.serves(*tensors):
+            return None
+        if eager:
+            vars(self)["_shortcut"] = Shortcut.to(self, x, forms, packed, bias)  # A module's setattr is slow.
+        return cpu.structured_linear(x, forms[0], packed, forms[1], bias)
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) weight of the equivalent Linear."""

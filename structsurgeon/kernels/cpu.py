@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PLAIN = (Tensor, torch.nn.Parameter)  # A subclass, such as a fake or a sharded tensor, may have no address.
-_CALL = struct.Struct("7q5P" + 2 * "2q3P")  # `Call` in c/call.h
+PLAIN = (Tensor, torch.nn.Parameter)  # A subclass, such as a fake or a sharded tensor, may have no address.
+_CALL = struct.Struct("3q2P4q3P" + 2 * "2q3P")  # `Call` in c/call.h
 _NO_MIXER = (0, 0, 0, 0, 0)
 _FAILURES = {
     1: (ValueError, "The sparse core's mask disagrees with its values."),
@@ -70,7 +70,7 @@ def serves(*tensors: Tensor | None, gradients: bool = False) -> bool:
     barred = not gradients and torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
-            not (compiling or type(tensor) in _PLAIN)
+            not (compiling or type(tensor) in PLAIN)
             or not tensor.is_cpu
             or tensor.dtype not in _DTYPES
             or (barred and tensor.requires_grad)
@@ -104,38 +104,42 @@ def _mixer(form: Form | None, width: int, alive: list[Tensor]) -> tuple[int, ...
     return kind, depth, at, _address(coefficients, torch.float32, (depth, width - 1), alive), 0
 
 
-def _run(
-    routine: str,
-    y: Tensor,
+def arguments(
     inputs: int,
     outputs: int,
-    x: Tensor | None = None,
     in_mixer: Form | None = None,
     core: tuple[Tensor, Tensor] | None = None,
     out_mixer: Form | None = None,
     bias: Tensor | None = None,
-    extra: Any = None,
-) -> None:
-    alive: list[Tensor] = []
-    tokens = kept = narrow = x_at = bias_at = values_at = mask_at = 0
-    if x is not None:
-        tokens, x_at = x.numel() // inputs, _address(x, torch.float32, x.shape, alive)
-    if bias is not None:
-        bias_at = _address(bias, torch.float32, (outputs,), alive)
+    *,
+    alive: list[Tensor],
+) -> tuple[int, ...]:
+    """The fields of a call that describe a layer's weights."""
+    kept = narrow = values_at = mask_at = 0
+    bias_at = 0 if bias is None else _address(bias, torch.float32, (outputs,), alive)
     if core is not None:
         values, mask = core
         kept, narrow = values.numel(), values.dtype is torch.bfloat16
         values_at = _address(values, torch.bfloat16 if narrow else torch.float32, (kept,), alive)
         mask_at = _address(mask, torch.uint8, (outputs, (inputs + 7) // 8), alive)
-    call = _CALL.pack(
-        *(tokens, inputs, outputs, kept, torch.get_num_threads(), _level(), narrow),
-        *(x_at, bias_at, values_at, mask_at, y.data_ptr()),
-        *_mixer(in_mixer, inputs, alive),
-        *_mixer(out_mixer, outputs, alive),
-    )
+    mixers = (*_mixer(in_mixer, inputs, alive), *_mixer(out_mixer, outputs, alive))
+    return inputs, outputs, kept, narrow, bias_at, values_at, mask_at, *mixers
+
+
+def launch(routine: str, x: Tensor | None, y: Tensor, weights: tuple[int, ...], extra: Any = None) -> None:
+    """`x` and `y` are contiguous float32, and `weights` comes from `arguments`."""
+    if x is not None and not x.is_cpu:
+        raise ValueError(f"The kernel needs a CPU tensor here, not one on {x.device}.")
+    tokens, x_at = (0, 0) if x is None else (x.numel() // weights[0], x.data_ptr())
+    call = _CALL.pack(tokens, torch.get_num_threads(), _level(), x_at, y.data_ptr(), *weights)
     if status := getattr(_library(), routine)(call, extra):
         error, message = _FAILURES[status]
         raise error(message)
+
+
+def _run(routine: str, x: Tensor | None, y: Tensor, *layer: Any, extra: Any = None) -> None:
+    alive: list[Tensor] = []
+    launch(routine, None if x is None else x.float().contiguous(), y, arguments(*layer, alive=alive), extra)
 
 
 def structured_linear(
@@ -152,7 +156,7 @@ def structured_linear(
     *leading, inputs = x.shape
     outputs = inputs if core is None else core[1].shape[0]
     y = x.new_empty((*leading, outputs), dtype=torch.float32)
-    _run("structured_linear", y, inputs, outputs, x, in_mixer, core, out_mixer, bias)
+    _run("structured_linear", x, y, inputs, outputs, in_mixer, core, out_mixer, bias)
     return y if x.dtype is torch.float32 else y.to(x.dtype)
 
 
@@ -205,7 +209,7 @@ class _ApplyPaths(torch.autograd.Function):
         width, passed = x.shape[-1], x.new_empty(x.shape, dtype=torch.float32).copy_(gradient)
         sums = passed.new_zeros(torch.get_num_threads(), *coefficients.shape)
         form = Form(order, coefficients, ctx.kind)
-        _run("paths_gradient", passed, width, width, x, form, extra=ctypes.c_void_p(sums.data_ptr()))
+        _run("paths_gradient", x, passed, width, width, form, extra=ctypes.c_void_p(sums.data_ptr()))
         return passed, None, sums.sum(0), None
 
 
@@ -214,12 +218,12 @@ class _SparseToDense(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, mask: Tensor, columns: int) -> Tensor:
         ctx.save_for_backward(mask)
         ctx.kept, dense = values.numel(), values.new_zeros(len(mask), columns, dtype=torch.float32)
-        _run("move_values", dense, columns, len(mask), core=(values.float(), mask), extra=False)
+        _run("move_values", None, dense, columns, len(mask), None, (values.float(), mask), extra=False)
         return dense.to(values.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (mask,), values = ctx.saved_tensors, gradient.new_empty(ctx.kept, dtype=torch.float32)
-        _run("move_values", values, gradient.shape[1], len(mask), gradient, core=(values, mask), extra=True)
+        _run("move_values", gradient, values, gradient.shape[1], len(mask), None, (values, mask), extra=True)
         return values, None, None

@@ -25,11 +25,13 @@ typedef struct {
 } Mixer;
 
 typedef struct {
-    int64_t tokens, inputs, outputs, kept, threads, level, bfloat16;
-    const float *x, *bias;
+    int64_t tokens, threads, level;
+    const float *x;
+    float *y;
+    int64_t inputs, outputs, kept, bfloat16;
+    const float *bias;
     const void *values;  /* float32, or bfloat16 */
     const uint8_t *mask; /* [outputs][ceil(inputs / 8)], or NULL to run in_mixer alone */
-    float *y;
     Mixer in_mixer, out_mixer;
 } Call;
 

@@ -201,7 +201,8 @@ TARGET static void differentiate(const Call *call, int64_t token, float *own, fl
 }
 
 TARGET static int in_range(const Mixer *mixer, int64_t width) {
-    uint16_t largest = 0;
-    for (int64_t i = 0; mixer->kind <= SOLVE && i < mixer->depth * width; i++) largest = MAX(largest, mixer->order[i]);
-    return largest < width;
+    int64_t count = mixer->kind <= SOLVE ? mixer->depth * width : 0;
+    uint16_t last = MIN(width - 1, UINT16_MAX), beyond = 0;
+    for (int64_t i = 0; i < count; i++) beyond |= mixer->order[i] > last; /* gcc would not vectorise a maximum. */
+    return !beyond;
 }
