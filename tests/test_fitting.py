@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from structsurgeon.cores import LU, Diagonal, Sparse, TwoFour
+from structsurgeon.cores.base import Solver
+from structsurgeon.cores.spectrum import Spectrum
 from structsurgeon.data.tasks import Outputs
 from structsurgeon.fitting.budget import share
 from structsurgeon.fitting.effort import EFFORTS, Effort
@@ -61,28 +63,47 @@ def test_the_probe_has_the_covariance_of_sampled_labels():
 @pytest.mark.parametrize("core", [Sparse, TwoFour])
 def test_admm_beats_magnitude_pruning_with_optimal_values(core):
     problem = problem_for(torch.randn(24, 32))
-    fitted = core.fit(problem, 384, 30)
+    fitted = core.fit(problem, 384, Solver(30))
     assert fitted.values.count_nonzero() == 384
     assert problem.error(fitted.to_dense()) < least_error(problem, fitted.select(problem.weight.abs()))
     assert problem.error(fitted.to_dense()) < 1.2 * least_error(problem, fitted.to_dense() != 0)
+
+
+@pytest.mark.parametrize("rank", [None, 6])
+def test_a_spectrum_inverts_a_metric_on_either_axis(rank):
+    spikes, x = 5 * torch.randn(40, 6, dtype=torch.float64), torch.randn(40, 40, dtype=torch.float64)
+    metric = spikes @ spikes.T + torch.eye(40)
+    spectrum, inverse = Spectrum.of(metric, rank), metric.inverse() * (metric.logdet() / 40).exp()
+    for axis, expected in enumerate((inverse @ x, x @ inverse)):
+        gains = spectrum.gains(1 / spectrum.values.unsqueeze(1 - axis), axis)
+        assert_close(spectrum.synthesise(gains * spectrum.analyse(x, axis), axis), expected, atol=0.02, rtol=0)
+
+
+def test_short_spectra_on_both_sides_fit_as_whole_ones_do():
+    metrics = [
+        spikes @ spikes.T + 10 * torch.eye(len(spikes)) for spikes in (torch.randn(n, 4).sign() * 4 for n in (64, 48))
+    ]
+    problem = Moments(None, *metrics).problem(torch.randn(48, 64), has_bias=True)
+    whole, short = (problem.error(Sparse.fit(problem, 1536, Solver(20, rank)).to_dense()) for rank in (None, 8))
+    assert short == pytest.approx(whole, 0.1)
 
 
 def test_the_sparse_error_curve_predicts_the_fit():
     for moments in (Moments(), Moments(None, torch.randn(80, 160).cov(), torch.randn(60, 120).cov())):
         problem = moments.problem(torch.randn(60, 80), has_bias=True)
         budgets, errors = Sparse.error_curve(problem, 2400)
-        found = problem.error(Sparse.fit(problem, int(budgets[50]), 30).to_dense())
+        found = problem.error(Sparse.fit(problem, int(budgets[50]), Solver(30)).to_dense())
         assert found == pytest.approx(float(errors[50]), 0.4)
 
 
 def test_two_four_keeps_two_of_every_four():
-    kept = TwoFour.fit(problem_for(torch.randn(9, 19)), 0, 4).to_dense() != 0
+    kept = TwoFour.fit(problem_for(torch.randn(9, 19)), 0, Solver(4)).to_dense() != 0
     assert all((four.sum(1) == 2).all() for four in kept.split(4, 1))
 
 
 def test_lu_is_the_best_matrix_of_its_rank():
     problem = problem_for(torch.randn(20, 30))
-    core = LU.fit(problem, 7 * (50 - 7) + 5, 0)
+    core = LU.fit(problem, 7 * (50 - 7) + 5, Solver(0))
     assert (core.rank, count_values(core)) == (7, 7 * 43)
     weight, output_metric, input_metric = (matrix.double() for matrix in problem)
     energies = torch.linalg.eigvals(output_metric @ weight @ input_metric @ weight.T).real.sort().values
@@ -93,7 +114,7 @@ def test_lu_is_the_best_matrix_of_its_rank():
 @pytest.mark.parametrize("shape", [(6, 6), (14, 6), (6, 14)])
 def test_diagonal_scales_are_optimal(shape):
     problem = problem_for(torch.randn(shape))
-    matrix = Diagonal.fit(problem, 0, 0).to_dense()
+    matrix = Diagonal.fit(problem, 0, Solver(0)).to_dense()
     assert matrix.count_nonzero() == max(shape)
     assert problem.error(matrix) == pytest.approx(least_error(problem, matrix != 0), 1e-4)
 
@@ -103,7 +124,7 @@ def test_a_diagonal_layer_recovers_a_totally_positive_weight():
     source.lower.normal_(-2, 0.2), source.upper.normal_(-2, 0.2)
     problem = problem_for(torch.randn(48, 1).sign() * source.to_dense())
     layer = project(problem, MIXERS["bidiag"], Diagonal, 48 * 48, Effort(0, 8, 10))
-    assert problem.error(layer.to_dense()) < 0.1 * problem.error(Diagonal.fit(problem, 0, 0).to_dense())
+    assert problem.error(layer.to_dense()) < 0.1 * problem.error(Diagonal.fit(problem, 0, Solver(0)).to_dense())
 
 
 @pytest.mark.parametrize("mixer", ["bidiag", "vardim", "capacitance"])
@@ -139,9 +160,9 @@ def test_dead_channels_and_zero_weights_give_finite_layers(mixer, core):
 
 
 def test_heaviest_path_finds_a_planted_one():
-    order, weights = torch.randperm(50), 0.5 * torch.rand(50, 50)
-    weights[order[:-1], order[1:]] = 1
-    assert heaviest_path(torch.maximum(weights, weights.T)).tolist() in (order.tolist(), order.flip(0).tolist())
+    order, links = torch.randperm(500), torch.eye(501)  # Only neighbours along the order share a link.
+    vectors = (links[:-1] - links[1:] + 0.002 * torch.randn(500, 501))[order.argsort()]
+    assert heaviest_path(vectors).tolist() in (order.tolist(), order.flip(0).tolist())
 
 
 def test_shared_budget_is_the_best_within_what_it_spends():

@@ -27,6 +27,13 @@ class Problem(NamedTuple):
         return self.output_metric.diagonal().sqrt(), self.input_metric.diagonal().sqrt()
 
 
+class Solver(NamedTuple):
+    """What an iterative fit may spend."""
+
+    iterations: int
+    rank: int | None = None  # the eigenvectors of a wide metric that are told apart; None for all
+
+
 class Mixing(Enum):
     """What mixers do for a core."""
 
@@ -76,7 +83,7 @@ class Core(Structure):
 
     @classmethod
     @abstractmethod
-    def fit(cls, problem: Problem, budget: int, iterations: int) -> Self:
+    def fit(cls, problem: Problem, budget: int, solver: Solver) -> Self:
         """The core that best solves `problem` with `budget` values."""
 
     @classmethod

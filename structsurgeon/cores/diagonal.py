@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from .base import Core, Mixing, Problem
+from .base import Core, Mixing, Problem, Solver
 
 
 class Diagonal(Core):
@@ -36,7 +36,7 @@ class Diagonal(Core):
         return cls(in_features, out_features)
 
     @classmethod
-    def fit(cls, problem: Problem, budget: int, iterations: int) -> Self:
+    def fit(cls, problem: Problem, budget: int, solver: Solver) -> Self:
         """The error is quadratic in the scales, so one linear solve gives the optimum."""
         weight, output_metric, input_metric = problem
         core = cls(weight.shape[1], weight.shape[0]).to(weight)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.packing import pack_order, require_permutation, unpack_order
-from .base import Core, Mixing, Problem, Sharing
+from .base import Core, Mixing, Problem, Sharing, Solver
 
 
 class LU(Core):
@@ -55,7 +55,7 @@ class LU(Core):
         return _values_by_rank(*problem.weight.shape), energies.flip(0).cumsum(0).flip(0) - energies
 
     @classmethod
-    def fit(cls, problem: Problem, budget: int, iterations: int) -> Self:
+    def fit(cls, problem: Problem, budget: int, solver: Solver) -> Self:
         """The truncated SVD of the whitened weight is the exact optimum. LU then takes its r^2 spare values away."""
         core = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget)
         rank = core.rank

@@ -10,7 +10,8 @@ from ..errors import UserError
 from ..kernels import cpu, gpu, reference
 from ..kernels.packing import pack_mask, unpack_mask
 from ..linalg import kth_largest
-from .base import Core, Problem, Sharing
+from .base import Core, Problem, Sharing, Solver
+from .spectrum import Spectrum
 
 # ADMM's penalty rises between these multiples of the problem's geometric mean eigenvalue.
 _FIRST_PENALTY, _LAST_PENALTY = 0.15, 3.0
@@ -82,25 +83,24 @@ class Sparse(Core):
         return mask
 
     @classmethod
-    def fit(cls, problem: Problem, budget: int, iterations: int) -> Self:
+    def fit(cls, problem: Problem, budget: int, solver: Solver) -> Self:
         """ADMM. In the metrics' eigenbases the quadratic step is a division, and the other step is a top-k."""
-        core = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget)
+        core, iterations = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget), solver.iterations
         rows, columns = problem.scales()
         scale = rows[:, None] * columns
         weight = problem.weight * scale
-        out_spectrum, out_basis = torch.linalg.eigh(problem.output_metric / rows / rows[:, None])
-        in_spectrum, in_basis = torch.linalg.eigh(problem.input_metric / columns / columns[:, None])
-        curvature = out_spectrum.clamp_min(1e-6)[:, None] * in_spectrum.clamp_min(1e-6)
-        curvature /= curvature.log().mean().exp()
+        outputs = Spectrum.of(problem.output_metric / rows / rows[:, None], solver.rank)
+        inputs = Spectrum.of(problem.input_metric / columns / columns[:, None], solver.rank)
+        curvature = outputs.values[:, None] * inputs.values
 
         growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / max(iterations - 1, 1))
         mask = core.select(weight.abs())
         sparse, dual = weight * mask, torch.zeros_like(weight)
         for step in range(iterations):
             penalty = _FIRST_PENALTY * growth**step
-            pull = out_basis.T @ (sparse - dual).sub_(weight) @ in_basis
-            pull.div_((curvature / penalty).add_(1))
-            moved = (out_basis @ pull @ in_basis.T).add_(weight).add_(dual)
+            gains = inputs.gains(outputs.gains((curvature / penalty).add_(1).reciprocal_(), 0), 1)
+            pull = inputs.analyse(outputs.analyse((sparse - dual).sub_(weight), 0), 1).mul_(gains)
+            moved = outputs.synthesise(inputs.synthesise(pull, 1), 0).add_(weight).add_(dual)
             if step < iterations - math.ceil(iterations / 8):  # The last steps settle the values on a fixed mask.
                 mask = core.select(moved.abs())
             sparse = moved * mask

@@ -2,14 +2,21 @@
 
 from typing import NamedTuple
 
+from ..cores.base import Solver
+
 
 class Effort(NamedTuple):
     tokens: int  # of calibration text
     depth: int  # the most factors in one mixer
     iterations: int  # of the core's solver
+    rank: int | None = None  # see Solver
+
+    @property
+    def solver(self) -> Solver:
+        return Solver(self.iterations, self.rank)
 
 
 EFFORTS = {
-    "fast": Effort(tokens=8192, depth=4, iterations=6),
+    "fast": Effort(tokens=6144, depth=4, iterations=6, rank=768),
     "default": Effort(tokens=24576, depth=12, iterations=14),
 }

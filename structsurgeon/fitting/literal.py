@@ -38,7 +38,7 @@ def project_literally(
         inner, outer = in_mixer.to(weight).to_dense(), out_mixer.to(weight).to_dense()
         between = torch.linalg.solve_ex(inner, torch.linalg.solve_ex(outer, weight).result, left=False).result
         metrics = out_mixer.after(out_mixer.after(problem.output_metric).T), in_mixer(inner @ problem.input_metric)
-        layer = StructuredLinear(core.fit(Problem(between, *metrics), budget, effort.iterations), in_mixer, out_mixer)
+        layer = StructuredLinear(core.fit(Problem(between, *metrics), budget, effort.solver), in_mixer, out_mixer)
         error = problem.error(layer.to_dense())
         return (error if error >= 0 else float("inf")), layer  # A wild start can give NaN.
 

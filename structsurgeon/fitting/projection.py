@@ -26,7 +26,7 @@ def project(
 ) -> StructuredLinear:
     """The layer, with no bias, that best solves `problem` with `budget` values in its mixers and core together."""
     if mixer is None:
-        return StructuredLinear(core.fit(problem, budget, effort.iterations))
+        return StructuredLinear(core.fit(problem, budget, effort.solver))
     if core.mixing is Mixing.ALL:
         return project_literally(problem, mixer, core, budget, effort)
     layer = _around_core(problem, mixer.factors, core, budget, effort, effort.depth * (core.mixing is Mixing.THIN))
@@ -48,7 +48,7 @@ def _around_core(
         out_transpose(out_transpose(problem.output_metric).T),
         in_mixer(in_mixer(problem.input_metric).T),
     )
-    fitted = core.fit(inner, budget - count_values(in_mixer) - count_values(out_transpose), effort.iterations)
+    fitted = core.fit(inner, budget - count_values(in_mixer) - count_values(out_transpose), effort.solver)
     return StructuredLinear(fitted, in_mixer, out_transpose.transposed())
 
 
