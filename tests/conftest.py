@@ -3,6 +3,9 @@ import os
 import random
 import threading
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch reads this when it is imported.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import numpy as np
 import pytest
 import soundfile
@@ -32,6 +35,7 @@ def seeded():
 def little_effort(monkeypatch):
     """Tiny models need far fewer tokens than real ones."""
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
+    monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Examples into batches."""
 
 import copy
+import math
 
 import numpy as np
 import pytest
@@ -95,3 +96,13 @@ def test_every_window_starts_with_bos_where_the_tokenizer_adds_one(text, tokeniz
     _, fitting, _ = prepare(build("llama"), type(tokenizer)(tokenizer_object=core), corpus_of([text]), None, 500)
     ids = torch.cat([batch.inputs["input_ids"] for batch in fitting.batches])
     assert ids.shape == (8, 64) and (ids[:, 0] == 0).all() and (ids[:, 1:] != 0).all()
+
+
+def test_an_encoder_decoder_copies_short_passages_and_loses_no_token(tokenizer, text_file, monkeypatch):
+    monkeypatch.setattr("structsurgeon.data.tasks.text._LONGEST_COPY", 20)
+    task = task_for(build("t5"), tokenizer)
+    examples = task.examples(read_corpus(text_file))[:5]
+    batches = task.batches(examples, math.inf)
+    assert max(batch.labels.shape[1] for batch in batches) == 20
+    whole = tokenizer("".join(example.text for example in examples)).input_ids
+    assert sum(batch.tokens for batch in batches) >= len(whole) - 1

@@ -28,7 +28,7 @@ def weights(folder):
     return Path(folder, "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("options", [[], ["--insert", "before-mlp"]])
+@pytest.mark.parametrize("options", [[], ["--insert", "before-mlp"], ["--effort", "best"]])
 def test_streaming_gives_the_same_checkpoint(run, tokenizer, text_file, options):
     build("llama").bfloat16().save_pretrained("half")
     tokenizer.save_pretrained("half")

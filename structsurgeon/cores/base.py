@@ -46,7 +46,7 @@ class Sharing(Enum):
     """Which layers trade values with each other, along their cores' `error_curve`."""
 
     NONE = "each layer keeps its own"
-    BLOCK = "those of one block; trading between blocks starves the first ones, whose errors are underrated"
+    BLOCK = "those of one block, since estimated errors do not compare between blocks; with measured ones, all"
     MODEL = "all"
 
 

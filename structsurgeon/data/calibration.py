@@ -1,5 +1,6 @@
 """Choose the batches that a model is fitted on, and the ones that it is measured on."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ class Split(NamedTuple):
     @property
     def tokens(self) -> int:
         return sum(batch.tokens for batch in self.batches)
+
+    def first(self, tokens: int) -> list[Batch]:
+        """The fewest batches from the start that hold so many tokens."""
+        totals = itertools.accumulate(batch.tokens for batch in self.batches)
+        return self.batches[: 1 + sum(total < tokens for total in totals)]
 
 
 class Calibration(NamedTuple):

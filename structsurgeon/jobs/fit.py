@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from .workshop import Workshop, digest
 logger = logging.getLogger(__name__)
 
 _MOST_ABLATED = 8
+_LEAST_COST = 1e-9  # Below this a measured cost is rounding, and may be negative.
 
 
 class Fit(NamedTuple):
@@ -36,11 +37,19 @@ class Fit(NamedTuple):
     contribution: dict[str, Any] | None
 
 
+class Trial(NamedTuple):
+    """A fitted layer's values, and what it alone cost the whole model."""
+
+    values: int
+    cost: float
+
+
 class Fitter(NamedTuple):
     statistics: Statistics
     workshop: Workshop
     placement: Placement
     dtypes: dict[str, torch.dtype]
+    trials: Mapping[str, Trial]  # The layers that have one trade values across blocks.
 
     def fit(self, targets: Sequence[Target], run: str, calibrate: Callable[[list[Projection]], None]) -> Fit:
         """The processes take blocks in turn. Each finished block is a file, which a later try of `run` finds.
@@ -124,8 +133,9 @@ class Fitter(NamedTuple):
         """Layers under one rule trade values. Those that the data did not reach have no common unit of error."""
         groups = defaultdict(list)
         for target in targets:
-            core = CORES[target.recipe.core]
-            if core.sharing is sharing and self.statistics.rows_seen(target.projection.name, "gradients"):
+            own, name = CORES[target.recipe.core].sharing, target.projection.name
+            own = Sharing.MODEL if own is Sharing.BLOCK and name in self.trials else own
+            if own is sharing and self.statistics.rows_seen(name, "gradients"):
                 groups[target.rule].append(target)
         budgets, traders = dict[str, int](), [group for group in groups.values() if len(group) > 1]
         total = sum(_work(target) for group in traders for target in group)
@@ -133,15 +143,20 @@ class Fitter(NamedTuple):
             for group in traders:
                 curves = []
                 for target in group:
-                    mixers = count_values(target.outline) - count_values(target.outline.core)
-                    values, errors = CORES[target.recipe.core].error_curve(
-                        self._problem(target)[0], target.budget - mixers
-                    )
-                    curves.append((values + mixers, errors))
+                    curves.append(self._curve(target))
                     bar.update(_work(target))
                 shares = share(curves, sum(target.budget for target in group))
                 budgets |= zip((target.projection.name for target in group), shares, strict=True)
         return budgets
+
+    def _curve(self, target: Target) -> tuple[torch.Tensor, torch.Tensor]:
+        """A layer's estimated error at rising budgets, scaled to pass through its trial if it had one."""
+        mixers = count_values(target.outline) - count_values(target.outline.core)
+        values, errors = CORES[target.recipe.core].error_curve(self._problem(target)[0], target.budget - mixers)
+        if trial := self.trials.get(target.projection.name):
+            expected = float(errors[int((values + mixers - trial.values).abs().argmin())])
+            errors = errors * max(trial.cost, _LEAST_COST) / (expected or float(errors[0]) or 1)
+        return values + mixers, errors
 
 
 def _block(target: Target) -> str:

@@ -13,16 +13,18 @@ from ..data.calibration import Calibration
 from ..fitting.statistics import Statistics
 from ..linalg import quick_products
 from ..recipe import Recipe
+from ..structure import count_values
 from ..surgery.plan import fits, make_plan
 from ..surgery.swap import swap, swapped
 from ..surgery.walk import Projection
 from .accounts import account_layers
 from .calibrate import batches_digest, calibrate
-from .fit import Fit, Fitter
+from .fit import Fit, Fitter, Trial
 from .measure import measure, metric_of, ready
 from .placement import Placement, borrowed
 from .quality import compare_quality
 from .search import Limit
+from .sensitivity import costs_alone
 from .workshop import WORK_VERSION, Workshop, digest
 
 logger = logging.getLogger(__name__)
@@ -40,7 +42,8 @@ def replace(
 ) -> dict[str, Any] | None:
     """The report. `batches` prepares the data, once the model is where it can run."""
     recipe = recipe.overridden(keep=1.0) if limit else recipe
-    plan = make_plan(model, recipe)
+    planned = functools.cache(functools.partial(make_plan, model))
+    plan = planned(recipe)
     projections = [target.projection for target in plan.targets]
     dtypes = {projection.name: projection.weight.dtype for projection in projections}
     origin = digest(
@@ -69,9 +72,24 @@ def replace(
 
     @functools.cache
     def fitted(recipe: Recipe) -> Fit:
-        targets = make_plan(model, recipe).targets
+        fitter = Fitter(statistics, workshop, placement, dtypes, trials(recipe))
         with borrowed(model, placement), quick_products(exact=False):
-            return Fitter(statistics, workshop, placement, dtypes).fit(targets, digest(seen, recipe), observe)
+            fit = fitter.fit(planned(recipe).targets, digest(seen, recipe), observe)
+        for projection in projections:
+            fit.layers[projection.name].to(projection.weight.device)
+        return fit
+
+    def trials(recipe: Recipe) -> dict[str, Trial]:
+        if not (tokens := recipe.spending.trial_tokens) or task is None or fitting is None:
+            return {}
+        layers = fitted(recipe.overridden(effort="fast")).layers
+
+        def weigh() -> torch.Tensor:
+            with ready(model, layers, placement), quick_products(exact=False):
+                return costs_alone(model, [{name: layers[name]} for name in layers], task, fitting.first(tokens))
+
+        costs = workshop.remember(seen, ("trials", recipe), weigh).tolist()
+        return {name: Trial(count_values(layers[name]), cost) for name, cost in zip(layers, costs, strict=True)}
 
     def quality_at(keep: float) -> tuple[float, float] | None:
         trial = recipe.overridden(keep=keep)
@@ -93,12 +111,10 @@ def replace(
     found = {"search": limit.search(quality_at)} if limit else {}
     if found:
         recipe = recipe.overridden(keep=found["search"]["keep"])
-        plan = make_plan(model, recipe)
+        plan = planned(recipe)
     fit = fitted(recipe)
     if workshop.team.rank:
         return None
-    for projection in projections:
-        fit.layers[projection.name].to(projection.weight.device)
     warnings = list(_data_warnings(projections, calibration, statistics))
     measured = measure(model, fit.layers, functools.partial(swapped, model, fit.layers), calibration, placement)
     report = account_layers(model, plan, fit.layers, recipe)

@@ -79,7 +79,7 @@ class DescribingTask(MediaTask):
         settings = {"max_new_tokens": 1 if given else min(_LONGEST_DESCRIPTION, limit // 2), "do_sample": False}
         with failing_as(type(self.model).__name__):
             output = self.model.generate(
-                **inputs, **settings, num_beams=1, return_dict_in_generate=True, output_scores=True
+                **inputs, **settings, max_length=None, num_beams=1, return_dict_in_generate=True, output_scores=True
             )
         ids = output["sequences"][0].cpu()
         start = len(ids) - len(output["scores"])

@@ -15,6 +15,7 @@ from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_a_tenth, labelled_o
 
 _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
+_LONGEST_COPY = 96  # t5-small copies this many tokens at 0.3 nats each, but 128 at 1.9 and 511 at over 10.
 
 
 class TextTask(Task):
@@ -155,8 +156,9 @@ class Seq2SeqTask(_RunningText):
         return Batch({"input_ids": ids, "decoder_input_ids": shifted}, labels)
 
     def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
-        paired = bool(examples) and examples[0].label is not None
-        return TextTask._sequences(self, examples, size) if paired else super()._sequences(examples, size)
+        if examples and examples[0].label is not None:
+            return TextTask._sequences(self, examples, size)
+        return super()._sequences(examples, min(size, _LONGEST_COPY))
 
 
 def _positions(model: PreTrainedModel) -> int:

@@ -1,0 +1,32 @@
+"""What parts of a conversion cost the whole model, each measured with all else left original."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..data.tasks import Batch, Task
+from ..progress import progress
+from ..surgery.swap import swapped
+from .scores import divergence, similarity
+
+
+@torch.no_grad()
+def costs_alone(
+    model: nn.Module, parts: Sequence[Mapping[str, nn.Module]], task: Task, batches: Sequence[Batch]
+) -> Tensor:
+    """For each part's layers, the mean divergence from the original or, with no logits, the mean dissimilarity."""
+    sums, count = torch.zeros(len(parts), dtype=torch.float64), 0
+    with progress("Weighing", len(parts) * sum(batch.tokens for batch in batches)) as bar:
+        for batch in batches:
+            rows, are_logits, _ = task.run(model, batch)
+            references = [each.float().log_softmax(-1) if are_logits else each.float() for each in rows.split(16)]
+            count += len(rows)
+            for at, layers in enumerate(parts):
+                with swapped(model, layers):
+                    rows = task.run(model, batch).rows
+                for own, reference in zip(rows.float().split(16), references, strict=True):
+                    cost = divergence(own.log_softmax(-1), reference) if are_logits else 1 - similarity(own, reference)
+                    sums[at] += float(cost.sum())
+                bar.update(batch.tokens)
+    return sums / count

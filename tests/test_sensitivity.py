@@ -1,0 +1,61 @@
+"""What each layer costs the whole model, and `--effort best`, which shares values by it."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import structsurgeon
+from structsurgeon.data.corpus import Example
+from structsurgeon.data.tasks import task_for
+from structsurgeon.jobs.sensitivity import costs_alone
+
+from .tiny import build
+
+
+@torch.no_grad()
+def test_a_cost_is_the_divergence_of_a_model_with_that_layer_alone_changed(tokenizer, text):
+    model, name = build("gpt2", initializer_range=0.1).eval(), "transformer.h.1.mlp.c_fc"
+    changed, task = copy.deepcopy(model), task_for(model, tokenizer)
+    changed.get_submodule(name).weight.mul_(0.5)
+    batches = task.batches([Example(text)], 150, size=64)
+    parts = [{name: each.get_submodule(name)} for each in (changed, copy.deepcopy(model))]
+    ids = torch.cat([batch.inputs["input_ids"] for batch in batches])
+    p, q = (torch.distributions.Categorical(logits=each(ids).logits) for each in (model, changed))
+    expected = float(torch.distributions.kl_divergence(p, q).mean())
+    assert costs_alone(model, parts, task, batches).tolist() == pytest.approx([expected, 0], rel=1e-3, abs=1e-7)
+
+
+def lopsided():
+    """Its first block adds almost nothing to the residual stream."""
+    model = build("gpt2", initializer_range=0.1)
+    for name, parameter in model.named_parameters():
+        if "h.0." in name and "c_proj" in name:
+            parameter.data *= 0.01
+    return model
+
+
+@pytest.mark.parametrize("headless", [False, True])
+def test_best_effort_moves_values_to_the_block_that_matters(tokenizer, text, headless):
+    reports = [
+        structsurgeon.convert(
+            model.transformer if headless else model, data=[*text.splitlines()], tokenizer=tokenizer, effort=effort
+        )
+        for effort, model in zip(("default", "best"), map(copy.deepcopy, [lopsided()] * 2), strict=True)
+    ]
+    even, best = ([sum(x["values"] for x in each["layers"][at : at + 4]) for at in (0, 4)] for each in reports)
+    assert even[0] == pytest.approx(even[1], 0.01) and best[1] > 2 * best[0] and sum(best) <= 1.001 * sum(even)
+    lost = [1 - each["quality"]["after"] if headless else each["quality"]["divergence"] for each in reports]
+    assert lost[1] < lost[0] / 2
+
+
+def test_the_tuning_script_suggests_more_for_that_block(run, tokenizer, text_file, monkeypatch, capsys):
+    lopsided().save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    run("convert", "model", "--data", text_file, "--out", "out")
+    monkeypatch.setattr("sys.argv", ["tune.py", "out", str(text_file), "--tokens", "256"])
+    runpy.run_path(str(Path(__file__).parents[1] / "scripts/tune.py"))
+    first, second = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:])
+    assert first < 0.4 and first + second == pytest.approx(1, abs=0.03)
