@@ -35,7 +35,7 @@ def seeded():
 def little_effort(monkeypatch):
     """Tiny models need far fewer tokens than real ones."""
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
-    monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256))
+    monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256, weighted=True))
 
 
 @pytest.fixture(scope="session")

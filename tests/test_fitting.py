@@ -54,6 +54,18 @@ def test_statistics_are_exact_beside_a_huge_mean_and_survive_reopening(tmp_path)
     assert_close(moments.gradients, gradients.T @ gradients / 700)
 
 
+def test_weighted_statistics_follow_the_tokens_with_a_gradient(tmp_path):
+    x, gradients = torch.randn(2, 50, 6), torch.zeros(2, 50, 5)
+    gradients[:, 0] = 3 * torch.randn(2, 5).sign()  # As at a classifier's first token.
+    with (statistics := Statistics(tmp_path)).collecting(["layer", "silent"]):
+        statistics.add_weighted("layer", x, gradients)
+        statistics.add_weighted("silent", x, 0 * gradients)
+    moments, repeats = statistics.moments("layer", (5, 6)), torch.tensor([11] + [1] * 49).repeat(2)
+    assert_close(moments.inputs, x.flatten(0, 1).T.cov(correction=0, fweights=repeats))
+    assert_close(moments.gradients, gradients[:, 0].T @ gradients[:, 0] / 100)
+    assert_close(statistics.moments("silent", (5, 6)).mean, x.mean((0, 1)))
+
+
 def test_the_probe_has_the_covariance_of_sampled_labels():
     logits = torch.tensor([2.0, 0, -1, 1])
     probe, p = _probe(Outputs(logits.expand(50_000, 4), are_logits=True)), logits.softmax(0)

@@ -12,7 +12,7 @@ from structsurgeon.data.corpus import Example
 from structsurgeon.data.tasks import task_for
 from structsurgeon.jobs.sensitivity import costs_alone
 
-from .tiny import build
+from .tiny import build, processor_for
 
 
 @torch.no_grad()
@@ -49,6 +49,16 @@ def test_best_effort_moves_values_to_the_block_that_matters(tokenizer, text, hea
     assert even[0] == pytest.approx(even[1], 0.01) and best[1] > 2 * best[0] and sum(best) <= 1.001 * sum(even)
     lost = [1 - each["quality"]["after"] if headless else each["quality"]["divergence"] for each in reports]
     assert lost[1] < lost[0] / 2
+
+
+@pytest.mark.parametrize("family", ["t5", "bert", "vit", "switch", "albert"])
+def test_best_effort_reaches_the_layers_of_other_families(family, request, tokenizer):
+    model = build(family)
+    data = request.getfixturevalue("image_folder" if family == "vit" else "text_file")
+    report = structsurgeon.convert(model, data=data, tokenizer=processor_for(model, tokenizer), effort="best")
+    assert report["targeted_values"]["after"] * 2 <= report["targeted_values"]["before"]
+    assert family == "switch" or not any("never reached" in warning for warning in report["warnings"])
+    assert report["quality"]["divergence"] < 0.1
 
 
 def test_the_tuning_script_suggests_more_for_that_block(run, tokenizer, text_file, monkeypatch, capsys):

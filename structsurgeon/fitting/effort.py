@@ -11,6 +11,7 @@ class Effort(NamedTuple):
     iterations: int  # of the core's solver
     rank: int | None = None  # see Solver
     trial_tokens: int = 0  # on which each layer of a fast fit is measured alone, to share values between all layers
+    weighted: bool = False  # Tokens count in the statistics by their gradients.
 
     @property
     def solver(self) -> Solver:
@@ -20,5 +21,5 @@ class Effort(NamedTuple):
 EFFORTS = {
     "fast": Effort(tokens=6144, depth=4, iterations=6, rank=768),
     "default": Effort(tokens=24576, depth=12, iterations=14),
-    "best": Effort(tokens=98304, depth=32, iterations=30, trial_tokens=2048),
+    "best": Effort(tokens=98304, depth=32, iterations=30, trial_tokens=2048, weighted=True),
 }

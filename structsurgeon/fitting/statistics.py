@@ -21,6 +21,7 @@ from ..errors import UserError
 from ..linalg import add_gram, from_panels, panels_size
 
 _INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
+_FAINT, _LOUD = 0.1, 10.0  # A token's gradient energy, over the mean, below and above which its weights level off.
 _SIDES = ("inputs", "gradients")
 
 
@@ -86,6 +87,18 @@ class Statistics:
     def add_gradients(self, layer: str, gradient: Tensor) -> None:
         self._add(f"{layer}.gradients", gradient)
 
+    def add_weighted(self, layer: str, x: Tensor, gradient: Tensor) -> None:
+        """Both sides. A token's input counts for more where its gradient is large, and the largest gradients are
+        tempered: a few tokens would otherwise make up most of G, which then fits no other data."""
+        rows = gradient.detach().reshape(-1, gradient.shape[-1]).float()
+        if not len(rows):
+            return
+        energy = (rows / rows.abs().max().clamp_min(1e-30)).square_().sum(1).add_(1e-12)
+        energy /= energy.mean()
+        tempered, importance = (energy + _FAINT).rsqrt(), 1 + energy.clamp_max(_LOUD)
+        self._add(f"{layer}.inputs", x, importance / importance.mean())
+        self.add_gradients(layer, rows * (tempered / (tempered * energy).mean()).sqrt()[:, None])
+
     def moments(self, layer: str, shape: Sequence[int]) -> Moments:
         """`shape` is the weight's (out, in)."""
         mean, inputs = self._read(layer, "inputs", shape[1])
@@ -95,19 +108,21 @@ class Statistics:
     def _scratch(self, key: str) -> Path:
         return self.folder / f"{key}.{os.getpid()}.partial"
 
-    def _add(self, key: str, x: Tensor) -> None:
-        """A file holds the mean, then the centred sum of squares as panels."""
+    def _add(self, key: str, x: Tensor, weights: Tensor | None = None) -> None:
+        """A file holds the mean, then the centred sum of squares as panels. The rows' weights average 1."""
         rows = x.detach().reshape(-1, x.shape[-1]).float()
         if not len(rows):
             return
-        seen, width, mean = self._rows[key], rows.shape[1], rows.mean(0)
+        seen, width = self._rows[key], rows.shape[1]
+        mean = rows.mean(0) if weights is None else weights @ rows / len(rows)
+        centred = rows - mean if weights is None else (rows - mean).mul_(weights.sqrt()[:, None])
         stored = torch.zeros(width + panels_size(width))
         with self._scratch(key).open("rb+" if seen else "wb+") as file:
             file.readinto(stored.numpy().data)
             sums = stored.to(rows.device)
             # Chan's update keeps the sums centred: subtracting a large mean afterwards would leave only rounding.
             shift, share = mean - sums[:width], len(rows) / (seen + len(rows))
-            add_gram(sums[width:], torch.cat([rows - mean, (seen * share) ** 0.5 * shift[None]]))
+            add_gram(sums[width:], torch.cat([centred, (seen * share) ** 0.5 * shift[None]]))
             sums[:width] += share * shift
             file.seek(0)
             file.write(sums.cpu().numpy().data)

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,16 +23,21 @@ from .workshop import digest
 
 
 def calibrate(
-    model: PreTrainedModel, projections: Sequence[Projection], task: Task, batches: list[Batch], statistics: Statistics
+    model: PreTrainedModel,
+    projections: Sequence[Projection],
+    task: Task,
+    batches: list[Batch],
+    statistics: Statistics,
+    weighted: bool = False,
 ) -> None:
-    """Add the projections that `statistics` lacks."""
+    """Add the projections that `statistics` lacks. For `weighted`, see `Statistics.add_weighted`."""
     if absent := [projection for projection in projections if not statistics.holds(projection.name)]:
         with writing(statistics.folder):
             statistics.folder.mkdir(parents=True, exist_ok=True)
             needed = sum(4 * panels_size(width) for projection in absent for width in projection.weight.shape)
             with statistics.collecting([projection.name for projection in absent]):
                 require_space(statistics.folder, needed, "calibration (--cache moves it)")
-                _collect(model, absent, task, batches, statistics)
+                _collect(model, absent, task, batches, statistics, weighted)
 
 
 def batches_digest(batches: Sequence[Batch]) -> str:
@@ -44,7 +50,12 @@ def batches_digest(batches: Sequence[Batch]) -> str:
 
 
 def _collect(
-    model: PreTrainedModel, projections: Sequence[Projection], task: Task, batches: list[Batch], statistics: Statistics
+    model: PreTrainedModel,
+    projections: Sequence[Projection],
+    task: Task,
+    batches: list[Batch],
+    statistics: Statistics,
+    weighted: bool = False,
 ) -> None:
     """The backward pass runs each block again, so that only one block's activations are in memory at a time."""
     anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
@@ -52,8 +63,11 @@ def _collect(
     def observe(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
         if not output.requires_grad:
             output = output + anchor
+        x = (*args, *kwargs.values())[0]
+        if weighted and output.requires_grad:  # It works on copies, since a model may change either in place.
+            return _Paired.apply(output, x.detach().clone(), functools.partial(statistics.add_weighted, name))
         if first_pass:
-            statistics.add_inputs(name, (*args, *kwargs.values())[0])
+            statistics.add_inputs(name, x)
             if output.requires_grad:  # It still does not where the model itself switches gradients off.
                 output.register_hook(functools.partial(statistics.add_gradients, name))
         return output
@@ -76,6 +90,21 @@ def _collect(
                 outputs.rows.backward(_probe(outputs))
             del outputs
             bar.update(batch.tokens)
+
+
+class _Paired(torch.autograd.Function):
+    """Hands on a layer's input together with the gradient at its output. A recomputed block brings that input back."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, receive: Callable[[Tensor, Tensor], None]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.receive = receive
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ctx.receive(*ctx.saved_tensors, gradient)
+        return gradient, None, None
 
 
 def _probe(outputs: Outputs) -> Tensor:

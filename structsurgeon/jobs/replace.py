@@ -62,13 +62,14 @@ def replace(
         limit.require_metric(metric_of(model, calibration, placement))
     if fitting is None:
         logger.warning(_NO_DATA)
-    seen = digest(origin, fitting and batches_digest(fitting.batches))
+    weighted = recipe.spending.weighted
+    seen = digest(origin, fitting and batches_digest(fitting.batches)) + "-weighted" * weighted
     statistics = Statistics(workshop.kept / f"statistics-{seen}")
 
     def observe(own: list[Projection]) -> None:
         torch.manual_seed(recipe.seed)
         if task is not None and fitting is not None:
-            calibrate(model, own, task, fitting.batches, statistics)
+            calibrate(model, own, task, fitting.batches, statistics, weighted)
 
     @functools.cache
     def fitted(recipe: Recipe) -> Fit:
