@@ -22,7 +22,7 @@ import fsspec
 from ..errors import UserError, first_line
 from .columns import Columns, Row, Table
 
-DELIMITED = {".csv": ",;\t|", ".tsv": "\t"}
+DELIMITED = {".csv": ",;\t|", ".tsv": "\t;,"}
 TABLES = {*DELIMITED, ".json", ".jsonl", ".ndjson", ".parquet"}
 _COMPRESSED = {".gz", ".bz2", ".xz", ".zst"}
 _HEADER_LINES = 20
@@ -102,14 +102,15 @@ def _json(file: Path) -> Iterator[Row]:
         for number, line in enumerate(text, 1):
             if not line.strip():
                 continue
-            whole = suffix(file) == ".json" and not re.fullmatch(r"\s*\{.*\}\s*", line)
+            listed = suffix(file) == ".json" or line.strip() == "["
+            whole = listed and not re.fullmatch(r"\s*\{.*\}\s*", line)
             try:
                 value = json.loads(line + text.read() if whole else line.rstrip())
             except json.JSONDecodeError as error:
                 raise UserError(f"Line {number - 1 + error.lineno} of {file.name} is not JSON: {error.msg}.") from None
             if isinstance(value, dict) and suffix(file) == ".json":
                 value = next((value[key] for key in _WRAPPERS if isinstance(value.get(key), list)), value)
-            if isinstance(value, list) and suffix(file) == ".json":
+            if isinstance(value, list) and listed:
                 yield from ((f"Row {at}", _cells(item)) for at, item in enumerate(value, 1))
             elif isinstance(value, dict) and value and all(isinstance(cell, dict) for cell in value.values()):
                 raise UserError(
@@ -166,7 +167,8 @@ def _header(lines: list[str], delimiters: str, columns: Columns) -> tuple[int, s
         for at, row in enumerate(rows):
             known, widest_above = sum(map(columns.recognises, row)), max(map(len, rows[:at]), default=0)
             unmistakable = 0 < known == len(row) and (known > 1 or not rows[at - 1])
-            if len(row) > widest_above or unmistakable:
+            plausible = known or delimiter == "\t" or delimiters[0] != "\t"  # The cells of a TSV file hold commas.
+            if plausible and (len(row) > widest_above or unmistakable):
                 alike = sum(len(below) == len(row) > 1 for below in rows[at:])
                 # After a row of two cells or more, a wider one is more likely data than a header.
                 if widest_above < 2 or unmistakable or (known and alike > len(rows) / 2 and len(rows[at - 1]) < 2):

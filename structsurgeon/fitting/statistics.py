@@ -54,8 +54,9 @@ def _damped(metric: Tensor | None, damping: float, size: int, like: Tensor) -> T
 class Statistics:
     """The moments of any number of layers, in `folder`. A layer that was never observed has none."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, weighted: bool = False) -> None:
+        """`weighted` asks for observations through `add_weighted`, wherever a layer has a gradient."""
+        self.folder, self.weighted = folder, weighted
         self._rows: Counter[str] = Counter()
 
     def holds(self, layer: str) -> bool:

@@ -23,21 +23,16 @@ from .workshop import digest
 
 
 def calibrate(
-    model: PreTrainedModel,
-    projections: Sequence[Projection],
-    task: Task,
-    batches: list[Batch],
-    statistics: Statistics,
-    weighted: bool = False,
+    model: PreTrainedModel, projections: Sequence[Projection], task: Task, batches: list[Batch], statistics: Statistics
 ) -> None:
-    """Add the projections that `statistics` lacks. For `weighted`, see `Statistics.add_weighted`."""
+    """Add the projections that `statistics` lacks."""
     if absent := [projection for projection in projections if not statistics.holds(projection.name)]:
         with writing(statistics.folder):
             statistics.folder.mkdir(parents=True, exist_ok=True)
             needed = sum(4 * panels_size(width) for projection in absent for width in projection.weight.shape)
             with statistics.collecting([projection.name for projection in absent]):
                 require_space(statistics.folder, needed, "calibration (--cache moves it)")
-                _collect(model, absent, task, batches, statistics, weighted)
+                _collect(model, absent, task, batches, statistics)
 
 
 def batches_digest(batches: Sequence[Batch]) -> str:
@@ -50,12 +45,7 @@ def batches_digest(batches: Sequence[Batch]) -> str:
 
 
 def _collect(
-    model: PreTrainedModel,
-    projections: Sequence[Projection],
-    task: Task,
-    batches: list[Batch],
-    statistics: Statistics,
-    weighted: bool = False,
+    model: PreTrainedModel, projections: Sequence[Projection], task: Task, batches: list[Batch], statistics: Statistics
 ) -> None:
     """The backward pass runs each block again, so that only one block's activations are in memory at a time."""
     anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
@@ -64,7 +54,7 @@ def _collect(
         if not output.requires_grad:
             output = output + anchor
         x = (*args, *kwargs.values())[0]
-        if weighted and output.requires_grad:  # It works on copies, since a model may change either in place.
+        if statistics.weighted and output.requires_grad:  # On copies, since a model may change either in place.
             return _Paired.apply(output, x.detach().clone(), functools.partial(statistics.add_weighted, name))
         if first_pass:
             statistics.add_inputs(name, x)

@@ -64,12 +64,12 @@ def replace(
         logger.warning(_NO_DATA)
     weighted = recipe.spending.weighted
     seen = digest(origin, fitting and batches_digest(fitting.batches)) + "-weighted" * weighted
-    statistics = Statistics(workshop.kept / f"statistics-{seen}")
+    statistics = Statistics(workshop.kept / f"statistics-{seen}", weighted=weighted)
 
     def observe(own: list[Projection]) -> None:
         torch.manual_seed(recipe.seed)
         if task is not None and fitting is not None:
-            calibrate(model, own, task, fitting.batches, statistics, weighted)
+            calibrate(model, own, task, fitting.batches, statistics)
 
     @functools.cache
     def fitted(recipe: Recipe) -> Fit:

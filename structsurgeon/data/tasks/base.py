@@ -96,7 +96,7 @@ class Task:
 
     def _call(self, model: Any, batch: Batch) -> Any:
         inputs = {name: tensor.to(model.device) for name, tensor in self._inputs(batch).items()}
-        caches = "use_cache" in self.arguments or "past_key_values" in self.arguments
+        caches = self.arguments & {"use_cache", "past_key_values", "cache"}
         with failing_as(type(model).__name__):
             return model(**inputs, **({"use_cache": False} if caches else {}), return_dict=True)
 
