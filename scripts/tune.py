@@ -15,15 +15,10 @@ from structsurgeon.data.calibration import make_split, shuffled
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
 from structsurgeon.jobs.sensitivity import costs_alone
-from structsurgeon.structure import count_values
 from structsurgeon.summary import table
 from structsurgeon.surgery.walk import enclosing_block
 
 SLOPE, LARGEST_SHIFT = 8.0, 0.15
-
-
-def weight_values(layer):
-    return sum(map(count_values, layer.children()))
 
 
 def main():
@@ -44,7 +39,7 @@ def main():
 
     costs = costs_alone(original, list(blocks.values()), task, batches)
     sizes = torch.tensor([sum(x.in_features * x.out_features for x in each.values()) for each in blocks.values()])
-    kept = torch.tensor([sum(map(weight_values, each.values())) for each in blocks.values()]) / sizes
+    kept = torch.tensor([sum(x.weight_values for x in each.values()) for each in blocks.values()]) / sizes
 
     def centred(shifts):
         return shifts - (shifts * sizes).sum() / sizes.sum()

@@ -12,6 +12,7 @@ from .errors import UserError
 from .kernels import cpu
 from .kernels.shortcut import Shortcut
 from .mixers.base import Mixer
+from .structure import count_values
 
 
 class LowRank(nn.Module):
@@ -109,6 +110,11 @@ class StructuredLinear(nn.Module):
     def depths(self) -> list[int]:
         """The factors in the input mixer and in the output mixer."""
         return [0 if mixer is None else mixer.depth for mixer in (self.in_mixer, self.out_mixer)]
+
+    @property
+    def weight_values(self) -> int:
+        """All its values but the bias."""
+        return sum(map(count_values, self.children()))
 
     @property
     def weight(self) -> Tensor:

@@ -116,7 +116,7 @@ def test_quotes_in_two_tsv_rows_do_not_join_them(read):
         ("a.tsv", "words\none, two\nthree, four", [("one, two", None), ("three, four", None)]),
         ("a.tsv", "text\n" + "a\n" * 5000 + '"Great" film', [("a", None)] * 5000 + [('"Great" film', None)]),
     ],
-    ids=["types", "other columns", "instructions", "a late quote"],
+    ids=["types", "other columns", "instructions", "commas in cells", "a late quote"],
 )
 def test_cells_stay_what_they_are(read, name, content, rows):
     corpus = read(name, content)

@@ -1,6 +1,7 @@
 """What each layer costs the whole model, and `--effort best`, which shares values by it."""
 
 import copy
+import math
 import runpy
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 import structsurgeon
 from structsurgeon.data.corpus import Example
 from structsurgeon.data.tasks import task_for
+from structsurgeon.fitting.budget import Trial, through_trials
 from structsurgeon.jobs.sensitivity import costs_alone
 
 from .tiny import build, processor_for
@@ -59,6 +61,32 @@ def test_best_effort_reaches_the_layers_of_other_families(family, request, token
     assert report["targeted_values"]["after"] * 2 <= report["targeted_values"]["before"]
     assert family == "switch" or not any("never reached" in warning for warning in report["warnings"])
     assert report["quality"]["divergence"] < 0.1
+
+
+@pytest.mark.parametrize("mixer", ["none", "bidiag"])
+@pytest.mark.parametrize("keep", [0.7, 1.0])
+def test_a_layer_that_is_kept_whole_neither_overflows_nor_starves(tokenizer, text, keep, mixer):
+    model = build("gpt2", initializer_range=0.1)
+    for block in model.transformer.h:
+        block.attn.c_proj.weight.data *= 10
+    default, best = (
+        structsurgeon.convert(copy.deepcopy(model), mixer, keep=keep, data=[text], tokenizer=tokenizer, effort=effort)
+        for effort in ("default", "best")
+    )
+    assert best["quality"]["divergence"] < 2 * default["quality"]["divergence"] + 1e-6
+
+
+def test_a_trial_that_tells_nothing_gets_the_median_scale():
+    curve = torch.tensor([10, 20, 30]), torch.tensor([8.0, 2.0, 0.0])
+    trials = [Trial(20, 2.0), Trial(10, 24.0), Trial(19, 100.0), Trial(30, 1.0), Trial(20, 0.0), Trial(20, math.nan)]
+    assert [float(errors[1]) for _, errors in through_trials([curve] * 6, trials)] == [2, 6, 100, 6, 6, 6]
+
+
+@pytest.mark.parametrize("core", ["sparse", "lu", "2:4"])
+def test_a_layer_with_no_gradient_keeps_its_inputs(tokenizer, text, core):
+    options = {"targets": ["pooler.dense", "query"], "data": text.splitlines(), "tokenizer": tokenizer}
+    report = structsurgeon.convert(build("bert-encoder"), core=core, effort="best", **options)
+    assert len(report["layers"]) == 3 and not any("never reached" in warning for warning in report["warnings"])
 
 
 def test_the_tuning_script_suggests_more_for_that_block(run, tokenizer, text_file, monkeypatch, capsys):

@@ -55,7 +55,7 @@ class Sparse(Core):
 
     @classmethod
     def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
-        return cls(in_features, out_features, budget)
+        return cls(in_features, out_features, min(budget, in_features * out_features))
 
     @classmethod
     def error_curve(cls, problem: Problem, budget: int) -> tuple[Tensor, Tensor]:

@@ -2,11 +2,40 @@
 
 import math
 from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
 
 from torch import Tensor
 
+Curve = tuple[Tensor, Tensor]  # rising budgets, and the error at each
+_NOISE = 1e-6  # A measured cost below this may be all rounding.
 
-def share(curves: Sequence[tuple[Tensor, Tensor]], total: int) -> list[int]:
+
+class Trial(NamedTuple):
+    """A fitted layer's values, and what it alone cost the whole model."""
+
+    values: int
+    cost: float
+
+
+def through_trials(curves: Sequence[Curve], trials: Sequence[Trial | None]) -> list[Curve]:
+    """Each curve scaled to pass through its trial.
+
+    A trial tells nothing if it kept the whole layer, or if its tokens never reached it. The median scale stands in.
+    """
+    scales = {}
+    for at, ((budgets, errors), trial) in enumerate(zip(curves, trials, strict=True)):
+        if (
+            trial
+            and _NOISE < trial.cost < math.inf
+            and (expected := errors[(budgets - trial.values).abs().argmin()]) > 0
+        ):
+            scales[at] = trial.cost / float(expected)
+    usual = median(scales.values() or [1.0])
+    return [(budgets, errors * scales.get(at, usual)) for at, (budgets, errors) in enumerate(curves)]
+
+
+def share(curves: Sequence[Curve], total: int) -> list[int]:
     """One budget from each (budgets, errors) curve, with a low sum of errors and `total` in all if they can take it.
 
     Each layer minimises `error + price * budget`, and bisection finds the lowest price that `total` can pay.

@@ -32,7 +32,9 @@ def calibrate(
             needed = sum(4 * panels_size(width) for projection in absent for width in projection.weight.shape)
             with statistics.collecting([projection.name for projection in absent]):
                 require_space(statistics.folder, needed, "calibration (--cache moves it)")
-                _collect(model, absent, task, batches, statistics)
+                collect = functools.partial(_collect, model, task, batches, statistics)
+                if missed := collect(absent, statistics.weighted):
+                    collect(missed, False)
 
 
 def batches_digest(batches: Sequence[Batch]) -> str:
@@ -45,17 +47,31 @@ def batches_digest(batches: Sequence[Batch]) -> str:
 
 
 def _collect(
-    model: PreTrainedModel, projections: Sequence[Projection], task: Task, batches: list[Batch], statistics: Statistics
-) -> None:
-    """The backward pass runs each block again, so that only one block's activations are in memory at a time."""
+    model: PreTrainedModel,
+    task: Task,
+    batches: list[Batch],
+    statistics: Statistics,
+    projections: Sequence[Projection],
+    weighted: bool,
+) -> list[Projection]:
+    """Returns those that ran and got no gradient to weigh their inputs by, as a branch that the output ignores does.
+
+    The backward pass runs each block again, so that only one block's activations are in memory at a time.
+    """
+    awaited, received = set[str](), set[str]()
     anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
+
+    def receive(name: str, x: Tensor, gradient: Tensor) -> None:
+        received.add(name)
+        statistics.add_weighted(name, x, gradient)
 
     def observe(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
         if not output.requires_grad:
             output = output + anchor
         x = (*args, *kwargs.values())[0]
-        if statistics.weighted and output.requires_grad:  # On copies, since a model may change either in place.
-            return _Paired.apply(output, x.detach().clone(), functools.partial(statistics.add_weighted, name))
+        if weighted and output.requires_grad:  # On copies, since a model may change either in place.
+            awaited.add(name)
+            return _Paired.apply(output, x.detach().clone(), functools.partial(receive, name))
         if first_pass:
             statistics.add_inputs(name, x)
             if output.requires_grad:  # It still does not where the model itself switches gradients off.
@@ -80,6 +96,7 @@ def _collect(
                 outputs.rows.backward(_probe(outputs))
             del outputs
             bar.update(batch.tokens)
+    return [projection for projection in projections if projection.name in awaited - received]
 
 
 class _Paired(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch import nn
 from ..cores import CORES
 from ..cores.base import Mixing, Problem, Sharing
 from ..errors import UserError
-from ..fitting.budget import share
+from ..fitting.budget import Curve, Trial, share, through_trials
 from ..fitting.projection import project
 from ..fitting.statistics import Moments, Statistics
 from ..layer import StructuredLinear
@@ -28,20 +28,12 @@ from .workshop import Workshop, digest
 logger = logging.getLogger(__name__)
 
 _MOST_ABLATED = 8
-_LEAST_COST = 1e-9  # Below this a measured cost is rounding, and may be negative.
 
 
 class Fit(NamedTuple):
     layers: dict[str, StructuredLinear]  # on the CPU, in the dtypes of the weights that they replace
     errors: dict[str, float]  # The weighted squared error, as a fraction of the weight's own.
     contribution: dict[str, Any] | None
-
-
-class Trial(NamedTuple):
-    """A fitted layer's values, and what it alone cost the whole model."""
-
-    values: int
-    cost: float
 
 
 class Fitter(NamedTuple):
@@ -51,10 +43,12 @@ class Fitter(NamedTuple):
     dtypes: dict[str, torch.dtype]
     trials: Mapping[str, Trial]  # The layers that have one trade values across blocks.
 
-    def fit(self, targets: Sequence[Target], run: str, calibrate: Callable[[list[Projection]], None]) -> Fit:
+    def fit(
+        self, targets: Sequence[Target], run: str, calibrate: Callable[[list[Projection]], None], *, ablate: bool
+    ) -> Fit:
         """The processes take blocks in turn. Each finished block is a file, which a later try of `run` finds.
 
-        To show what the mixer is worth, the middle block is fitted a second time without it.
+        With `ablate` the middle block is fitted a second time without the mixer, to show what that is worth.
         """
         team, blocks = self.workshop.team, defaultdict[Path, list[Target]](list)
         for target in targets:
@@ -65,7 +59,7 @@ class Fitter(NamedTuple):
             logger.warning("Resuming, with %d of %d blocks fitted.", len(own) - len(left), len(own))
         calibrate([target.projection for file in own for target in blocks[file]])
         team.meet()
-        mixed = [target for target in targets if target.recipe.mixer in MIXERS]
+        mixed = [target for target in targets if ablate and target.recipe.mixer in MIXERS]
         ablated = [target for target in mixed if _block(target) == _block(mixed[len(mixed) // 2])][:_MOST_ABLATED]
         names = [target.projection.name for target in ablated]
         budgets = self._budgets(targets, Sharing.MODEL) if left else {}
@@ -145,17 +139,15 @@ class Fitter(NamedTuple):
                 for target in group:
                     curves.append(self._curve(target))
                     bar.update(_work(target))
-                shares = share(curves, sum(target.budget for target in group))
+                trials = [self.trials.get(target.projection.name) for target in group]
+                shares = share(through_trials(curves, trials), sum(target.budget for target in group))
                 budgets |= zip((target.projection.name for target in group), shares, strict=True)
         return budgets
 
-    def _curve(self, target: Target) -> tuple[torch.Tensor, torch.Tensor]:
-        """A layer's estimated error at rising budgets, scaled to pass through its trial if it had one."""
+    def _curve(self, target: Target) -> Curve:
+        """Rising budgets, and the layer's estimated error at each."""
         mixers = count_values(target.outline) - count_values(target.outline.core)
         values, errors = CORES[target.recipe.core].error_curve(self._problem(target)[0], target.budget - mixers)
-        if trial := self.trials.get(target.projection.name):
-            expected = float(errors[int((values + mixers - trial.values).abs().argmin())])
-            errors = errors * max(trial.cost, _LEAST_COST) / (expected or float(errors[0]) or 1)
         return values + mixers, errors
 
 

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ..cores.base import Sharing
 from ..data.calibration import Calibration
+from ..fitting.budget import Trial
 from ..fitting.statistics import Statistics
 from ..linalg import quick_products
 from ..recipe import Recipe
-from ..structure import count_values
 from ..surgery.plan import fits, make_plan
 from ..surgery.swap import swap, swapped
 from ..surgery.walk import Projection
 from .accounts import account_layers
 from .calibrate import batches_digest, calibrate
-from .fit import Fit, Fitter, Trial
+from .fit import Fit, Fitter
 from .measure import measure, metric_of, ready
 from .placement import Placement, borrowed
 from .quality import compare_quality
@@ -72,25 +73,26 @@ def replace(
             calibrate(model, own, task, fitting.batches, statistics)
 
     @functools.cache
-    def fitted(recipe: Recipe) -> Fit:
+    def fitted(recipe: Recipe, ablate: bool = True) -> Fit:
         fitter = Fitter(statistics, workshop, placement, dtypes, trials(recipe))
         with borrowed(model, placement), quick_products(exact=False):
-            fit = fitter.fit(planned(recipe).targets, digest(seen, recipe), observe)
+            fit = fitter.fit(planned(recipe).targets, digest(seen, recipe, ablate), observe, ablate=ablate)
         for projection in projections:
             fit.layers[projection.name].to(projection.weight.device)
         return fit
 
     def trials(recipe: Recipe) -> dict[str, Trial]:
-        if not (tokens := recipe.spending.trial_tokens) or task is None or fitting is None:
+        trading = any(target.outline.core.sharing is not Sharing.NONE for target in plan.targets)
+        if not (tokens := recipe.spending.trial_tokens) or not trading or task is None or fitting is None:
             return {}
-        layers = fitted(recipe.overridden(effort="fast")).layers
+        layers = fitted(recipe.overridden(effort="fast"), ablate=False).layers
 
         def weigh() -> torch.Tensor:
             with ready(model, layers, placement), quick_products(exact=False):
                 return costs_alone(model, [{name: layers[name]} for name in layers], task, fitting.first(tokens))
 
         costs = workshop.remember(seen, ("trials", recipe), weigh).tolist()
-        return {name: Trial(count_values(layers[name]), cost) for name, cost in zip(layers, costs, strict=True)}
+        return {name: Trial(layers[name].weight_values, cost) for name, cost in zip(layers, costs, strict=True)}
 
     def quality_at(keep: float) -> tuple[float, float] | None:
         trial = recipe.overridden(keep=keep)

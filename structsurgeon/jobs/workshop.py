@@ -16,9 +16,8 @@ from torch import Tensor
 from ..checkpoint.folder import writing
 from ..errors import UserError
 
-WORK_VERSION = (
-    1  # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
-)
+# Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
+WORK_VERSION = 2
 
 
 class Team(NamedTuple):
