@@ -1,6 +1,6 @@
-# T5 at half of its blocks' values, with more of them in the encoder.
-# Tuned on t5-small, calibrated on plain text.
+# T5 at half of its blocks' values, with more of them in the decoder.
+# Tuned on t5-small, calibrated on English text and measured on translation.
 version: 1
-keep: 0.44  # the decoder
+keep: 0.53  # the decoder
 rules:
-  - {targets: "encoder.*", keep: 0.58}
+  - {targets: "encoder.*", keep: 0.46}
