@@ -1,5 +1,5 @@
 # BERT at half of its blocks' values, with more of them in the later blocks.
-# Tuned on bert-base-uncased's 12 blocks, for masked tokens. A model with fewer keeps less than half.
+# Tuned on bert-base-uncased's 12 blocks, for masked tokens. The gain there is slight.
 version: 1
 keep: 0.553  # from block 9 on
 rules:  # the first that matches counts
