@@ -8,6 +8,7 @@ from structsurgeon.cores import LU, Diagonal, Sparse, TwoFour
 from structsurgeon.cores.base import Solver
 from structsurgeon.cores.spectrum import Spectrum
 from structsurgeon.data.tasks import Outputs
+from structsurgeon.fitting import projection
 from structsurgeon.fitting.budget import share
 from structsurgeon.fitting.effort import EFFORTS, Effort
 from structsurgeon.fitting.projection import project
@@ -153,6 +154,14 @@ def test_a_narrow_layer_is_no_worse_for_being_allowed_deep_mixers():
     problem = problem_for(weight + 0.8 * weight[:, torch.randperm(64)])
     deep, shallow = (project(problem, MIXERS["bidiag"], Sparse, 3072, Effort(0, depth, 14)) for depth in (12, 1))
     assert problem.error(deep.to_dense()) <= problem.error(shallow.to_dense())
+
+
+@pytest.mark.parametrize(("share", "depth"), [(0.25, 12), (0.6, 18)])
+def test_deep_mixers_take_little_of_the_budget(monkeypatch, share, depth):
+    monkeypatch.setattr(projection, "_LEAST_GAIN", -1.0)  # Every factor seems to pay.
+    problem = Moments().problem(torch.randn(768, 768), has_bias=True)
+    *mixers, _ = projection._peel(problem, MIXERS["bidiag"].factors, int(share * 768**2), 32)
+    assert [mixer.depth for mixer in mixers] == [depth, depth]  # 18 levels of 1,534 values are 7.8% of the larger one.
 
 
 def test_a_mixer_stays_shallow_where_it_cannot_help():

@@ -18,6 +18,7 @@ from .literal import literal_mixers, project_literally
 _COST_SHARE = 0.5
 _LEAST_GAIN = 1e-3
 _TRUSTED_SHARE = 0.08
+_SHALLOW = 12  # Factors past these many gain too little to take more than the trusted share of a budget.
 
 
 @torch.no_grad()
@@ -80,6 +81,7 @@ def _peel(problem: Problem, family: type[Factors], budget: int, depth: int) -> t
     weight, scales = problem.weight, list(problem.scales())
     identities = [family(width).to(weight) for width in weight.shape]
     costs = [count_values(identity) for identity in identities]
+    depth = min(depth, max(_SHALLOW, int(_TRUSTED_SHARE * budget / sum(costs))))
     budget -= sum(costs)  # The first factor of each side stands whether or not it helps.
     most = budget // 2
     error, threshold = _dropped(weight, scales, budget)

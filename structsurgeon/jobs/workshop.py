@@ -17,7 +17,7 @@ from ..checkpoint.folder import writing
 from ..errors import UserError
 
 # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
-WORK_VERSION = 2
+WORK_VERSION = 3
 
 
 class Team(NamedTuple):
