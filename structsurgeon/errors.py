@@ -1,7 +1,8 @@
 """The error for a user's mistake, as opposed to a fault in this package."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -10,6 +11,17 @@ class UserError(ValueError):
 
 def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+@contextmanager
+def explained(what: str, *kinds: type[Exception], cause: Callable[[Exception], str] = first_line) -> Iterator[None]:
+    """A library's error of one of these kinds becomes the user's error `what: cause`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except kinds as error:
+        raise UserError(f"{what}: {cause(error)}") from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

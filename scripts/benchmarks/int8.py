@@ -1,8 +1,6 @@
 """The rival: torch's dynamic int8 in place of the blocks' projections. Usage: int8.py MODEL TEXT"""
 
-import functools
 import sys
-from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -14,6 +12,7 @@ from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
 from structsurgeon.jobs.bench import compare_speed
 from structsurgeon.jobs.quality import compare_quality
+from structsurgeon.jobs.scores import as_is
 from structsurgeon.summary import speed_rows, table
 from structsurgeon.surgery.walk import find_projections
 
@@ -28,7 +27,7 @@ quantize_dynamic(
     rival, {projection.name: per_channel_dynamic_qconfig for projection in projections}, torch.qint8, inplace=True
 )
 
-variants = [functools.partial(nullcontext, model) for model in (dense, rival)]
+variants = as_is(dense), as_is(rival)
 task = task_for(dense, source.processor())
 print(table([("", "dense", "int8", ""), *speed_rows(compare_speed(*variants, task, rounds=7, batch=True))]))
 quality = compare_quality(*variants, task, make_split(task, "", task.examples(read_corpus(sys.argv[2])), 4096))

@@ -4,8 +4,7 @@ import dataclasses
 import json
 import os
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import cached_file
 from yaml import YAMLError
 
-from ..errors import UserError, first_line, require_choice
+from ..errors import UserError, explained, first_line, require_choice
 from ..recipe import DTYPES
 from .loader import METHOD
 
@@ -154,23 +153,10 @@ class Source:
             raise UserError(f"transformers {transformers.__version__} has no model class {name}.")
         return getattr(transformers, name)
 
-    @contextmanager
-    def _opening(self) -> Iterator[None]:
-        try:
-            yield
-        except UserError:
-            raise
-        except (
-            EOFError,
-            OSError,
-            ValueError,
-            RuntimeError,
-            ImportError,
-            SafetensorError,
-            pickle.PickleError,
-            StrictDataclassError,
-        ) as error:
-            raise UserError(f"Cannot open the model {self.name!r}: {_cause(error)}") from None
+    def _opening(self) -> AbstractContextManager[None]:
+        general = EOFError, OSError, ValueError, RuntimeError, ImportError
+        formats = SafetensorError, pickle.PickleError, StrictDataclassError
+        return explained(f"Cannot open the model {self.name!r}", *general, *formats, cause=_cause)
 
 
 def _cause(error: Exception) -> str:

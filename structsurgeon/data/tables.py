@@ -13,13 +13,13 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 
-from ..errors import UserError, first_line
+from ..errors import UserError, explained
 from .columns import Columns, Row, Table
 
 DELIMITED = {".csv": ",;\t|", ".tsv": "\t;,"}
@@ -86,14 +86,9 @@ def _streamed(name: str, stream: Any) -> Table:
     return Table(name, rows(), {column: kind.names for column, kind in features.items() if hasattr(kind, "names")})
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # Arrow, pandas, the decompressors and the HTTP client each have their own.
-        raise UserError(f"Cannot read {name} as a table: {first_line(error)}") from None
+def _reading(name: str) -> AbstractContextManager[None]:
+    # Arrow, pandas, the decompressors and the HTTP client each have errors of their own.
+    return explained(f"Cannot read {name} as a table", Exception)
 
 
 def _json(file: Path) -> Iterator[Row]:

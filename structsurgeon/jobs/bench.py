@@ -28,7 +28,7 @@ from ..errors import UserError
 from ..kernels import cpu
 from ..progress import progress
 from .placement import require_device
-from .scores import Variant
+from .scores import Variant, as_is
 
 _PROMPT_TOKENS, _NEW_TOKENS, _BATCH = 512, 24, 8
 
@@ -49,7 +49,7 @@ def bench(checkpoint: Source, against: str | None = None, device: str = "cpu") -
         # Some files, GPT-2's among them, map their weights unaligned, which would slow the original unfairly.
         parameter.data = parameter.data.clone()
     task = _task(converted, checkpoint.processor())
-    speed = compare_speed(lambda: nullcontext(original), lambda: nullcontext(converted), task, rounds=9, batch=True)
+    speed = compare_speed(as_is(original), as_is(converted), task, rounds=9, batch=True)
     limit = None
     if "token" in speed:
         read = {"before": _bytes_per_token(original), "after": _bytes_per_token(converted)}

@@ -1,9 +1,7 @@
 """`structsurgeon evaluate`: a model's own metric on some data, alone or against another model."""
 
-import functools
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from ..data.reading import Inputs, characters_for
 from ..data.tasks import task_for
 from ..errors import UserError
 from .placement import require_device
-from .scores import Scores, collect, mean
+from .scores import Scores, as_is, collect, mean
 
 _RESAMPLES = 2000
 
@@ -43,7 +41,7 @@ def evaluate(
         split.batches[0].labels is None or (task.media and task.predicts_tokens and not examples[0].text)
     ):
         raise UserError(f"{corpus.name} has no labels for this model. Give labelled data, or pass --against MODEL.")
-    model, *reference = (functools.partial(nullcontext, model) for model in models)
+    model, *reference = map(as_is, models)
     scores = collect(model, reference[0] if reference else None, task, split.batches, "Evaluating")
 
     result: dict[str, Any] = {"model": source.name, "data": corpus.name, "predictions": len(scores["group"])}

@@ -1,8 +1,7 @@
 """The measured part of a conversion's report, taken before the model is changed."""
 
-import functools
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -14,7 +13,7 @@ from ..surgery.walk import enclosing_block
 from .bench import compare_speed
 from .placement import Placement, borrowed, brought
 from .quality import UNMEASURED, compare_quality, compare_samples, headline
-from .scores import Variant, collect
+from .scores import Variant, as_is, collect
 
 
 def measure(
@@ -29,7 +28,7 @@ def measure(
     fitted_on = {"calibration": None if fitting is None else {"data": fitting.name, "tokens": fitting.tokens}}
     if task is None or held_out is None:
         return {**fitted_on, "quality": dict(UNMEASURED), "samples": None, "speed": None}
-    original = functools.partial(nullcontext, model)
+    original = as_is(model)
     with ready(model, parts, placement):
         return {
             **fitted_on,
@@ -51,6 +50,5 @@ def metric_of(model: PreTrainedModel, calibration: Calibration, placement: Place
     task, _, held_out = calibration
     if task is None or held_out is None:
         return None
-    original = functools.partial(nullcontext, model)
     with borrowed(model, placement):
-        return headline(collect(original, original, task, held_out.batches[:1], None), task)[0]
+        return headline(collect(as_is(model), as_is(model), task, held_out.batches[:1], None), task)[0]

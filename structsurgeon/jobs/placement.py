@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedModel
 
-from ..errors import UserError, first_line
+from ..errors import UserError, explained
 from ..structure import count_values
 from ..surgery.walk import find_blocks
 
@@ -35,10 +35,8 @@ class Placement(NamedTuple):
 
 
 def require_device(device: str) -> None:
-    try:
+    with explained(f"--device {device} cannot be used", RuntimeError, AssertionError, ImportError):
         torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from .fit import Fit, Fitter
 from .measure import measure, metric_of, ready
 from .placement import Placement, borrowed
 from .quality import compare_quality
+from .scores import as_is
 from .search import Limit
 from .sensitivity import costs_alone
 from .workshop import WORK_VERSION, Workshop, digest
@@ -103,8 +103,7 @@ def replace(
         def compare() -> torch.Tensor:
             assert task is not None and held_out is not None
             with ready(model, layers, placement):
-                variants = functools.partial(nullcontext, model), functools.partial(swapped, model, layers)
-                quality = compare_quality(*variants, task, held_out)
+                quality = compare_quality(as_is(model), functools.partial(swapped, model, layers), task, held_out)
             return torch.tensor([quality["before"], quality["after"]], dtype=torch.float64)
 
         # One process measures, so that all take the same turns.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,10 @@ Scores = dict[str, Tensor]
 `label`, `loss` and `prediction` are the model's, and `reference_loss` and `reference_prediction` the reference's.
 `divergence` (KL, in nats), `agreement` and, where there are no logits, `similarity` compare the two.
 """
+
+
+def as_is(model: nn.Module) -> Variant:
+    return lambda: nullcontext(model)
 
 
 @torch.no_grad()

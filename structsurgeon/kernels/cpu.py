@@ -1,4 +1,7 @@
-"""The compiled CPU routines in c/. They keep no state, so they always see the weights as they are now."""
+"""The compiled CPU routines in c/. They keep no state, so they always see the weights as they are now.
+
+`arguments` checks a layer's tensors and `launch` runs a routine. They are apart so that shortcut.py can skip the first.
+"""
 
 import ctypes
 import functools

@@ -3,15 +3,15 @@
 import inspect
 import logging
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...errors import UserError, first_line, suggest
+from ...errors import UserError, explained, suggest
 from ..corpus import Corpus, Example
 
 logger = logging.getLogger(__name__)
@@ -136,14 +136,8 @@ def _closest(name: str, names: Iterable[str]) -> str:
     return near[0] if len(near) == 1 else name
 
 
-@contextmanager
-def failing_as(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"{name} fails on this data: {first_line(error)}") from error
+def failing_as(name: str) -> AbstractContextManager[None]:
+    return explained(f"{name} fails on this data", AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def cut_a_tenth(examples: list[Example]) -> tuple[list[Example], list[Example]]:

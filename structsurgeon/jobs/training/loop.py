@@ -1,6 +1,5 @@
 """The training loop, on Accelerate."""
 
-import functools
 import itertools
 import math
 import time
@@ -21,7 +20,7 @@ from ...data.tasks import Batch, Task
 from ...errors import UserError
 from ...progress import progress
 from ..quality import headline
-from ..scores import collect, mean
+from ..scores import as_is, collect, mean
 from .objective import Objective
 from .options import LEARNING_RATES, Options
 from .state import Position, gather_state, restore_state, snapshot, write_state
@@ -158,8 +157,8 @@ class Loop:
     def _score(self) -> None:
         """A state is the best if its objective is the lowest so far, and its metric no worse than the start's."""
         task, teacher, position = self.objective.task, self.objective.teacher, self.position
-        reference = None if teacher is None else functools.partial(nullcontext, teacher)
-        scores = collect(functools.partial(nullcontext, self.student), reference, task, self.held_out.batches, None)
+        reference = None if teacher is None else as_is(teacher)
+        scores = collect(as_is(self.student), reference, task, self.held_out.batches, None)
         metric, original, value = headline(scores, task)
         record: dict[str, Any] = {"step": position.step, "objective": self.objective.value(scores)}
         record |= {"metric": metric, "original": original, "value": value}
