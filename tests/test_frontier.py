@@ -64,7 +64,7 @@ def test_points_are_measured_once_and_drawn(script, monkeypatch, tmp_path, sourc
         ("a <b>", "0.3"),
         ("int8", ""),
     ]
-    assert int(rows[2]["bytes"]) == pytest.approx((checkpoint / "model.safetensors").stat().st_size, rel=0.01)
+    assert int(rows[2]["bytes"]) == pytest.approx((checkpoint / "model.safetensors").stat().st_size, abs=2000)
     windows = frontier.spaced_windows(tokenizer, text_file, 32, 12)
     logits = build("gpt2", initializer_range=0.1)(windows).logits.detach()
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, windows[:, 1:])
