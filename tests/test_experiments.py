@@ -78,6 +78,16 @@ def test_vardim(rows, tmp_path):
     assert float(table["vardim"]["most sign changes"]) <= 1 < float(table["dense"]["most sign changes"])
 
 
+def test_the_capacitive_last_state_is_the_modules_own(script):
+    recurrence, x = script("capacitance").Capacitive(), torch.randn(2, 30, 32)
+    torch.testing.assert_close(recurrence.last_state(x), recurrence(x)[:, -1])
+
+
+def test_no_coupling_leaves_each_input_on_its_own_nodes(script):
+    drives = script("capacitance").Uncoupled().drive(torch.eye(32))
+    assert drives.count_nonzero(1).max() <= 8
+
+
 def test_capacitance(rows, script, tmp_path, monkeypatch):
     problem = script("capacitance").adding_problem
     x, y = problem(30, 10)
@@ -85,4 +95,4 @@ def test_capacitance(rows, script, tmp_path, monkeypatch):
     monkeypatch.setattr(script("capacitance"), "adding_problem", lambda *_: (x, y))
     (tmp_path / "images").write_bytes(gzip.compress(random.Random(0).randbytes(16 + 30 * 784)))
     (tmp_path / "labels").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 3))
-    assert len(rows("capacitance", tmp_path / "images", tmp_path / "labels")) == 2 + 5
+    assert len(rows("capacitance", tmp_path / "images", tmp_path / "labels")) == 2 + 6

@@ -20,7 +20,7 @@ class CausalBidiag(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.mixer = Bidiag(LENGTH, DEPTH)
+        self.mixer = faster(Bidiag(LENGTH, DEPTH))
         self.mixer.upper.requires_grad_(False).fill_(-torch.inf)
 
     def forward(self, x):
@@ -31,13 +31,21 @@ def linear(*widths):
     return nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in pairwise(widths)))
 
 
+def faster(mixer):
+    """Near zero, softplus makes a coefficient move a hundred times slower than an unconstrained one."""
+    mixer.lower.haste = mixer.upper.haste = 10
+    return mixer
+
+
 SIZE = count(Bidiag(WIDTH, DEPTH))
 NARROW = round((SIZE + WIDTH**2) / (2 * WIDTH))  # An MLP this wide has the parameters of one with the mixer.
 PROJECTIONS = {
+    "none": nn.Identity,
     "dense": lambda: linear(WIDTH, WIDTH),
     "dense, matched": lambda: linear(WIDTH, NARROW),
     "low rank, matched": lambda: linear(WIDTH, round(SIZE / (2 * WIDTH)), WIDTH),
     "bidiag": lambda: Bidiag(WIDTH, DEPTH),
+    "bidiag, faster": lambda: faster(Bidiag(WIDTH, DEPTH)),
     "bidiag, barycentric": lambda: Bidiag(WIDTH, DEPTH, init="barycentric"),
     "bidiag, unconstrained": lambda: Bidiag(WIDTH, DEPTH, constrained=False),
 }

@@ -16,7 +16,7 @@ from torch import nn
 
 from structsurgeon.mixers import CapacitanceRecurrence, diagnostics
 
-STATES, FEATURES, EVALUATIONS = 256, 32, 10
+STATES, FEATURES = 256, 32
 
 
 class LinearRecurrence(nn.Module):
@@ -33,6 +33,9 @@ class LinearRecurrence(nn.Module):
         self.links = nn.Parameter(0.3 * torch.randn(self.columns.shape))
         self.rates = nn.Parameter(torch.logspace(-1, -8, width, base=2).logit())
 
+    def flops(self):
+        return 2 * count(self)
+
     def last_state(self, x):
         links = x.new_zeros(self.width, self.width).scatter(1, self.columns, self.links)
         alpha = self.rates.sigmoid()
@@ -47,8 +50,25 @@ class Capacitive(CapacitanceRecurrence):
     def __init__(self, **graph):
         super().__init__(FEATURES, STATES, fan_out=STATES // FEATURES, **graph)
 
+    def flops(self):
+        return 2 * (FEATURES + 1) * STATES
+
     def last_state(self, x):
-        return self.respond(self.remember(x, torch.arange(x.shape[1])), 1)[:, 0]
+        """K is solved for once, and not for each token."""
+        drives = x @ self.drive(torch.eye(FEATURES))
+        keeps = nn.functional.logsigmoid(-self.rates) * torch.arange(x.shape[1]).flip(0)[:, None]
+        return (drives.tanh() * (self.rates.sigmoid() * keeps.exp())).sum(1)
+
+
+class Uncoupled(Capacitive):
+    """C = I, which leaves the sparse B and the leaky states."""
+
+    def __init__(self):
+        super().__init__()
+        self.coupling.requires_grad_(False).mix = lambda x: x
+
+    def flops(self):
+        return 2 * count(self)
 
 
 def matched_width():
@@ -62,6 +82,7 @@ RECURRENCES = {
     "local": lambda: LinearRecurrence(STATES, local=True),
     "capacitance, unequal": Capacitive,
     "capacitance, equal": lambda: Capacitive(groups=1, disorder=0.0),
+    "no coupling": Uncoupled,
 }
 
 
@@ -70,7 +91,9 @@ class Network(nn.Module):
         super().__init__()
         self.into, self.recurrence = nn.Sequential(nn.Linear(inputs, FEATURES), nn.GELU()), RECURRENCES[name]()
         width = self.recurrence.width
-        self.head = nn.Sequential(nn.BatchNorm1d(width), nn.Linear(width, 64), nn.GELU(), nn.Linear(64, outputs))
+        # The states' scales differ widely between the models, and running averages would favour some.
+        norm = nn.BatchNorm1d(width, eps=1e-12, track_running_stats=False)
+        self.head = nn.Sequential(norm, nn.Linear(width, 64), nn.GELU(), nn.Linear(64, outputs))
 
     def states(self, x):
         return self.recurrence.last_state(self.into(x))
@@ -102,15 +125,15 @@ def study(title, x, y, options):
     @torch.no_grad()
     def validate(model):
         states = torch.cat([model.states(rows) for rows in x[-held:].split(100)])
-        outputs = model.head.eval()(states)
-        model.train()
+        outputs = model.head(states)
         accuracy = {"accuracy": float((outputs.argmax(-1) == y[-held:]).float().mean())} if classifies else {}
         correlation = diagnostics.node_correlation((states - states.mean(0)).T)
         return {"loss": float(criterion(outputs, y[-held:])), **accuracy, "correlation of nodes": correlation}
 
     def run(name, seed):
         model = Network(name, x.shape[-1], 10 if classifies else 1)
-        batches, curve, recurrence = draws(len(x) - held, options.batch, seed), [], model.recurrence
+        batches, recurrence = draws(len(x) - held, options.batch, seed), model.recurrence
+        curve, moments = [], {math.ceil(options.steps / 2**halvings) for halvings in range(7)}
 
         def loss():
             rows = next(batches)
@@ -118,17 +141,17 @@ def study(title, x, y, options):
             return criterion(model(x[rows]), y[rows]) + penalty
 
         for step, (seconds, _) in enumerate(training(model, loss, options.steps), 1):
-            if step % math.ceil(options.steps / EVALUATIONS) == 0 or step == options.steps:
+            if step in moments:
                 figures = validate(model)
                 curve.append((seconds, figures["loss"]))
         with torch.no_grad():
             rank = diagnostics.effective_rank(recurrence.drive(torch.eye(FEATURES)))
-        costs = {"mixing parameters": count(recurrence), "seconds": seconds, "curve": curve}
-        return {**figures, "loss at half of the steps": curve[(len(curve) - 1) // 2][1], "rank of K": rank, **costs}
+        costs = {"mixing parameters": count(recurrence), "FLOPs a token": recurrence.flops(), "seconds": seconds}
+        return {**figures, "loss at half of the steps": curve[-2:][0][1], "rank of K": rank, **costs, "curve": curve}
 
     results = compare(RECURRENCES, run, options.seeds)
     every = [figures for runs in results.values() for figures in runs]
-    budget = min(figures["seconds"] for figures in every)
+    budget = max(min(figures["seconds"] for figures in every), *(figures["curve"][0][0] for figures in every))
     for figures in every:
         figures["loss at equal time"] = float(np.interp(budget, *zip(*figures.pop("curve"), strict=True)))
     print_table(title, results)

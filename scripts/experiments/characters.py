@@ -70,10 +70,12 @@ class Text:
             windows = self.held_out[:: max(1, len(self.held_out) // options.windows)]
             parts = [len(rows) * torch.stack(scores(model, rows)) for rows in windows.split(32)]
         loss, accuracy = (sum(parts) / len(windows)).tolist()
+        norms = torch.tensor(norms[len(norms) // 10 :])
         return {
             "loss": loss,
             "accuracy": accuracy,
-            "gradient norm variance": float(torch.tensor(norms[len(norms) // 10 :]).var(correction=0)),
+            "gradient norm variance": float(norms.var(correction=0)),
+            "its coefficient of variation": float(norms.std(correction=0) / norms.mean()),
             "parameters": count(model),
             "tokens a second": options.steps * options.batch * LENGTH / seconds[-1],
         }

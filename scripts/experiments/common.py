@@ -37,9 +37,13 @@ def count(module):
 def training(model, loss, steps, rate=3e-3):
     """After each step, the seconds spent on training so far and the gradient's norm before clipping.
 
-    The rate is constant after a warm-up, so that runs can also be compared at an equal time.
+    The rate is constant after a warm-up, so that runs can also be compared at an equal time. A parameter's `haste`,
+    if it has one, multiplies its rate.
     """
-    optimizer = torch.optim.Adam((parameter for parameter in model.parameters() if parameter.requires_grad), rate)
+    groups = defaultdict(list)
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+        groups[rate * getattr(parameter, "haste", 1)].append(parameter)
+    optimizer = torch.optim.Adam([{"params": group, "lr": own} for own, group in groups.items()])
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=steps // 20 + 1)
     seconds = 0.0
     for _ in range(steps):

@@ -6,9 +6,10 @@ the learned triangular mixer. A reversal of the sequence would look ahead, so th
 
 import math
 import timeit
+from functools import partial
 
 import torch
-from characters import WIDTH, Attention, Residual, Transformer, Triangular, options_and_text, scores
+from characters import LENGTH, WIDTH, Attention, Residual, Transformer, Triangular, options_and_text, scores
 from common import compare, count, print_table
 from torch import nn
 
@@ -57,6 +58,7 @@ MIXERS = {
     "permutation": Reversal,
     "coupling, matched": lambda: Reversible(Coupling()),
     "sprugnoli, sequence": lambda: Reversible(SprugnoliSequence(WIDTH, groups=WIDTH)),
+    "sprugnoli, from identity": lambda: SprugnoliSequence(WIDTH, groups=WIDTH, from_identity=True),
     "sprugnoli, channels": lambda: Reversible(Sprugnoli(WIDTH, groups=4)),
 }
 
@@ -70,7 +72,7 @@ def build(name, alphabet):
     return Transformer(alphabet, layers), mixers
 
 
-def activation_bytes(model, windows):
+def activation_bytes(model, forward):
     """What the forward pass keeps for the backward pass, which is the peak but for one layer's work."""
     kept = {}
 
@@ -79,7 +81,7 @@ def activation_bytes(model, windows):
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        scores(model, windows)
+        forward()
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in kept.values())
@@ -87,7 +89,7 @@ def activation_bytes(model, windows):
 
 @torch.no_grad()
 def at_length(length):
-    """One T for all channels. The mixer's time on one token is that of its coefficients."""
+    """One T for all channels. The mixer's time on one token is that of its coefficients, which end after 128."""
     mixer, x = SprugnoliSequence(WIDTH), torch.randn(length, WIDTH)
     for parameter in mixer.parameters():
         parameter.normal_(0, 0.3)
@@ -104,6 +106,14 @@ def at_length(length):
     }
 
 
+def stacked(depth):
+    """Mixers alone. In the Transformer, the blocks between them keep their activations whatever the mixers do."""
+    mixers = [SprugnoliSequence(WIDTH, groups=WIDTH) for _ in range(depth)]
+    stacks = {"reversible": Reversible(*mixers), "triangular": nn.Sequential(*(Triangular() for _ in mixers))}
+    x = torch.randn(4, LENGTH, WIDTH, requires_grad=True)
+    return {f"{name}, MB": activation_bytes(stack, partial(stack, x)) / 1e6 for name, stack in stacks.items()}
+
+
 def main():
     options, text = options_and_text(__doc__, small={"steps": 300, "batch": 4, "windows": 100})
 
@@ -111,13 +121,14 @@ def main():
         model, mixers = build(name, text.alphabet)
         figures = text.fit(model, options, seed)
         figures = {"perplexity": math.exp(figures.pop("loss")), **figures}
-        figures["activations, MB"] = activation_bytes(model, text.train[: options.batch]) / 1e6
+        figures["activations, MB"] = activation_bytes(model, lambda: scores(model, text.train[: options.batch])) / 1e6
         if isinstance(mixers[0], Reversible):
             x = torch.randn(4, *model.positions.shape)
             figures["reconstruction error"] = max(diagnostics.reconstruction_error(mixer, x) for mixer in mixers)
         return figures
 
     print_table("Mixer", compare(MIXERS, run, options.seeds))
+    print_table("Mixers in a stack", compare((1, 6, 24), lambda depth, _: stacked(depth), 1))
     print_table("Length", compare(LENGTHS, lambda length, _: at_length(length), options.seeds))
 
 

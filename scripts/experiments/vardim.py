@@ -45,6 +45,7 @@ class Depthwise(nn.Conv1d):
 
 
 MIXERS = {
+    "none": nn.Identity,
     "dense": lambda: nn.Linear(WIDTH, WIDTH, bias=False),
     "dense, matched": lambda: nn.Linear(WIDTH, WIDTH, bias=False),  # Its MLP is narrower by as many parameters.
     "depthwise": Depthwise,
@@ -121,8 +122,10 @@ def main():
             rows = next(batches)
             return nn.functional.cross_entropy(model(train[rows]), train_labels[rows])
 
+        untrained, _ = sign_ratios(model, noisy)
         *_, (seconds, _) = training(model, loss, options.steps, rate=1e-3)
         figures = dict(zip(("median sign changes", "most sign changes"), sign_ratios(model, noisy), strict=True))
+        figures["median, untrained"] = untrained
         for suffix, x in (("", clean), (", noisy", noisy)):
             with torch.no_grad():
                 figures[f"accuracy{suffix}"] = float((model(x).argmax(-1) == labels).float().mean())
@@ -139,6 +142,12 @@ def main():
     ]
     for number, met in enumerate(verdicts, 1):
         print(f"Criterion {number}: {'met' if met else 'not met'}")
+    falsifiers = {
+        "Loses over 2 points": mean(ours, "accuracy") < mean(dense, "accuracy") - 0.02,
+        "No steadier under noise": mean(ours, "gradient spread, noisy") >= mean(dense, "gradient spread, noisy"),
+    }
+    for claim, holds in falsifiers.items():
+        print(f"{claim}: {'yes' if holds else 'no'}")
 
 
 if __name__ == "__main__":
