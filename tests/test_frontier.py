@@ -52,9 +52,8 @@ def test_rounding_is_within_half_a_step_of_each_output(script):
 def test_points_are_measured_once_and_drawn(script, monkeypatch, tmp_path, source, checkpoint, text_file, tokenizer):
     frontier, table = script("frontier"), tmp_path / "points.csv"
     monkeypatch.setattr(frontier, "WINDOW", 32)
-    monkeypatch.setattr(frontier, "CALIBRATION_WINDOW", 64)
     common = [source, *(f"--{name}={text_file}" for name in ("train", "wiki", "web")), "--table", table, "--keep", 0.5]
-    for more in (["--methods", "svd"], ["--methods", "svd", "int8", "--also", "a <b>", checkpoint]):
+    for more in (["--methods", "svd"], ["--methods", "svd", "int8", "none", "--also", "a <b>", checkpoint]):
         monkeypatch.setattr(sys, "argv", ["frontier", *map(str, common + more)])
         frontier.main()
     rows = frontier.read(table)
@@ -63,10 +62,16 @@ def test_points_are_measured_once_and_drawn(script, monkeypatch, tmp_path, sourc
         ("svd", "0.5"),
         ("a <b>", "0.3"),
         ("int8", ""),
+        ("none", "0.5"),
     ]
+    assert int(rows[0]["values"]) - int(rows[4]["values"]) == TARGETED / 2
     assert int(rows[2]["bytes"]) == pytest.approx((checkpoint / "model.safetensors").stat().st_size, abs=2000)
     windows = frontier.spaced_windows(tokenizer, text_file, 32, 12)
     logits = build("gpt2", initializer_range=0.1)(windows).logits.detach()
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, windows[:, 1:])
     assert float(rows[0]["wiki"]) == pytest.approx(math.exp(loss), abs=0.01)
-    assert {"a <b>", "truncated SVD"} <= {*ElementTree.parse(table.with_suffix(".svg")).getroot().itertext()}
+    assert {"a <b>", "truncated SVD, no data"} <= {*ElementTree.parse(table.with_suffix(".svg")).getroot().itertext()}
+    monkeypatch.setattr(frontier, "WINDOW", 16)
+    with pytest.raises(SystemExit, match="other texts"):
+        frontier.main()
+    assert frontier.read(table) == rows

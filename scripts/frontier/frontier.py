@@ -8,7 +8,6 @@ import csv
 import functools
 import itertools
 import math
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -20,11 +19,13 @@ from rivals import by_magnitude, by_rounding, by_sparsegpt, by_svd
 from structsurgeon import UserError
 from structsurgeon.checkpoint.size import size_of
 from structsurgeon.checkpoint.source import Source
+from structsurgeon.cli.main import main as structsurgeon
 from structsurgeon.fitting.effort import EFFORTS
+from structsurgeon.jobs.workshop import digest
 
 METHODS = "bidiag", "none", "sparsegpt", "magnitude", "svd", "int8"
-COLUMNS = "method", "keep", "values", "bytes", "wiki", "web"
-WINDOW, CALIBRATION_WINDOW, COUNTS = 1024, 512, {"wiki": 12, "web": 6}
+COLUMNS = "method", "keep", "values", "bytes", "wiki", "web", "inputs"
+WINDOW, COUNTS = 1024, {"wiki": 12, "web": 6}
 
 
 def arguments():
@@ -69,14 +70,14 @@ def converted(options, scratch, mixer, keep):
     out = Path(scratch, f"{mixer}-{keep}")
     choices = {"mixer": mixer, "keep": keep, "data": options.train, "cache": options.cache or Path(scratch, "cache")}
     flags = [f"--{name}={value}" for name, value in {**choices, "dtype": "float32", "out": out}.items()]
-    subprocess.run([sys.executable, "-m", "structsurgeon", "convert", options.model, *flags], check=True)
+    if status := structsurgeon(["convert", options.model, *flags]):
+        raise SystemExit(status)
     return finished(out)
 
 
-def wanted(options, tokenizer, scratch):
+def wanted(options, tokenizer, calibration, scratch):
     """For each point its method, its keep, and a function that gives its model and that model's size."""
-    source, count = Source(options.model, dtype="float32"), EFFORTS["default"].tokens // CALIBRATION_WINDOW
-    calibration = spaced_windows(tokenizer, options.train, CALIBRATION_WINDOW, count)
+    source = Source(options.model, dtype="float32")
     makers = {
         "bidiag": functools.partial(converted, options, scratch, "bidiag"),
         "none": functools.partial(converted, options, scratch, "none"),
@@ -113,13 +114,18 @@ def main():
     options = arguments()
     tokenizer = Source(options.model).processor()
     texts = [spaced_windows(tokenizer, getattr(options, name), WINDOW, count) for name, count in COUNTS.items()]
+    calibration = spaced_windows(tokenizer, options.train, WINDOW, EFFORTS["default"].tokens // WINDOW)
+    inputs = digest(options.model, tensors=[calibration, *texts])[:8]
     if not options.table.exists():
         add(options.table, COLUMNS)
+    if any(row.get("inputs") != inputs for row in read(options.table)):
+        raise SystemExit(f"{options.table} holds points of another model or other texts. Pass another --table.")
     with tempfile.TemporaryDirectory() as scratch:
-        for method, keep, make in wanted(options, tokenizer, scratch):
+        for method, keep, make in wanted(options, tokenizer, calibration, scratch):
             if (method, str(keep)) not in {(row["method"], row["keep"]) for row in read(options.table)}:
                 model, size = make()
-                add(options.table, [method, keep, *size, *(f"{perplexity(model, each):.2f}" for each in texts)])
+                figures = [f"{perplexity(model, windows):.2f}" for windows in texts]
+                add(options.table, [method, keep, *size, *figures, inputs])
                 print(f"Measured: {method} {keep}", file=sys.stderr)
     draw(read(options.table), options.table.with_suffix(".svg"))
 
