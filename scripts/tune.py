@@ -52,4 +52,5 @@ def main():
     print(table([["Block", "Divergence", "Kept", "Suggested"], *cells]))
 
 
-main()
+if __name__ == "__main__":
+    main()

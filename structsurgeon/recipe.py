@@ -13,7 +13,8 @@ from .mixers import MIXERS
 from .structure import DEEPEST
 
 NO_MIXER = "none"
-BEFORE_MLP, SEQUENCE = INSERTIONS = ("before-mlp", "sequence")
+BEFORE_MLP = "before-mlp"
+INSERTIONS = (BEFORE_MLP, "sequence")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 PER_LAYER = ("mixer", "core", "keep", "depth")
 

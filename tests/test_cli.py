@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from structsurgeon.checkpoint import save
 from structsurgeon.checkpoint.card import model_card
 from structsurgeon.checkpoint.source import Source
-from structsurgeon.summary import bench_table
+from structsurgeon.cli.tables import bench_table
 
 from .tiny import build
 

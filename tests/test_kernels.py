@@ -68,8 +68,8 @@ def test_any_number_of_threads_gives_the_same_result():
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
-def test_every_mixer_is_one_call_in_eager_and_compiled_code(mixer, monkeypatch):
+@pytest.mark.parametrize("mixer", [m for m in MIXERS.values() if m.factors(8).kernel_form()], ids=lambda m: m.kind)
+def test_a_mixer_with_a_kernel_form_is_one_call_in_eager_and_compiled_code(mixer, monkeypatch):
     mask = torch.rand(24, 40) < 0.5
     core = Sparse(40, 24, int(mask.sum()))
     core.mask = pack_mask(mask)

@@ -1,6 +1,6 @@
 """Checkpoints that earlier releases wrote must open whole, for ever. Never rewrite those in stored/.
 
-For a new format version, add a folder with `python -m tests.test_stored stored/vN`.
+`python -m tests.test_stored stored/vN` adds those that the folder lacks, for a new format version or a new mixer.
 """
 
 import sys
@@ -67,4 +67,5 @@ def store(folder, recipe):
 
 if __name__ == "__main__":
     for name, recipe in RECIPES.items():
-        store(Path(__file__).parent / sys.argv[1] / name, recipe)
+        if not (folder := Path(__file__).parent / sys.argv[1] / name).exists():
+            store(folder, recipe)

@@ -10,9 +10,9 @@ from structsurgeon.checkpoint.source import Source
 from structsurgeon.data.calibration import make_split
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
-from structsurgeon.jobs.bench import compare_speed
 from structsurgeon.jobs.quality import compare_quality
 from structsurgeon.jobs.scores import as_is
+from structsurgeon.jobs.timing import compare_speed
 from structsurgeon.summary import speed_rows, table
 from structsurgeon.surgery.walk import find_projections
 

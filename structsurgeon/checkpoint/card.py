@@ -36,6 +36,7 @@ def model_card(report: dict[str, Any], folder: Path, name: str) -> str:
         paragraphs += ["This is a dense export, for any runtime.", _fenced(usage, "python")]
     else:
         paragraphs += [
+            "Install structsurgeon with `pip install .` in a clone of its repository. It is not on PyPI.",
             _fenced(f"import structsurgeon  # lets transformers load this checkpoint\n{usage}", "python"),
             "Without the import, transformers stops with a size mismatch. Do not follow its advice to pass "
             "`ignore_mismatched_sizes=True`: that would fill those weights with random numbers.",

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from ..errors import UserError
 from ..summary import to_json
@@ -91,6 +94,16 @@ def written_by_us(folder: Path) -> set[str]:
         return set(_files_in(folder)) & set(report["files"]) if "recipe" in report else set()
     except (OSError, ValueError, KeyError, TypeError):
         return set()
+
+
+def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str], scratch: Path) -> None:
+    """`file` appears whole or not at all, by way of `scratch`, which lies beside it."""
+    with writing(file.parent):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(file)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Teach `from_pretrained` and `save_pretrained` our format. All use of transformers' internals is here.
+"""Teach `from_pretrained` and `save_pretrained` our format.
 
 A checkpoint's `quantization_config` describes each replaced layer. transformers hands the empty model to the
 quantizer of that name before it loads any weights, whatever the architecture, and ours swaps the layers in.

@@ -22,15 +22,9 @@ from ..jobs.search import Limit
 from ..jobs.training.options import Options
 from ..recipe import Recipe
 from ..recipe_file import read_recipe, shipped
-from ..summary import (
-    bench_table,
-    describe_training,
-    diagnosis_table,
-    evaluation_table,
-    layer_table,
-    summarize,
-)
+from ..summary import describe_training, summarize
 from .arguments import given
+from .tables import bench_table, diagnosis_table, evaluation_table, layer_table
 
 
 class Outcome(NamedTuple):

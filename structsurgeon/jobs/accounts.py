@@ -30,7 +30,7 @@ def account_layers(
             "depth": max(layer.depths),
             "depths": layer.depths,
             "core": recipes[name].core,
-            "values": sum(map(count_values, layer.children())),
+            "values": layer.weight_values,
         }
         for name, layer in layers.items()
     ]

@@ -26,7 +26,6 @@ from ..data.tasks import task_for
 from ..errors import UserError, require_choice
 from ..layer import StructuredLinear
 from ..linalg import quick_products
-from ..structure import count_values
 from .placement import recomputing, require_device
 from .quality import RUINED, quality_warnings
 from .training.loop import Loop
@@ -186,6 +185,6 @@ def _recount(report: dict[str, Any], model: PreTrainedModel) -> None:
     """A merged adapter adds values."""
     for entry in report["layers"]:
         if isinstance(layer := model.get_submodule(entry["name"]), StructuredLinear):
-            entry["values"] = sum(map(count_values, layer.children()))
+            entry["values"] = layer.weight_values
     report["targeted_values"]["after"] = sum(entry["values"] for entry in report["layers"])
     report["values"]["after"] = size_of(model).values

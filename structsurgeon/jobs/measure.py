@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 from ..data.calibration import Calibration
 from ..data.tasks import CausalTask
 from ..surgery.walk import enclosing_block
-from .bench import compare_speed
 from .placement import Placement, borrowed, brought
 from .quality import UNMEASURED, compare_quality, compare_samples, headline
 from .scores import Variant, as_is, collect
+from .timing import compare_speed
 
 
 def measure(

@@ -67,6 +67,16 @@ def similarity(rows: Tensor, reference: Tensor) -> Tensor:
     return 1 - (rows - reference).square().sum(-1) / (rows.square() + reference.square()).sum(-1).clamp_min(1e-30)
 
 
+def comparable(rows: Tensor, are_logits: bool) -> Tensor:
+    """Log probabilities, or the features where there are no logits."""
+    return rows.float().log_softmax(-1) if are_logits else rows.float()
+
+
+def distance(rows: Tensor, reference: Tensor, are_logits: bool) -> Tensor:
+    """Between `comparable` rows: the divergence, or else the dissimilarity."""
+    return divergence(rows, reference) if are_logits else 1 - similarity(rows, reference)
+
+
 def _score(own: Outputs, other: Outputs | None, rows: Tensor) -> Scores:
     if not own.are_logits:
         return {} if other is None else {"similarity": similarity(own.rows[rows].float(), other.rows[rows].float())}

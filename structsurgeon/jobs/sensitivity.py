@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..data.tasks import Batch, Task
 from ..progress import progress
 from ..surgery.swap import swapped
-from .scores import divergence, similarity
+from .scores import comparable, distance
 
 
 @torch.no_grad()
@@ -20,13 +20,12 @@ def costs_alone(
     with progress("Weighing", len(parts) * sum(batch.tokens for batch in batches)) as bar:
         for batch in batches:
             rows, are_logits, _ = task.run(model, batch)
-            references = [each.float().log_softmax(-1) if are_logits else each.float() for each in rows.split(16)]
+            references = [comparable(each, are_logits) for each in rows.split(16)]
             count += len(rows)
             for at, layers in enumerate(parts):
                 with swapped(model, layers):
                     rows = task.run(model, batch).rows
-                for own, reference in zip(rows.float().split(16), references, strict=True):
-                    cost = divergence(own.log_softmax(-1), reference) if are_logits else 1 - similarity(own, reference)
-                    sums[at] += float(cost.sum())
+                for own, reference in zip(rows.split(16), references, strict=True):
+                    sums[at] += float(distance(comparable(own, are_logits), reference, are_logits).sum())
                 bar.update(batch.tokens)
     return sums / count

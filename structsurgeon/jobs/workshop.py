@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checkpoint.folder import writing
+from ..checkpoint.folder import write_tensors, writing
 from ..errors import UserError
 
 # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
@@ -38,17 +37,7 @@ class Workshop:
             self.kept.mkdir(parents=True, exist_ok=True)
 
     def write(self, file: Path, tensors: dict[str, Tensor], notes: Any = None) -> None:
-        scratch = file.with_suffix(f".{os.getpid()}.partial")
-        with writing(file.parent):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            save_file(
-                {name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
-                scratch,
-                {"notes": json.dumps(notes)},
-            )
-            with scratch.open("rb+") as written:
-                os.fsync(written.fileno())
-            scratch.replace(file)
+        write_tensors(file, tensors, {"notes": json.dumps(notes)}, file.with_suffix(f".{os.getpid()}.partial"))
 
     def read(self, file: Path) -> tuple[dict[str, Tensor], Any]:
         """The tensors are mapped from the file, so they take no memory that the system cannot reclaim."""

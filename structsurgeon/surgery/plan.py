@@ -48,7 +48,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         if reason := why_not_chosen(projection, recipe):
             skipped.append(Skipped(name, size, reason))
             continue
-        rules = (each for each in recipe.rules if any(_matches(projection, pattern) for pattern in each.targets))
+        rules = (each for each in recipe.rules if _matches_any(projection, each.targets))
         own = recipe.under(rule := next(rules, None))
         budget, layer = _outline(projection, own)
         reason = _why_unfit(projection)
@@ -78,7 +78,7 @@ def _outline(projection: Projection, recipe: Recipe) -> tuple[int, StructuredLin
 def require_matches(projections: Sequence[Projection], recipe: Recipe) -> None:
     ruled = (("The recipe's pattern", rule.targets) for rule in recipe.rules)
     for rule in recipe.rules if not recipe.targets else ():
-        found = [projection for projection in projections if any(_matches(projection, each) for each in rule.targets)]
+        found = [projection for projection in projections if _matches_any(projection, rule.targets)]
         if found and not any(projection.block for projection in found):
             raise UserError(
                 f"The rule for {found[0].name} has no effect: name that layer in the recipe's `targets` too."
@@ -95,13 +95,17 @@ def require_matches(projections: Sequence[Projection], recipe: Recipe) -> None:
 
 
 def why_not_chosen(projection: Projection, recipe: Recipe) -> str | None:
-    if any(_matches(projection, pattern) for pattern in recipe.exclude):
+    if _matches_any(projection, recipe.exclude):
         return "matched by --exclude"
     if recipe.targets:
-        return None if any(_matches(projection, pattern) for pattern in recipe.targets) else "not among --targets"
+        return None if _matches_any(projection, recipe.targets) else "not among --targets"
     if projection.block is None:
         return _why_unfit(projection) or "outside the repeated blocks"
     return None
+
+
+def _matches_any(projection: Projection, patterns: Sequence[str]) -> bool:
+    return any(_matches(projection, pattern) for pattern in patterns)
 
 
 def _matches(projection: Projection, pattern: str) -> bool:

@@ -13,7 +13,6 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
-from ...checkpoint.folder import writing
 from ...data.calibration import Split, make_split, shuffled
 from ...data.corpus import Example
 from ...data.tasks import Batch, Task
@@ -175,5 +174,4 @@ class Loop:
         self.position.scaler = None if scaler is None else scaler.state_dict()
         tensors = gather_state(self.parameters, self.optimizer, self.best)
         if self.accelerator.is_main_process:
-            with writing(self.file):
-                write_state(self.file, self.position, tensors)
+            write_state(self.file, self.position, tensors)

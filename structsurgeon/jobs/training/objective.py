@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from ...data.tasks import IGNORED, Batch, Task
 from ...mixers.base import AnyMixer
-from ..scores import Scores, divergence, similarity
+from ..scores import Scores, comparable, distance
 
 
 class Objective(NamedTuple):
@@ -19,13 +19,12 @@ class Objective(NamedTuple):
     def loss(self, student: nn.Module, batch: Batch) -> Tensor:
         """The mean over the batch's predictions, plus the mixers' penalties."""
         with torch.no_grad():
-            wanted = None if self.teacher is None else self.task.run(self.teacher, batch).rows.float()
+            wanted = None if self.teacher is None else comparable(*self.task.run(self.teacher, batch)[:2])
         rows, are_logits, labels = self.task.run(student, batch)
-        rows = rows.float().log_softmax(-1) if are_logits else rows.float()
+        rows = comparable(rows, are_logits)
         total = rows.new_zeros(())
         if wanted is not None:
-            apart = divergence(rows, wanted.log_softmax(-1)) if are_logits else 1 - similarity(rows, wanted)
-            total = total + (1 - self.task_weight) * apart.mean()
+            total = total + (1 - self.task_weight) * distance(rows, wanted, are_logits).mean()
         if labels is not None and self.task_weight:
             total = total + self.task_weight * nn.functional.nll_loss(rows, labels, ignore_index=IGNORED)
         penalties = [mixer.penalty() for mixer in _outermost_mixers(student)]

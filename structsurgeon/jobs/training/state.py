@@ -2,16 +2,16 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ...checkpoint.folder import write_tensors
 from ...errors import UserError
 
 STATE_VERSION = 1
@@ -59,12 +59,7 @@ def gather_state(parameters: dict[str, Tensor], optimizer: Any, best: dict[str, 
 
 
 def write_state(file: Path, position: Position, tensors: dict[str, Tensor]) -> None:
-    scratch = file.with_suffix(".partial")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, scratch, {"position": json.dumps(dataclasses.asdict(position))})
-    with scratch.open("rb+") as written:
-        os.fsync(written.fileno())
-    scratch.replace(file)
+    write_tensors(file, tensors, {"position": json.dumps(dataclasses.asdict(position))}, file.with_suffix(".partial"))
 
 
 @torch.no_grad()

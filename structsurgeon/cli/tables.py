@@ -1,0 +1,87 @@
+"""The screens of `evaluate`, `inspect` and `bench`."""
+
+import itertools
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ..summary import (
+    TIMED,
+    Report,
+    change_row,
+    describe_divergence,
+    describe_machine,
+    printable,
+    show_bytes,
+    show_count,
+    show_milliseconds,
+    speed_rows,
+    table,
+)
+
+
+def evaluation_table(result: dict[str, Any]) -> str:
+    against = result.get("against")
+    rows = [("", "model", "against" if against else "")]
+    for name, value in result["metrics"].items():
+        rows.append((name, f"{value:.4f}", f"{against['metrics'][name]:.4f}" if against else ""))
+    lines = [f"{result['predictions']:,} predictions on {printable(result['data'])}", table(rows)]
+    if against:
+        interval = against["interval"]
+        spread = "too little data for an interval" if interval is None else "95% interval {:+.4f} to {:+.4f}"
+        lines.append(
+            f"Difference in {result['metric']}: {against['difference']:+.4f} ({spread.format(*interval or ())})."
+        )
+        if against["divergence"] is not None:
+            lines.append(describe_divergence(against))
+    return "\n".join(lines)
+
+
+def layer_table(report: Report) -> str:
+    """The layers, with those that repeat from block to block on one line."""
+    groups = defaultdict(list)
+    for layer in report["layers"]:
+        groups[re.sub(r"(?<![^.])\d+(?=\.)", "*", layer["name"]), *layer["shape"]].append(layer)
+    rows = [("Layer", "count", "shape", "values each")]
+    for (pattern, height, width), layers in groups.items():
+        name = pattern if len(layers) > 1 else layers[0]["name"]
+        rows.append((name, str(len(layers)), f"{height} x {width}", show_count(layers[0]["values"])))
+    return table(rows)
+
+
+def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:
+    """One line for each mixer."""
+    headings = list(dict.fromkeys(name for mixer in mixers for name in mixer["figures"]))
+    wrapped = [textwrap.wrap(heading, 11) for heading in ("Layer", "side", "depth", *headings)]
+    rows: list[Sequence[str]] = list(itertools.zip_longest(*wrapped, fillvalue=""))
+    for mixer in mixers:
+        figures = (f"{mixer['figures'][name]:.4g}" if name in mixer["figures"] else "" for name in headings)
+        rows.append((mixer["name"], mixer["side"], str(mixer.get("depth", 1)), *figures))
+    return table(rows)
+
+
+def bench_table(result: dict[str, Any]) -> str:
+    speed, limit = result["speed"], result["limit"]
+    labels = {
+        "weights": "Weights",
+        "resident": "Memory added by loading and running",
+        "peak": "Peak memory, whole process",
+        "device_peak": "Peak memory on the device",
+    }
+    rows = [(describe_machine(speed), "original", "converted", "")]
+    verdicts = [_verdict(speed[key]) for key in TIMED if key in speed]
+    rows += [(*row[:3], verdict) for row, verdict in zip(speed_rows(speed), verdicts, strict=True)]
+    if limit:
+        rate = limit["bytes_per_second"]
+        floor = {moment: size / rate for moment, size in limit["bytes"].items()}
+        rows.append(
+            (*change_row(f"Limit per token, at {rate / 1e9:.0f} GB/s", floor, show_milliseconds)[:3], _verdict(floor))
+        )
+    return table(rows + [change_row(labels[name], figure, show_bytes) for name, figure in result["memory"].items()])
+
+
+def _verdict(times: dict[str, float]) -> str:
+    gain = times["before"] / times["after"]
+    return f"{gain:.2f}x faster" if gain >= 1 else f"{1 / gain:.2f}x SLOWER"
