@@ -94,6 +94,6 @@ def test_the_tuning_script_suggests_more_for_that_block(run, tokenizer, text_fil
     tokenizer.save_pretrained("model")
     run("convert", "model", "--data", text_file, "--out", "out")
     monkeypatch.setattr("sys.argv", ["tune.py", "out", str(text_file), "--tokens", "256"])
-    runpy.run_path(str(Path(__file__).parents[1] / "scripts/tune.py"))
+    runpy.run_path(str(Path(__file__).parents[1] / "scripts/tune.py"), run_name="__main__")
     first, second = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:])
     assert first < 0.4 and first + second == pytest.approx(1, abs=0.03)

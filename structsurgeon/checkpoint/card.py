@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from ..summary import summarize
+from .source import own_auto_class
 
 CARD, PLOT = "README.md", "layers.svg"
 
@@ -45,11 +46,9 @@ def model_card(report: dict[str, Any], folder: Path, name: str) -> str:
 
 
 def _usage(config: dict[str, Any], name: str) -> str:
-    """A model that has code of its own is reached through an Auto class."""
     model_class, arguments = config["architectures"][0], repr(name)
-    for auto, path in (config.get("auto_map") or {}).items():
-        if str(path).endswith(f".{config['architectures'][0]}") and auto.isidentifier():
-            model_class, arguments = auto, f"{name!r}, trust_remote_code=True"
+    if own := own_auto_class(model_class, config.get("auto_map")):
+        model_class, arguments = own, f"{name!r}, trust_remote_code=True"
     return f"from transformers import {model_class}\n\nmodel = {model_class}.from_pretrained({arguments})"
 
 

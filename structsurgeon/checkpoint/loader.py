@@ -147,11 +147,9 @@ def mark_converted(model: PreTrainedModel, report: dict[str, Any], processor: An
     model.push_to_hub = functools.partial(_push_to_hub, model)
 
 
-def unmark_converted(model: PreTrainedModel) -> dict[str, Any]:
-    """Make `save_pretrained` write a plain checkpoint. Returns the source and the recipe."""
-    config = model.hf_quantizer.quantization_config
+def unmark_converted(model: PreTrainedModel) -> None:
+    """Make `save_pretrained` write a plain checkpoint."""
     del model.hf_quantizer, model.config.quantization_config, model.push_to_hub
-    return {"source": config.source, "recipe": config.recipe}
 
 
 def _push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> Any:

@@ -44,3 +44,9 @@ def read_report(checkpoint: Source) -> dict[str, Any] | None:
         return None if file is None else json.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{file} is damaged: {error}.") from None
+
+
+def report_to_extend(checkpoint: Source) -> dict[str, Any]:
+    """The checkpoint's report, or else as much of one as its config holds."""
+    record = checkpoint.record()
+    return read_report(checkpoint) or {key: record[key] for key in ("source", "recipe")}

@@ -146,9 +146,9 @@ class Source:
         if not config.architectures:
             return transformers.AutoModel
         name = config.architectures[0]
-        own = [auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}")]
+        own = own_auto_class(name, getattr(config, "auto_map", None))
         if own and (self.trust_remote_code or not hasattr(transformers, name)):
-            name = own[-1]
+            name = own
         if not hasattr(transformers, name):
             raise UserError(f"transformers {transformers.__version__} has no model class {name}.")
         return getattr(transformers, name)
@@ -163,6 +163,12 @@ def _cause(error: Exception) -> str:
     if is_offline_mode() and "cached files" in str(error):
         return "it is not in the cache, and HF_HUB_OFFLINE is set."
     return next((cause for sign, cause in _CAUSES.items() if sign in repr(error)), first_line(error))
+
+
+def own_auto_class(architecture: str, auto_map: dict[str, Any] | None) -> str | None:
+    """The Auto class that reaches a model's own code, if it has any."""
+    autos = [auto for auto, path in (auto_map or {}).items() if str(path).endswith(f".{architecture}")]
+    return next(filter(str.isidentifier, reversed(autos)), None)
 
 
 def _surgery_record(config: PreTrainedConfig) -> dict[str, Any] | None:

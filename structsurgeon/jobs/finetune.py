@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..checkpoint.folder import TRAINING, require_writable
-from ..checkpoint.save import read_report, save_checkpoint
+from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.size import size_of
 from ..checkpoint.source import Source, require_alike
 from ..data.calibration import HELD_OUT_TOKENS, divide
@@ -50,7 +50,7 @@ def finetune(
     log_with: str | None = None,
 ) -> dict[str, Any] | None:
     """The report, or None in all processes but the main one."""
-    record = checkpoint.record()
+    report = report_to_extend(checkpoint)
     corpus, other = inputs.read(characters_for(options.max_tokens))
     assert corpus is not None
     accelerator = _accelerator(options, device, log_with, out)
@@ -93,7 +93,6 @@ def finetune(
     if not accelerator.is_main_process:
         return None
     del model, objective, loop
-    report = read_report(checkpoint) or {"source": record["source"], "recipe": record["recipe"]}
     _record(report, position, options, corpus.name, held_out.name)
     _save(checkpoint, processor, options, best, report, out)
     shutil.rmtree(file.parent)
