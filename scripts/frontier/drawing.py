@@ -37,7 +37,7 @@ def draw(rows, file):
         panel.set(xlabel=AXES[size], ylabel=f"{TEXTS[text]}: perplexity over the original's")
         panel.label_outer()
         panel.grid(alpha=0.3)
-    figure.legend(handles=panels[0, 0].lines, loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(handles=panels[0, 0].lines, loc="outside upper center", ncols=4, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "frontier"}):  # The same bytes on every run.
         figure.savefig(file, metadata={"Date": None})
 
