@@ -14,7 +14,7 @@ from .placement import require_device
 
 def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu") -> dict[str, Any]:
     require_device(device)
-    report = {**report_to_extend(checkpoint), "exported": True, "speed": None}
+    report: dict[str, Any] = {**report_to_extend(checkpoint), "exported": True, "speed": None}
     require_writable(out, overwrite, report.get("bytes", {}).get("before", 0), source=checkpoint.name)
     model = checkpoint.model(device)
     unmark_converted(model)
