@@ -72,18 +72,18 @@ class StructuredLinear(nn.Module):
         eager = not torch.compiler.is_compiling()
         if eager and self._shortcut and (y := self._shortcut.run(self, x)) is not None:
             return y
-        packed, bias = self.core.packed(), self.bias
+        packed, bias = self.core.kernel_form(), self.bias
         if packed is None or not x.is_cpu:
             return None
         tensors, forms = [x, packed[0], bias], []
         for mixer in (self.in_mixer, self.out_mixer):
             form = None
             if mixer is not None:
-                if (form := mixer.kernel_form()) is None or not cpu.takes(form):
+                if (form := mixer.kernel_form()) is None or not cpu.supports_mixer(form):
                     return None
                 tensors.append(form.coefficients)
             forms.append(form)
-        if not cpu.serves(*tensors):
+        if not cpu.supports(*tensors):
             return None
         if eager:
             vars(self)["_shortcut"] = Shortcut.to(self, x, forms, packed, bias)  # A module's setattr is slow.

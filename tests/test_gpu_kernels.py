@@ -65,6 +65,6 @@ def test_two_four_is_compressed_once_and_again_after_training(monkeypatch):
 
 def test_the_kernels_are_off_by_default_and_in_training(monkeypatch):
     x = torch.zeros(1, device=DEVICE)
-    assert gpu.serves(x) and not gpu.serves(x.clone().requires_grad_())
+    assert gpu.supports(x) and not gpu.supports(x.clone().requires_grad_())
     monkeypatch.delenv("STRUCTSURGEON_GPU_KERNELS")
-    assert not gpu.serves(x)
+    assert not gpu.supports(x)

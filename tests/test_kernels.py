@@ -30,7 +30,7 @@ def random_paths(width, solve):
 
 
 def test_the_kernel_is_compiled():
-    assert cpu.serves(torch.zeros(1))
+    assert cpu.supports(torch.zeros(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -156,7 +156,7 @@ def test_packing_round_trips_and_has_the_documented_layout():
 @torch.no_grad()
 def test_a_tensor_with_no_memory_takes_the_torch_path():
     with FakeTensorMode():
-        assert not cpu.serves(torch.zeros(1))
+        assert not cpu.supports(torch.zeros(1))
 
 
 def test_damaged_tensors_raise_in_place_of_a_stray_read():

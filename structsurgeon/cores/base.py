@@ -72,7 +72,7 @@ class Core(Structure):
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.to_dense())
 
-    def packed(self) -> tuple[Tensor, Tensor] | None:
+    def kernel_form(self) -> tuple[Tensor, Tensor] | None:
         """This core as the (values, mask) that the kernels fuse with mixers, if it has that form."""
         return None
 

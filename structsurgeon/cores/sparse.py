@@ -35,17 +35,17 @@ class Sparse(Core):
         return {**super().settings(), "kept": self.kept}
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] == self.in_features and cpu.serves(x, self.values):
-            return cpu.structured_linear(x, core=self.packed())
-        if x.shape[-1] == self.in_features and gpu.serves(x, self.values):
+        if x.shape[-1] == self.in_features and cpu.supports(x, self.values):
+            return cpu.structured_linear(x, core=self.kernel_form())
+        if x.shape[-1] == self.in_features and gpu.supports(x, self.values):
             return gpu.sparse_product(x, self.values, self.mask)
         return super().forward(x)
 
-    def packed(self) -> tuple[Tensor, Tensor]:
+    def kernel_form(self) -> tuple[Tensor, Tensor]:
         return self.values, self.mask
 
     def to_dense(self) -> Tensor:
-        kernels = cpu if cpu.serves(self.values, gradients=True) else reference
+        kernels = cpu if cpu.supports(self.values, gradients=True) else reference
         return kernels.sparse_to_dense(self.values, self.mask, self.in_features)
 
     def check(self) -> None:

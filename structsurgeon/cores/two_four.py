@@ -21,7 +21,7 @@ class TwoFour(Sparse):
     sharing = Sharing.NONE
 
     def forward(self, x: Tensor) -> Tensor:
-        if gpu.serves(x, self.values) and gpu.fits_tensor_cores(x, self.values, self.out_features):
+        if gpu.supports(x, self.values) and gpu.fits_tensor_cores(x, self.values, self.out_features):
             return gpu.two_four_product(x, self.values, self.to_dense)
         return super().forward(x)
 

@@ -60,7 +60,7 @@ def _is_built() -> bool:
     return _library() is not None
 
 
-def serves(*tensors: Tensor | None, gradients: bool = False) -> bool:
+def supports(*tensors: Tensor | None, gradients: bool = False) -> bool:
     """Whether a routine can stand in for the reference here: plain CPU tensors, in at most float32.
 
     `gradients` says that the routine has a backward pass. Those routines are not traced by torch.compile.
@@ -82,7 +82,7 @@ def serves(*tensors: Tensor | None, gradients: bool = False) -> bool:
     return _is_built()
 
 
-def takes(form: Form) -> bool:
+def supports_mixer(form: Form) -> bool:
     return form.order is None or form.order.shape[-1] == 2
 
 

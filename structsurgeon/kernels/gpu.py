@@ -18,7 +18,7 @@ _WIDEST = 2**14  # A program holds one whole token.
 _compressed: Any = WeakIdKeyDictionary()
 
 
-def serves(*tensors: Tensor | None) -> bool:
+def supports(*tensors: Tensor | None) -> bool:
     """For inference on a GPU, outside torch.compile, in at most float32."""
     if torch.compiler.is_compiling() or os.environ.get("STRUCTSURGEON_GPU_KERNELS") != "1":
         return False
@@ -31,7 +31,7 @@ def serves(*tensors: Tensor | None) -> bool:
     )
 
 
-def takes(form: Form) -> bool:
+def supports_mixer(form: Form) -> bool:
     return form.kind <= Kind.SOLVE and form.coefficients.shape[1] < _WIDEST
 
 

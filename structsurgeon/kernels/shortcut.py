@@ -40,7 +40,7 @@ class Shortcut(NamedTuple):
 
 
 def _is_plain(x: Tensor) -> bool:
-    return x.dtype is torch.float32 and not torch.is_grad_enabled() and cpu.serves(x)
+    return x.dtype is torch.float32 and not torch.is_grad_enabled() and cpu.supports(x)
 
 
 def _tensors(layer: nn.Module) -> list[Tensor]:

@@ -164,11 +164,11 @@ class PathFactors(Factors):
 
 
 def _apply(x: Tensor, form: Form) -> Tensor:
-    if cpu.takes(form) and cpu.serves(x, form.coefficients):
+    if cpu.supports_mixer(form) and cpu.supports(x, form.coefficients):
         return cpu.structured_linear(x, form)
-    if cpu.takes(form) and cpu.serves(x, form.coefficients, gradients=True):
+    if cpu.supports_mixer(form) and cpu.supports(x, form.coefficients, gradients=True):
         return cpu.apply_paths(x, form)
-    return (gpu if gpu.takes(form) and gpu.serves(x, form.coefficients) else reference).apply_paths(x, form)
+    return (gpu if gpu.supports_mixer(form) and gpu.supports(x, form.coefficients) else reference).apply_paths(x, form)
 
 
 def require_positive(**sizes: int) -> None:
