@@ -1,9 +1,30 @@
-"""Model surgery for pretrained Hugging Face models. Importing this package lets transformers load its checkpoints."""
+"""Model surgery for pretrained Hugging Face models. Importing this package lets transformers load its checkpoints.
 
-from . import mixers
-from .adapters import load_adapter
+It imports neither torch nor transformers until they are needed, so that the command line answers at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .errors import UserError
-from .jobs.convert import convert
-from .layer import StructuredLinear
+from .import_hook import import_after
+
+if TYPE_CHECKING:
+    from . import mixers
+    from .commands.convert_loaded import convert
+    from .layer import StructuredLinear
+    from .training.lora import load_adapter
 
 __all__ = ["StructuredLinear", "UserError", "convert", "load_adapter", "mixers"]
+_HOMES = {"StructuredLinear": ".layer", "convert": ".commands.convert_loaded", "load_adapter": ".training.lora"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return (
+        getattr(import_module(_HOMES[name], __name__), name) if name in _HOMES else import_module(f".{name}", __name__)
+    )
+
+
+import_after("transformers.modeling_utils", f"{__name__}.checkpoint.loader")

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .cores.base import Core
+from .cores.base import Core, Factorization
 from .errors import UserError
 from .kernels import cpu
 from .kernels.shortcut import Shortcut
 from .mixers.base import Mixer
-from .structure import count_values
+from .size import count_values
 
 
 class LowRank(nn.Module):
@@ -91,11 +91,7 @@ class StructuredLinear(nn.Module):
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) weight of the equivalent Linear."""
-        weight = self.core.to_dense()
-        if self.in_mixer is not None:
-            weight = self.in_mixer.after(weight)
-        if self.out_mixer is not None:
-            weight = self.out_mixer(weight.T).T
+        weight = Factorization(self.core, self.in_mixer, self.out_mixer).to_dense()
         return weight if self.low_rank is None else weight + self.low_rank.up @ self.low_rank.down
 
     @torch.no_grad()

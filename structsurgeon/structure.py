@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from .errors import UserError
+from .registry import CORES, DEEPEST, WIDEST
 
-DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.
 _LIMITS = {"depth": DEEPEST, "terms": DEEPEST, "fan_out": DEEPEST, "kept": WIDEST**2}
 
 
@@ -36,7 +36,7 @@ class Structure(nn.Module, ABC):
         """A module of the shape that `describe` recorded, ready to take its saved tensors."""
         settings = dict(description)
         kind = settings.pop("kind")
-        found = cls._kinds.get(kind)
+        found: Any = CORES.get(kind) or cls._kinds.get(kind)
         if found is None or not issubclass(found, cls):
             raise UserError(f"this version of structsurgeon has no {cls.__name__.lower()} of kind {kind!r}")
         for name, size in settings.items():
@@ -46,8 +46,3 @@ class Structure(nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings().items())
-
-
-def count_values(module: nn.Module) -> int:
-    """The module's parameters, with a shared one counted once. Masks and orders are not values."""
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -20,7 +20,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
     os.environ["TRITON_INTERPRET"] = "1"
 
 from structsurgeon.cli.main import main
-from structsurgeon.fitting.effort import EFFORTS, Effort
+from structsurgeon.effort import EFFORTS, Effort
 
 from .hub import TOKEN, Hub
 from .tiny import VOCABULARY, build
@@ -32,8 +32,10 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def little_effort(monkeypatch):
+def little_effort(monkeypatch, request):
     """Tiny models need far fewer tokens than real ones."""
+    if request.node.get_closest_marker("shipped_efforts"):
+        return
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
     monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256, weighted=True))
 

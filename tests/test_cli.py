@@ -10,9 +10,9 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from structsurgeon.checkpoint import save
-from structsurgeon.checkpoint.card import model_card
-from structsurgeon.checkpoint.source import Source
 from structsurgeon.cli.tables import bench_table
+from structsurgeon.models.source import Source
+from structsurgeon.report.card import model_card
 
 from .tiny import build
 

@@ -6,18 +6,19 @@ import json
 import pytest
 import torch
 from safetensors.torch import load, save
+from torch.nn.functional import softplus
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from structsurgeon import StructuredLinear
-from structsurgeon.cores import CORES
-from structsurgeon.fitting.effort import Effort
-from structsurgeon.fitting.projection import outline, project
+from structsurgeon.effort import Effort
+from structsurgeon.fitting.matrix import fit_matrix
 from structsurgeon.fitting.statistics import Moments
-from structsurgeon.mixers import MIXERS
-from structsurgeon.structure import count_values
+from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.size import Budget, count_values
 
+from .test_capacitance import capacitance_matrix
 from .tiny import shake
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
@@ -37,7 +38,7 @@ def fitted(mixer, core, shape):
     torch.manual_seed(0)
     moments = Moments(None, correlated(200, shape[1]).T.cov(), correlated(200, shape[0]).T.cov())
     problem = moments.problem(correlated(*shape), has_bias=True)
-    layer = project(problem, MIXERS.get(mixer), CORES[core], shape[0] * shape[1] // 2, Effort(0, 3, 6))
+    layer = fit_matrix(problem, MIXERS.get(mixer), CORES[core], Budget(shape[0] * shape[1] // 2), Effort(0, 3, 6))
     return problem, layer
 
 
@@ -52,9 +53,8 @@ class TestEveryLayer:
             assert problem.error(layer.to_dense()) < problem.energy(problem.weight)
         assert count_values(layer) <= budget or CORES[core].fixed_keep
         assert (layer.in_mixer is None) == (layer.out_mixer is None) == (mixer == "none")
-        assert type(outline(shape[1], shape[0], MIXERS.get(mixer), CORES[core], budget, Effort(0, 3, 6)).core) is type(
-            layer.core
-        )
+        skeleton = CORES[core].skeleton(shape, MIXERS.get(mixer), Budget(budget), Effort(0, 3, 6))
+        assert type(skeleton.core) is type(layer.core)
 
     @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
     def test_forward_gradients_and_reload(self, mixer, core, shape, dtype):
@@ -83,6 +83,25 @@ class TestEveryLayer:
         assert relative(*flat) < 2 * TOLERANCES[dtype]
 
 
+def spec_matrix(mixer):
+    """From the formula in the class's docstring, with no use of its product."""
+    one, shift = torch.eye(mixer.width).double(), torch.ones(mixer.width - 1).double().diag(-1)
+    if mixer.kind == "bidiag":
+        uppers = [one + softplus(b).diag(1) for b in mixer.upper]
+        lowers = [one + softplus(a).diag(-1) for a in mixer.lower.flip(0)]
+        return functools.reduce(torch.matmul, [*uppers, *lowers, mixer.log_scale.exp().diag()])
+    if mixer.kind == "vardim":
+        return functools.reduce(torch.matmul, [(a + 1e-4) * one + shift for a in softplus(mixer.theta)])
+    if mixer.kind == "capacitance":
+        return capacitance_matrix(mixer).inverse()
+    theta, h = (  # Power series in x are polynomials in the shift.
+        sum(c * shift.matrix_power(2 * k + 1) for k, c in enumerate(terms / terms.abs().sum().clamp_min(1)))
+        for terms in (mixer.theta[0], mixer.h[0])
+    )
+    turn = (1j * theta).matrix_exp()
+    return turn.imag + turn.real @ h.matrix_exp() * (-1) ** torch.arange(mixer.width)
+
+
 @pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
 class TestEveryMixer:
     def test_gradients_equal_finite_differences(self, mixer):
@@ -98,7 +117,7 @@ class TestEveryMixer:
     def test_is_its_matrix_at_any_width(self, mixer, width):
         module = shake(mixer(width)).double()
         for x in (torch.randn(width).double(), torch.randn(2, 3, width).double(), torch.randn(0, width).double()):
-            assert_close(module(x), x @ module.to_dense().T)
+            assert_close(module(x), x @ spec_matrix(module).T)
         with pytest.raises(ValueError, match="channels"):
             module(torch.randn(width + 1))
 
@@ -137,3 +156,12 @@ class TestEveryMixer:
         for module in (mixer(12), mixer.factors(12), *filter(None, [mixer.along_sequence])):
             figures = (module.for_insertion(12) if isinstance(module, type) else module).diagnose()
             assert figures and torch.tensor([*figures.values()]).isfinite().all()
+
+
+@pytest.mark.parametrize("core", CORES)
+@torch.no_grad()
+def test_an_exported_layer_is_plain_torch(core):
+    layer, x = fitted("bidiag", core, (24, 24))[1], torch.randn(3, 24)
+    program = torch.export.export(layer, (x,))
+    assert not any("structsurgeon" in str(node.target) for node in program.graph.nodes)
+    assert_close(program.module()(x), x @ layer.to_dense().T)

@@ -9,9 +9,8 @@ from torch.testing import assert_close
 
 import structsurgeon
 from structsurgeon import StructuredLinear, UserError
-from structsurgeon.cores import CORES
-from structsurgeon.jobs import calibrate, measure
-from structsurgeon.mixers import MIXERS
+from structsurgeon.pipeline import calibrate, measure
+from structsurgeon.registry import CORES, MIXERS
 
 from .tiny import IMAGE, TEXT, build, example, outputs, same_weights
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+import transformers
 from PIL import Image
 
 from structsurgeon import UserError
@@ -106,3 +107,11 @@ def test_an_encoder_decoder_copies_short_passages_and_loses_no_token(tokenizer, 
     assert max(batch.labels.shape[1] for batch in batches) == 20
     whole = tokenizer("".join(example.text for example in examples)).input_ids
     assert sum(batch.tokens for batch in batches) >= len(whole) - 1
+
+
+def test_a_task_takes_an_examples_texts_by_name():
+    words = {word: at for at, word in enumerate(["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", "why", "so"])}
+    task = task_for(build("bert-classifier"), transformers.BertTokenizer(vocab=words))
+    (batch,) = task.batches([Example("why", other_texts=(("text_pair", "so so"),))], 100)
+    assert batch.inputs["input_ids"].tolist() == [[1, 5, 2, 6, 6, 2]]
+    assert batch.inputs["token_type_ids"].tolist() == [[0, 0, 0, 1, 1, 1]]

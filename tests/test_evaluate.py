@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from structsurgeon.checkpoint.source import Source
-from structsurgeon.jobs import metrics
-from structsurgeon.jobs.evaluate import paired_bootstrap
+from structsurgeon.measure import metrics
+from structsurgeon.measure.quality import interval
+from structsurgeon.models.source import Source
 
 from .tiny import build
 
@@ -37,13 +37,13 @@ def test_accuracy_is_that_of_one_example_at_a_time(run, labelled_file, text_file
 
 
 def test_f1_is_the_mean_over_classes():
-    figures = metrics.compute(metrics.Classification, predictions=[0, 0, 0, 1, 2], references=[0, 0, 1, 1, 1])
-    assert figures == pytest.approx({"accuracy": 3 / 5, "f1": (4 / 5 + 2 / 4 + 0) / 3})
+    assert metrics.f1([0, 0, 0, 1, 2], [0, 0, 1, 1, 1]) == pytest.approx({"f1": (4 / 5 + 2 / 4 + 0) / 3})
 
 
 def test_the_bootstrap_is_paired_and_as_wide_as_the_normal_interval():
-    shared, gap = 100 * torch.randn(900), 1 + 3 * torch.randn(900)
-    low, high = paired_bootstrap(shared + gap, shared, torch.arange(900))
-    assert high - low == pytest.approx(2 * 1.96 * float(gap.std()) / 30, 0.08)
-    copies = paired_bootstrap((shared + gap).repeat(4), shared.repeat(4), torch.arange(900).repeat(4))
-    assert copies == pytest.approx([low, high])
+    shared, gap = torch.randn(900), 0.01 + 0.03 * torch.randn(900)
+    scores = {"loss": shared + gap, "reference_loss": shared, "group": torch.arange(900)}
+    low, high = interval(scores, "perplexity")
+    spread = float((shared.mean() + 0.01).exp() * (gap + 0.01 * shared).std())  # To first order in the two means.
+    assert high - low == pytest.approx(2 * 1.96 * spread / 30, 0.08)
+    assert interval({name: each.repeat(4) for name, each in scores.items()}, "perplexity") == pytest.approx([low, high])

@@ -27,7 +27,9 @@ def test_converts_on_its_own_data_equals_its_dense_equivalent_reloads_and_trains
     assert (
         report["values"]["before"] - report["values"]["after"] == original.num_parameters() - model.num_parameters() > 0
     )
-    assert report["quality"]["after"] >= 0 and report["speed"]["prompt"]["after"] > 0
+    quality = report["quality"]  # Random weights are small, so half of them give nearly the same outputs.
+    assert 0 < (1 - quality["after"] if quality["metric"] == "similarity" else quality["divergence"]) < 0.7
+    assert report["speed"]["prompt"]["after"] > 0
     if family not in ("siglip", "wavlm", "deberta", "switch"):  # These read weights, or have an idle expert.
         assert not any("never reached" in warning for warning in report["warnings"])
     dense = dense_equivalent(original, model)

@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import structsurgeon
-from structsurgeon.checkpoint.source import Source
+from structsurgeon.commands import finetune
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
-from structsurgeon.jobs import finetune
-from structsurgeon.jobs.training import loop
-from structsurgeon.jobs.training.objective import Objective
-from structsurgeon.jobs.training.options import Options
+from structsurgeon.models.source import Source
+from structsurgeon.recipes.training import Options
+from structsurgeon.training import loop
+from structsurgeon.training.objective import Objective
 
 from .tiny import build, example, outputs
 

@@ -4,19 +4,21 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from structsurgeon.cores import LU, Diagonal, Sparse, TwoFour
-from structsurgeon.cores.base import Solver
+from structsurgeon.cores import peeling
+from structsurgeon.cores.diagonal import Diagonal
+from structsurgeon.cores.lu import LU
+from structsurgeon.cores.sparse import Sparse
 from structsurgeon.cores.spectrum import Spectrum
+from structsurgeon.cores.two_four import TwoFour
 from structsurgeon.data.tasks import Outputs
-from structsurgeon.fitting import projection
+from structsurgeon.effort import EFFORTS, Effort
 from structsurgeon.fitting.budget import share
-from structsurgeon.fitting.effort import EFFORTS, Effort
-from structsurgeon.fitting.projection import project
+from structsurgeon.fitting.matrix import fit_matrix
 from structsurgeon.fitting.statistics import Moments, Statistics
-from structsurgeon.jobs.calibrate import _probe
-from structsurgeon.mixers import MIXERS
 from structsurgeon.mixers.sweeps import heaviest_path
-from structsurgeon.structure import count_values
+from structsurgeon.pipeline.calibrate import _probe
+from structsurgeon.registry import MIXERS
+from structsurgeon.size import Budget, count_values
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -76,7 +78,7 @@ def test_the_probe_has_the_covariance_of_sampled_labels():
 @pytest.mark.parametrize("core", [Sparse, TwoFour])
 def test_admm_beats_magnitude_pruning_with_optimal_values(core):
     problem = problem_for(torch.randn(24, 32))
-    fitted = core.fit(problem, 384, Solver(30))
+    fitted = core.fit(problem, Budget(384), Effort(0, 1, 30))
     assert fitted.values.count_nonzero() == 384
     assert problem.error(fitted.to_dense()) < least_error(problem, fitted.select(problem.weight.abs()))
     assert problem.error(fitted.to_dense()) < 1.2 * least_error(problem, fitted.to_dense() != 0)
@@ -97,37 +99,39 @@ def test_short_spectra_on_both_sides_fit_as_whole_ones_do():
         spikes @ spikes.T + 10 * torch.eye(len(spikes)) for spikes in (torch.randn(n, 4).sign() * 4 for n in (64, 48))
     ]
     problem = Moments(None, *metrics).problem(torch.randn(48, 64), has_bias=True)
-    whole, short = (problem.error(Sparse.fit(problem, 1536, Solver(20, rank)).to_dense()) for rank in (None, 8))
+    whole, short = (
+        problem.error(Sparse.fit(problem, Budget(1536), Effort(0, 1, 20, rank)).to_dense()) for rank in (None, 8)
+    )
     assert short == pytest.approx(whole, 0.1)
 
 
 def test_the_sparse_error_curve_predicts_the_fit():
     for moments in (Moments(), Moments(None, torch.randn(80, 160).cov(), torch.randn(60, 120).cov())):
         problem = moments.problem(torch.randn(60, 80), has_bias=True)
-        budgets, errors = Sparse.error_curve(problem, 2400)
-        found = problem.error(Sparse.fit(problem, int(budgets[50]), Solver(30)).to_dense())
+        budgets, errors = Sparse.error_curve(problem, Budget(2400))
+        found = problem.error(Sparse.fit(problem, Budget(int(budgets[50])), Effort(0, 1, 30)).to_dense())
         assert found == pytest.approx(float(errors[50]), 0.4)
 
 
 def test_two_four_keeps_two_of_every_four():
-    kept = TwoFour.fit(problem_for(torch.randn(9, 19)), 0, Solver(4)).to_dense() != 0
+    kept = TwoFour.fit(problem_for(torch.randn(9, 19)), Budget(0), Effort(0, 1, 4)).to_dense() != 0
     assert all((four.sum(1) == 2).all() for four in kept.split(4, 1))
 
 
 def test_lu_is_the_best_matrix_of_its_rank():
     problem = problem_for(torch.randn(20, 30))
-    core = LU.fit(problem, 7 * (50 - 7) + 5, Solver(0))
+    core = LU.fit(problem, Budget(7 * (50 - 7) + 5), Effort(0, 1, 0))
     assert (core.rank, count_values(core)) == (7, 7 * 43)
     weight, output_metric, input_metric = (matrix.double() for matrix in problem)
     energies = torch.linalg.eigvals(output_metric @ weight @ input_metric @ weight.T).real.sort().values
     assert problem.error(core.to_dense()) == pytest.approx(float(energies[:13].sum()), 1e-4)
-    assert float(LU.error_curve(problem, 0)[1][6]) == pytest.approx(float(energies[:13].sum()), 1e-4)
+    assert float(LU.error_curve(problem, Budget(0))[1][6]) == pytest.approx(float(energies[:13].sum()), 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(6, 6), (14, 6), (6, 14)])
 def test_diagonal_scales_are_optimal(shape):
     problem = problem_for(torch.randn(shape))
-    matrix = Diagonal.fit(problem, 0, Solver(0)).to_dense()
+    matrix = Diagonal.fit(problem, Budget(0), Effort(0, 1, 0)).to_dense()
     assert matrix.count_nonzero() == max(shape)
     assert problem.error(matrix) == pytest.approx(least_error(problem, matrix != 0), 1e-4)
 
@@ -136,15 +140,19 @@ def test_a_diagonal_layer_recovers_a_totally_positive_weight():
     source = MIXERS["bidiag"](48, 8)
     source.lower.normal_(-2, 0.2), source.upper.normal_(-2, 0.2)
     problem = problem_for(torch.randn(48, 1).sign() * source.to_dense())
-    layer = project(problem, MIXERS["bidiag"], Diagonal, 48 * 48, Effort(0, 8, 10))
-    assert problem.error(layer.to_dense()) < 0.1 * problem.error(Diagonal.fit(problem, 0, Solver(0)).to_dense())
+    layer = fit_matrix(problem, MIXERS["bidiag"], Diagonal, Budget(48 * 48), Effort(0, 8, 10))
+    assert problem.error(layer.to_dense()) < 0.1 * problem.error(
+        Diagonal.fit(problem, Budget(0), Effort(0, 1, 0)).to_dense()
+    )
 
 
 @pytest.mark.parametrize("mixer", ["bidiag", "vardim", "capacitance"])
 def test_mixers_lower_the_error_of_a_correlated_weight_at_equal_values(mixer):
     weight = torch.randn(384, 256)
     problem = problem_for(weight + 0.8 * weight[:, torch.randperm(256)])
-    mixed, bare = (project(problem, family, Sparse, 49152, Effort(0, 8, 14)) for family in (MIXERS[mixer], None))
+    mixed, bare = (
+        fit_matrix(problem, family, Sparse, Budget(49152), Effort(0, 8, 14)) for family in (MIXERS[mixer], None)
+    )
     assert count_values(mixed) == count_values(bare) == 49152
     assert problem.error(mixed.to_dense()) < 0.9 * problem.error(bare.to_dense())
 
@@ -152,21 +160,25 @@ def test_mixers_lower_the_error_of_a_correlated_weight_at_equal_values(mixer):
 def test_a_narrow_layer_is_no_worse_for_being_allowed_deep_mixers():
     weight = torch.randn(96, 64)
     problem = problem_for(weight + 0.8 * weight[:, torch.randperm(64)])
-    deep, shallow = (project(problem, MIXERS["bidiag"], Sparse, 3072, Effort(0, depth, 14)) for depth in (12, 1))
+    deep, shallow = (
+        fit_matrix(problem, MIXERS["bidiag"], Sparse, Budget(3072), Effort(0, depth, 14)) for depth in (12, 1)
+    )
     assert problem.error(deep.to_dense()) <= problem.error(shallow.to_dense())
 
 
 @pytest.mark.parametrize(("share", "depth"), [(0.25, 12), (0.6, 18)])
 def test_deep_mixers_take_little_of_the_budget(monkeypatch, share, depth):
-    monkeypatch.setattr(projection, "_LEAST_GAIN", -1.0)  # Every factor seems to pay.
+    monkeypatch.setattr(peeling, "_LEAST_GAIN", -1.0)  # Every factor seems to pay.
     problem = Moments().problem(torch.randn(768, 768), has_bias=True)
-    *mixers, _ = projection._peel(problem, MIXERS["bidiag"].factors, int(share * 768**2), 32)
+    *mixers, _ = peeling.peel(problem, MIXERS["bidiag"].factors, int(share * 768**2), 32)
     assert [mixer.depth for mixer in mixers] == [depth, depth]  # 18 levels of 1,534 values are 7.8% of the larger one.
 
 
 def test_a_mixer_stays_shallow_where_it_cannot_help():
     weight = torch.randn(64, 64) * (torch.rand(64, 64) < 0.3)
-    layer = project(Moments().problem(weight, has_bias=True), MIXERS["bidiag"], Sparse, 2048, Effort(0, 8, 4))
+    layer = fit_matrix(
+        Moments().problem(weight, has_bias=True), MIXERS["bidiag"], Sparse, Budget(2048), Effort(0, 8, 4)
+    )
     assert layer.in_mixer.depth == layer.out_mixer.depth == 1
     assert_close(layer.to_dense(), weight)
 
@@ -177,7 +189,7 @@ def test_dead_channels_and_zero_weights_give_finite_layers(mixer, core):
     x = torch.randn(3, 32) * (torch.arange(32) < 5)
     for weight in (torch.randn(32, 32) * (torch.arange(32) > 3), torch.zeros(32, 32)):
         problem = Moments(x.mean(0), x.T.cov(), torch.zeros(32, 32)).problem(weight, has_bias=False)
-        assert project(problem, MIXERS[mixer], core, 512, EFFORTS["fast"]).to_dense().isfinite().all()
+        assert fit_matrix(problem, MIXERS[mixer], core, Budget(512), EFFORTS["fast"]).to_dense().isfinite().all()
 
 
 def test_heaviest_path_finds_a_planted_one():
@@ -194,3 +206,9 @@ def test_shared_budget_is_the_best_within_what_it_spends():
         return sum(float(errors[budget - 1]) for (_, errors), budget in zip(curves, choice, strict=True))
 
     assert share(curves, 12) == [*min((c for c in itertools.product(range(1, 9), repeat=3) if sum(c) <= 12), key=error)]
+
+
+def test_a_budget_counts_values_or_bytes():
+    core, mixer = Sparse(16, 4, 10), MIXERS["bidiag"].factors(16, 2)
+    assert Budget(100).less(core, mixer).amount == 100 - 10 - 2 * 15
+    assert Budget(0, "bytes", torch.bfloat16).cost(core, mixer) == (10 * 2 + 4 * 2) + (2 * 15 * 2 + 2 * 16 * 2)

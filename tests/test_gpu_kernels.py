@@ -8,10 +8,12 @@ import torch
 from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
-from structsurgeon.cores import Sparse, TwoFour
+from structsurgeon.cores.sparse import Sparse
+from structsurgeon.cores.two_four import TwoFour
 from structsurgeon.kernels import cpu, gpu
 from structsurgeon.kernels.packing import pack_mask, pack_order
-from structsurgeon.mixers import MIXERS
+from structsurgeon.registry import MIXERS
+from structsurgeon.size import Budget
 
 from .tiny import shake
 
@@ -28,7 +30,7 @@ def switched_on(monkeypatch):
 
 
 def random_core(kind, rows, columns):
-    core = kind.sized(columns, rows, rows * columns // 3)
+    core = kind.sized(columns, rows, Budget(rows * columns // 3))
     core.mask = pack_mask(core.select(torch.rand(rows, columns)))
     return shake(core)
 

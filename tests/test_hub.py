@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub import ModelCard
 
 import structsurgeon
-from structsurgeon.checkpoint.source import Source
+from structsurgeon.models.source import Source
 
 from .tiny import build, outputs
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import structsurgeon
 from structsurgeon import UserError
-from structsurgeon.mixers import MIXERS
+from structsurgeon.registry import MIXERS
 from structsurgeon.surgery.insertion import Insertion
 
 from .tiny import build, outputs, run, shake

@@ -7,11 +7,11 @@ from torch.nn.utils.parametrize import register_parametrization
 from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
-from structsurgeon.cores import Sparse
+from structsurgeon.cores.sparse import Sparse
 from structsurgeon.kernels import cpu, reference
 from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order, unpack_mask, unpack_order
-from structsurgeon.mixers import MIXERS
 from structsurgeon.mixers.sprugnoli import SprugnoliFactors
+from structsurgeon.registry import MIXERS
 
 from .tiny import matrix_of, shake
 

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from structsurgeon import UserError
-from structsurgeon.recipe import Recipe
+from structsurgeon.recipes.recipe import Recipe
 from structsurgeon.surgery.plan import make_plan
 
 from .tiny import build
 
 
 def chosen(family, **options):
-    return [target.projection.name for target in make_plan(build(family), Recipe(**options)).targets]
+    return [target.slot.name for target in make_plan(build(family), Recipe(**options)).targets]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_skips_come_with_reasons_and_leave_no_matrix_out():
     reasons = {entry.name: entry.reason for entry in plan.skipped}
     assert reasons["lm_head"] == "outside the repeated blocks"
     assert "fused experts" in reasons["model.layers.0.mlp.experts.down_proj"]
-    listed = sum(entry.values for entry in plan.skipped) + sum(t.projection.weight.numel() for t in plan.targets)
+    listed = sum(entry.values for entry in plan.skipped) + sum(t.slot.weight.numel() for t in plan.targets)
     assert listed == sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
 
 

@@ -16,7 +16,8 @@ import pytest
 from structsurgeon import UserError
 from structsurgeon.data.columns import Columns
 from structsurgeon.data.corpus import Example
-from structsurgeon.data.reading import Inputs, read_corpus
+from structsurgeon.data.reading import read_corpus
+from structsurgeon.recipes.recipe import Inputs
 
 ROWS = [Example('"Good" film; fine, too', "1"), Example("NA", "0"), Example("007", "1")]
 RECORDS = [{"Text": row.text, "label": int(row.label)} for row in ROWS]

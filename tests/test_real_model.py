@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import structsurgeon
-from structsurgeon.fitting.effort import EFFORTS, Effort
+from structsurgeon.effort import EFFORTS, Effort
 
 
 def test_a_few_layers_of_distilgpt2(tmp_path, monkeypatch):

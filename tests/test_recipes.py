@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from structsurgeon import UserError
-from structsurgeon.recipe_file import read_recipe, shipped
+from structsurgeon.recipes.file import read_recipe, shipped
 from structsurgeon.surgery.plan import make_plan
 
 from .tiny import build
@@ -57,7 +57,7 @@ def test_every_shipped_recipe_is_listed_and_converts_its_family(run, tokenizer, 
 )
 def test_attention_output_is_found_in_any_family(family, names):
     targets = make_plan(build(family), read_recipe("spec-bidiag")).targets
-    assert [target.projection.name.endswith(names) for target in targets] == [True, True]
+    assert [target.slot.name.endswith(names) for target in targets] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_leaves
 import structsurgeon
 from structsurgeon.data.tasks import task_for
 from structsurgeon.fitting.statistics import Statistics
-from structsurgeon.jobs import calibrate, fit
-from structsurgeon.jobs.placement import Placement, borrowed
-from structsurgeon.jobs.workshop import Workshop
-from structsurgeon.surgery.walk import find_projections
+from structsurgeon.models.placement import Placement, evaluating
+from structsurgeon.models.walk import find_projections
+from structsurgeon.pipeline import calibrate, fit
+from structsurgeon.pipeline.cache import Cache
 
 from .tiny import build
 
@@ -41,7 +41,7 @@ def test_streaming_gives_the_same_checkpoint(run, tokenizer, text_file, options)
 def test_streaming_reaches_blocks_in_nested_lists():
     sizes = {"block_sizes": [1, 1], "d_model": 32, "n_head": 4, "d_head": 8, "d_inner": 48, "vocab_size": 9}
     model = transformers.FunnelModel(transformers.FunnelConfig(**sizes)).bfloat16()
-    with borrowed(model, Placement(stream=True)):
+    with evaluating(model, Placement(stream=True)):
         assert model(torch.arange(8)[None])[0].dtype == torch.float32
 
 
@@ -62,8 +62,8 @@ def peak_bytes_of_calibration(blocks, batches, tokenizer, folder):
     model = build("llama", num_hidden_layers=blocks, intermediate_size=512).bfloat16()
     task, stored = task_for(model, tokenizer), {parameter.data_ptr() for parameter in model.parameters()}
     data = [task.batch(torch.randint(100, (1, 32))) for _ in range(batches)]
-    with Watch(), borrowed(model, Placement(stream=True)):
-        calibrate.calibrate(model, find_projections(model), task, data, Statistics(folder / f"{blocks}-{batches}"))
+    with Watch(), evaluating(model, Placement(stream=True)):
+        calibrate.observe(model, find_projections(model), task, data, Statistics(folder / f"{blocks}-{batches}"))
     return peak[0]
 
 
@@ -76,13 +76,13 @@ def test_calibration_memory_grows_with_neither_depth_nor_data(tokenizer, tmp_pat
 def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypatch, core):
     command = ("convert", source, "--core", core, "--json")
     unbroken = run(*command, "--out", "unbroken")
-    fit_block, fitted = fit.Fitter._fit_block, []
+    fit_target, fitted = fit._fit_target, []
 
-    def dying(self, file, targets, *more):
-        fitted.append(targets[0].projection.block)
-        if len(fitted) == 2:
+    def dying(job, target, *more, **options):
+        fitted.append(target.block)
+        if len(fitted) == 5:
             raise KeyboardInterrupt
-        fit_block(self, file, targets, *more)
+        return fit_target(job, target, *more, **options)
 
     def die(*_):
         raise KeyboardInterrupt
@@ -90,13 +90,13 @@ def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(Statistics, "add_gradients", die)
         run(*command, "--out", "broken", status=130)
-    monkeypatch.setattr(fit.Fitter, "_fit_block", dying)
+    monkeypatch.setattr(fit, "_fit_target", dying)
     run(*command, "--out", "broken", status=130)
     assert not Path("broken/config.json").exists()
     monkeypatch.delattr(calibrate, "_collect")
     monkeypatch.delattr("structsurgeon.data.sampling._sample")
     resumed = run(*command, "--out", "broken")
-    assert fitted == ["transformer.h.0", "transformer.h.1", "transformer.h.1"]
+    assert fitted == ["transformer.h.0"] * 4 + ["transformer.h.1"] * 5
     assert weights("broken") == weights("unbroken") and resumed["layers"] == unbroken["layers"]
     assert sorted(path.name for path in Path("broken").iterdir()) == resumed["files"]
 
@@ -104,7 +104,7 @@ def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypat
 def test_work_for_other_options_is_not_resumed(run, source, text_file, monkeypatch):
     command = ("convert", source, "--data", text_file, "--out", "out", "--json")
     with monkeypatch.context() as patch:
-        patch.setattr(Workshop, "read", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(Cache, "read", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         run(*command, status=130)
     assert run(*command, "--keep", 0.25)["targeted_values"] == {"before": 24576, "after": 6144}
 

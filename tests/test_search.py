@@ -6,8 +6,8 @@ import pytest
 
 import structsurgeon
 from structsurgeon import UserError
-from structsurgeon.jobs import calibrate
-from structsurgeon.jobs.search import Limit
+from structsurgeon.pipeline import calibrate
+from structsurgeon.pipeline.search import Limit
 
 from .tiny import build
 

@@ -2,8 +2,6 @@
 
 import copy
 import math
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +9,8 @@ import torch
 import structsurgeon
 from structsurgeon.data.corpus import Example
 from structsurgeon.data.tasks import task_for
-from structsurgeon.fitting.budget import Trial, through_trials
-from structsurgeon.jobs.sensitivity import costs_alone
+from structsurgeon.fitting.budget import Trial, rescaled_to_trials
+from structsurgeon.measure.sensitivity import costs_alone
 
 from .tiny import build, processor_for
 
@@ -79,7 +77,7 @@ def test_a_layer_that_is_kept_whole_neither_overflows_nor_starves(tokenizer, tex
 def test_a_trial_that_tells_nothing_gets_the_median_scale():
     curve = torch.tensor([10, 20, 30]), torch.tensor([8.0, 2.0, 0.0])
     trials = [Trial(20, 2.0), Trial(10, 24.0), Trial(19, 100.0), Trial(30, 1.0), Trial(20, 0.0), Trial(20, math.nan)]
-    assert [float(errors[1]) for _, errors in through_trials([curve] * 6, trials)] == [2, 6, 100, 6, 6, 6]
+    assert [float(errors[1]) for _, errors in rescaled_to_trials([curve] * 6, trials)] == [2, 6, 100, 6, 6, 6]
 
 
 @pytest.mark.parametrize("core", ["sparse", "lu", "2:4"])
@@ -87,13 +85,3 @@ def test_a_layer_with_no_gradient_keeps_its_inputs(tokenizer, text, core):
     options = {"targets": ["pooler.dense", "query"], "data": text.splitlines(), "tokenizer": tokenizer}
     report = structsurgeon.convert(build("bert-encoder"), core=core, effort="best", **options)
     assert len(report["layers"]) == 3 and not any("never reached" in warning for warning in report["warnings"])
-
-
-def test_the_tuning_script_suggests_more_for_that_block(run, tokenizer, text_file, monkeypatch, capsys):
-    lopsided().save_pretrained("model")
-    tokenizer.save_pretrained("model")
-    run("convert", "model", "--data", text_file, "--out", "out")
-    monkeypatch.setattr("sys.argv", ["tune.py", "out", str(text_file), "--tokens", "256"])
-    runpy.run_path(str(Path(__file__).parents[1] / "scripts/tune.py"), run_name="__main__")
-    first, second = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:])
-    assert first < 0.4 and first + second == pytest.approx(1, abs=0.03)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from huggingface_hub import constants
 
-from structsurgeon.checkpoint.source import Source
+from structsurgeon.models.source import Source
 
 from .tiny import build, outputs
 

@@ -3,6 +3,7 @@
 `python -m tests.test_stored stored/vN` adds those that the folder lacks, for a new format version or a new mixer.
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -15,11 +16,10 @@ from torch.testing import assert_close
 import structsurgeon
 from structsurgeon.checkpoint.loader import FORMAT_VERSION
 from structsurgeon.checkpoint.save import read_report, save_checkpoint
-from structsurgeon.checkpoint.source import Source
-from structsurgeon.cores import CORES
-from structsurgeon.mixers import MIXERS
-from structsurgeon.recipe_file import read_recipe
-from structsurgeon.summary import summarize
+from structsurgeon.models.source import Source
+from structsurgeon.recipes.file import read_recipe
+from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.report.screen import summarize
 
 from .tiny import build, shake
 
@@ -39,6 +39,26 @@ def test_it_opens_and_gives_its_outputs(folder):
     assert_close(source.model()(expected["ids"]).logits, expected["logits"], atol=1e-4, rtol=1e-4)
     report = read_report(source)
     assert read_recipe(str(folder)).mixer == report["recipe"]["mixer"] in summarize(report)
+
+
+def test_a_stored_training_state_resumes(run, caplog):
+    shutil.copytree(STORED / "training-v1", ".", dirs_exist_ok=True)
+    options = [
+        "--data",
+        "text.txt",
+        "--teacher",
+        "original",
+        "--max-steps",
+        "4",
+        "--batch-tokens",
+        "16",
+        "--learning-rate",
+        "0.01",
+        "--json",
+    ]
+    resumed, unbroken = (run("finetune", "converted", *options, "--out", out) for out in ("unfinished", "fresh"))
+    assert "Resuming after step 2" in caplog.text
+    assert resumed["quality"]["divergence"] == pytest.approx(unbroken["quality"]["divergence"], 1e-3)
 
 
 def test_the_present_format_is_stored_with_every_mixer_and_core():

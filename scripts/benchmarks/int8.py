@@ -6,15 +6,15 @@ import torch
 from torch import nn
 from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
 
-from structsurgeon.checkpoint.source import Source
 from structsurgeon.data.calibration import make_split
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
-from structsurgeon.jobs.quality import compare_quality
-from structsurgeon.jobs.scores import as_is
-from structsurgeon.jobs.timing import compare_speed
-from structsurgeon.summary import speed_rows, table
-from structsurgeon.surgery.walk import find_projections
+from structsurgeon.measure.quality import compare_quality
+from structsurgeon.measure.scores import as_is
+from structsurgeon.measure.timing import compare_speed
+from structsurgeon.models.source import Source
+from structsurgeon.models.walk import find_projections
+from structsurgeon.report.screen import speed_rows, table
 
 source = Source(sys.argv[1], dtype="float32")
 dense, rival = source.model(), source.model()

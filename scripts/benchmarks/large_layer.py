@@ -11,12 +11,13 @@ from pathlib import Path
 
 import torch
 
-from structsurgeon.cores import Sparse
-from structsurgeon.fitting.effort import EFFORTS
-from structsurgeon.fitting.projection import project
+from structsurgeon.cores.sparse import Sparse
+from structsurgeon.effort import EFFORTS
+from structsurgeon.fitting.matrix import fit_matrix
 from structsurgeon.fitting.statistics import Statistics
 from structsurgeon.linalg import panels_size, quick_products
 from structsurgeon.mixers import Bidiag
+from structsurgeon.size import Budget
 
 WIDE, NARROW, BLOCKS, EFFORT = 11008, 4096, 32, EFFORTS[sys.argv[1]]
 BLOCK = [(NARROW, NARROW)] * 4 + [(WIDE, NARROW)] * 3
@@ -43,7 +44,7 @@ with tempfile.TemporaryDirectory() as scratch, quick_products(exact=False):
             _, sums = timed(lambda: (statistics.add_inputs("layer", x), statistics.add_gradients("layer", gradient)))
     _, product = timed(lambda: x @ weight.T)
     problem = statistics.moments("layer", weight.shape).problem(weight, has_bias=False)
-    layer, fit = timed(lambda: project(problem, Bidiag, Sparse, weight.numel() // 2, EFFORT))
+    layer, fit = timed(lambda: fit_matrix(problem, Bidiag, Sparse, Budget(weight.numel() // 2), EFFORT))
 
 batches = EFFORT.tokens / 1024
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

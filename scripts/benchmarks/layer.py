@@ -15,17 +15,16 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from structsurgeon import StructuredLinear
-from structsurgeon.cores import CORES
 from structsurgeon.kernels.packing import pack_mask, pack_order
-from structsurgeon.mixers import MIXERS
-from structsurgeon.structure import count_values
-from structsurgeon.summary import table
+from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.report.screen import table
+from structsurgeon.size import Budget, count_values
 
 
 def structured(rows, columns, keep, options):
     """Random values in random places, which cost what fitted ones do."""
     sides = [MIXERS[options.mixer].factors(width, options.depth) for width in (columns, rows)]
-    core = CORES[options.core].sized(columns, rows, int(keep * rows * columns) - sum(map(count_values, sides)))
+    core = CORES[options.core].sized(columns, rows, Budget(int(keep * rows * columns) - sum(map(count_values, sides))))
     if hasattr(core, "mask"):
         core.mask = pack_mask(core.select(torch.rand(rows, columns)))
     for side in sides:

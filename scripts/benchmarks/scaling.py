@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from structsurgeon.summary import table
+from structsurgeon.report.screen import table
 
 
 def cost(blocks, data, folder):

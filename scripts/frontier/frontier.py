@@ -17,11 +17,11 @@ from drawing import draw
 from rivals import by_magnitude, by_rounding, by_sparsegpt, by_svd
 
 from structsurgeon import UserError
+from structsurgeon.checkpoint.folder import digest
 from structsurgeon.checkpoint.size import size_of
-from structsurgeon.checkpoint.source import Source
 from structsurgeon.cli.main import main as structsurgeon
-from structsurgeon.fitting.effort import EFFORTS
-from structsurgeon.jobs.workshop import digest
+from structsurgeon.effort import EFFORTS
+from structsurgeon.models.source import Source
 
 METHODS = "bidiag", "none", "sparsegpt", "magnitude", "svd", "int8"
 COLUMNS = "method", "keep", "values", "bytes", "wiki", "web", "inputs"

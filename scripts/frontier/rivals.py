@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from structsurgeon.checkpoint.size import Size, size_of
-from structsurgeon.surgery.walk import find_projections
+from structsurgeon.models.walk import find_projections
 
 
 def by_magnitude(model, keep):

@@ -5,17 +5,18 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import UserError
-from ..summary import to_json
+from ..report.schema import Report, to_json
 
 REPORT = "report.json"
 TRAINING, CONVERTING = ".training", ".converting"  # Unfinished runs.
@@ -36,7 +37,7 @@ def require_writable(out: Path, overwrite: bool, size: int, *, source: str | Non
         if not overwrite:
             raise UserError(f"--out {out} already holds a checkpoint. Pass --overwrite to replace it.")
         for name, digest in json.loads((out / REPORT).read_bytes()).get("digests", {}).items():
-            if name in names and _digest(out / name) != digest:
+            if name in names and _file_digest(out / name) != digest:
                 raise UserError(f"{out / name} was edited, and --overwrite would lose that. Move it away first.")
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     with writing(out), tempfile.TemporaryFile(dir=nearest):
@@ -68,14 +69,16 @@ def staged(out: Path) -> Iterator[Path]:
                 Path(name, file).rename(out / file)
 
 
-def write_report(folder: Path, report: dict[str, Any]) -> None:
+def write_report(folder: Path, report: Report) -> None:
     """Write the report last: it lists the folder's files, which is how --overwrite knows what is ours."""
     report["files"] = sorted({*_files_in(folder), REPORT})
-    report["digests"] = {name: _digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml"))}
+    report["digests"] = {
+        name: _file_digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml"))
+    }
     (folder / REPORT).write_text(to_json(report, indent=2) + "\n", encoding="utf-8")
 
 
-def _digest(file: Path) -> str:
+def _file_digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
@@ -114,3 +117,10 @@ def writing(out: Path) -> Iterator[None]:
         if not (isinstance(error, OSError | SafetensorError) or "os error" in str(error)):  # As tokenizers raises it.
             raise
         raise UserError(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def digest(*choices: Any, tensors: Iterable[Tensor] = ()) -> str:
+    hashed = hashlib.sha256(repr(choices).encode())
+    for tensor in tensors:
+        hashed.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:16]

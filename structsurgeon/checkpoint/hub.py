@@ -11,10 +11,11 @@ from huggingface_hub.utils import validate_repo_id
 from transformers import PreTrainedModel
 
 from ..errors import UserError, first_line
-from .card import CARD, model_card
+from ..models.source import Source
+from ..report.card import CARD, model_card
+from ..report.schema import Report
 from .folder import written_by_us
 from .save import read_report, save_checkpoint
-from .source import Source
 
 
 def require_access(repo: str, token: str | bool | None = None) -> None:
@@ -58,7 +59,9 @@ def push_model(
     require_access(repo_id, token)
     loader, origin = model.hf_quantizer, Source(model.name_or_path)
     record = loader.quantization_config
-    report = copy.deepcopy(loader.report) or read_report(origin) or {"source": record.source, "recipe": record.recipe}
+    report: Report = (
+        copy.deepcopy(loader.report) or read_report(origin) or {"source": record.source, "recipe": record.recipe}
+    )
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(model, loader.processor or (origin.processor() if origin.name else None), report, Path(folder))
         return _upload(Path(folder), repo_id, private=private, token=token, **commit)
@@ -70,8 +73,8 @@ def _upload(folder: Path, repo: str, *, private: bool | None, token: Any = None,
     if private and not api.repo_info(repo).private:  # `private` counts only for a new repository.
         raise UserError(f"{repo} exists and is public, so nothing was uploaded. Make it private, or choose a new name.")
     files: dict[str, Path | bytes] = {name: folder / name for name in sorted(written_by_us(folder))}
-    report = read_report(Source(str(folder))) or {}
-    if CARD in files:  # The card tells how to load the repository, unless the user has rewritten it.
+    report = read_report(Source(str(folder)))
+    if report and CARD in files:  # The card tells how to load the repository, unless the user has rewritten it.
         as_written = model_card(report, folder, folder.resolve().name)
         if (folder / CARD).read_text(encoding="utf-8") == as_written:
             files[CARD] = model_card(report, folder, repo).encode()

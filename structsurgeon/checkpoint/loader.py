@@ -19,12 +19,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import AnyMixer
-from ..structure import WIDEST, Structure
+from ..models.walk import enclosing_block
+from ..registry import METHOD, WIDEST
+from ..report.schema import Report
+from ..structure import Structure
 from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
 from ..surgery.swap import swap
-from ..surgery.walk import enclosing_block
 
-METHOD = "structsurgeon"
 FORMAT_VERSION = 1
 
 
@@ -66,7 +67,7 @@ class SurgeryLoader(HfQuantizer):
     is_trainable = True
     is_qat_trainable = True
     is_compileable = True
-    report: dict[str, Any] | None = None  # These two are set on a model that was converted in this process.
+    report: Report | None = None  # These two are set on a model that was converted in this process.
     processor: Any = None
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -137,7 +138,7 @@ class SurgeryLoader(HfQuantizer):
         return [(model.get_submodule(found), name) for found in _located(model, {owner: None} if owner else {})]
 
 
-def mark_converted(model: PreTrainedModel, report: dict[str, Any], processor: Any) -> None:
+def mark_converted(model: PreTrainedModel, report: Report, processor: Any) -> None:
     """Make `save_pretrained` write a checkpoint that loads again, and `push_to_hub` upload all of it."""
     config = SurgeryConfig(recipe=report["recipe"], source=report["source"])
     config.describe(model)
@@ -153,16 +154,9 @@ def unmark_converted(model: PreTrainedModel) -> None:
 
 
 def _push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> Any:
-    from .hub import push_model  # It imports this module.
+    from .hub import push_model  # This module is imported with transformers' models, and must not import them back.
 
     return push_model(model, repo_id, **options)
-
-
-def saved_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The model's tensors that `save_pretrained` writes, with a tied one listed once."""
-    ignored = model._keys_to_ignore_on_save or ()
-    unique = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return {name: tensor for name, tensor in unique.values() if name not in ignored}
 
 
 @contextmanager

@@ -1,35 +1,31 @@
 """A checkpoint folder: weights, tokenizer, recipe, report and card."""
 
 import json
-from collections.abc import Callable
+import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..errors import UserError
-from ..recipe_file import write_recipe
-from .card import write_card
+from ..models.source import Source
+from ..recipes.file import write_recipe
+from ..report.card import write_card
+from ..report.schema import Report
 from .folder import REPORT, staged, write_report
 from .size import stored_bytes
-from .source import Source
 
 
 def save_checkpoint(
-    model: PreTrainedModel,
-    processor: Any,
-    report: dict[str, Any],
-    out: Path,
-    *,
-    extras: Callable[[Path], None] | None = None,
+    model: PreTrainedModel, processor: Any, report: Report, out: Path, adapter: Path | None = None
 ) -> None:
-    """The report gets the true size of the files. `extras` adds files."""
+    """The report gets the true size of the files. `adapter` is a folder to copy in."""
     with staged(out) as folder:
         model.save_pretrained(folder, max_shard_size="4GB")
         if processor is not None:
             processor.save_pretrained(folder)
-        if extras is not None:
-            extras(folder)
+        if adapter is not None:
+            shutil.copytree(adapter, folder / "adapter")
         if "bytes" in report:
             report["bytes"]["after"] = stored_bytes(folder)
         write_recipe(folder, report["recipe"])
@@ -37,7 +33,7 @@ def save_checkpoint(
         write_report(folder, report)
 
 
-def read_report(checkpoint: Source) -> dict[str, Any] | None:
+def read_report(checkpoint: Source) -> Report | None:
     """None for a checkpoint that `save_pretrained` wrote, which has no report."""
     file = checkpoint.fetch(REPORT)
     try:
@@ -46,7 +42,7 @@ def read_report(checkpoint: Source) -> dict[str, Any] | None:
         raise UserError(f"{file} is damaged: {error}.") from None
 
 
-def report_to_extend(checkpoint: Source) -> dict[str, Any]:
+def report_to_extend(checkpoint: Source) -> Report:
     """The checkpoint's report, or else as much of one as its config holds."""
     record = checkpoint.record()
-    return read_report(checkpoint) or {key: record[key] for key in ("source", "recipe")}
+    return read_report(checkpoint) or {"source": record["source"], "recipe": record["recipe"]}

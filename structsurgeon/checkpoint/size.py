@@ -4,14 +4,20 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
 from transformers import PreTrainedModel
-
-from .loader import saved_tensors
 
 
 class Size(NamedTuple):
     values: int  # floating-point numbers
     bytes: int  # of the weight files, masks and orders included
+
+
+def saved_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The model's tensors that `save_pretrained` writes, with a tied one listed once."""
+    ignored = model._keys_to_ignore_on_save or ()
+    unique = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    return {name: tensor for name, tensor in unique.values() if name not in ignored}
 
 
 def size_of(model: PreTrainedModel) -> Size:

@@ -2,13 +2,13 @@
 
 import argparse
 import dataclasses
+from importlib.metadata import version
 from typing import Any
 
-from ..cores import CORES
-from ..fitting.effort import EFFORTS
-from ..jobs.training.options import LEARNING_RATES, PRECISIONS, Options
-from ..mixers import MIXERS
-from ..recipe import DTYPES, INSERTIONS, NO_MIXER, Recipe
+from ..effort import EFFORTS
+from ..recipes.recipe import DTYPES, INSERTIONS, NO_MIXER, Recipe
+from ..recipes.training import LEARNING_RATES, PRECISIONS, Options
+from ..registry import CORES, MIXERS
 
 _DATA = "a text file, a table, a folder or archive of those or of images or sounds, or a Hub data set"
 
@@ -17,6 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="structsurgeon", description="Make a pretrained Hugging Face model smaller.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('structsurgeon')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *, device: str | None = "cpu") -> argparse.ArgumentParser:

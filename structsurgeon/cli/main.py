@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import UserError
-from ..summary import to_json
+from ..report.schema import to_json
 from .arguments import build_parser
-from .commands import COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
+        from .handlers import COMMANDS  # This brings in torch, which takes seconds.
+
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
             outcome = COMMANDS[arguments.command](arguments)
     except UserError as error:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ..summary import (
+from ..report.schema import Layer, Report
+from ..report.screen import (
     TIMED,
-    Report,
     change_row,
     describe_divergence,
     describe_machine,
@@ -41,7 +41,7 @@ def evaluation_table(result: dict[str, Any]) -> str:
 
 def layer_table(report: Report) -> str:
     """The layers, with those that repeat from block to block on one line."""
-    groups = defaultdict(list)
+    groups: dict[tuple, list[Layer]] = defaultdict(list)
     for layer in report["layers"]:
         groups[re.sub(r"(?<![^.])\d+(?=\.)", "*", layer["name"]), *layer["shape"]].append(layer)
     rows = [("Layer", "count", "shape", "values each")]

@@ -1,11 +1,14 @@
 """The core interface, and the problem that a core is fitted to."""
 
 from abc import abstractmethod
-from enum import Enum
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
+from ..effort import Effort
+from ..mixers.base import Factors, Mixer
+from ..size import Budget
 from ..structure import Structure
 
 
@@ -27,36 +30,29 @@ class Problem(NamedTuple):
         return self.output_metric.diagonal().sqrt(), self.input_metric.diagonal().sqrt()
 
 
-class Solver(NamedTuple):
-    """What an iterative fit may spend."""
+class Factorization(NamedTuple):
+    """out_mixer @ core @ in_mixer"""
 
-    iterations: int
-    rank: int | None = None  # the eigenvectors of a wide metric that are told apart; None for all
+    core: "Core"
+    in_mixer: Mixer | None = None
+    out_mixer: Mixer | None = None
 
+    @property
+    def mixers(self) -> list[Mixer]:
+        return [mixer for mixer in (self.in_mixer, self.out_mixer) if mixer is not None]
 
-class Mixing(Enum):
-    """What mixers do for a core."""
-
-    THIN = "they decorrelate the weight, so that the core loses less by dropping entries"
-    NOTHING = "the core's error is the same whatever stands beside it, so they stay the identity"
-    ALL = "the core mixes no channels, so the specs' own operators are fitted to the whole weight"
-
-
-class Sharing(Enum):
-    """Which layers trade values with each other, along their cores' `error_curve`."""
-
-    NONE = "each layer keeps its own"
-    BLOCK = "those of one block, since estimated errors do not compare between blocks; with measured ones, all"
-    MODEL = "all"
+    def to_dense(self) -> Tensor:
+        weight = self.core.to_dense()
+        if self.in_mixer is not None:
+            weight = self.in_mixer.after(weight)
+        return weight if self.out_mixer is None else self.out_mixer(weight.T).T
 
 
 class Core(Structure):
-    """The thin matrix between two mixers: (..., in_features) -> (..., out_features)."""
+    """The matrix between two mixers: (..., in_features) -> (..., out_features).
 
-    mixing: ClassVar[Mixing] = Mixing.THIN
-    fixed_keep: ClassVar[float | None] = None
-    """The fraction that the core's format dictates, if any. Its mixers then come on top of that."""
-    sharing: ClassVar[Sharing] = Sharing.NONE
+    A new core needs `to_dense`, `sized` and `fit`. It then stands between identity mixers, within a budget of its own.
+    """
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -77,16 +73,61 @@ class Core(Structure):
         return None
 
     @classmethod
-    @abstractmethod
-    def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
-        """An unfitted core of the size that `fit` gives for `budget` values."""
+    def resolve_keep(cls, keep: float | None) -> float | None:
+        """The `--keep` that holds when the user gives this one, or none."""
+        return keep
 
     @classmethod
     @abstractmethod
-    def fit(cls, problem: Problem, budget: int, solver: Solver) -> Self:
-        """The core that best solves `problem` with `budget` values."""
+    def sized(cls, in_features: int, out_features: int, budget: Budget) -> Self:
+        """An unfitted core of the size that `fit` gives."""
 
     @classmethod
-    def error_curve(cls, problem: Problem, budget: int) -> tuple[Tensor, Tensor]:
-        """Rising budgets that a layer with this one may trade to, and about the error that `fit` leaves at each."""
-        raise NotImplementedError(f"{cls.__name__} does not share its budget.")
+    def skeleton(
+        cls, shape: Sequence[int], mixer: type[Mixer] | None, budget: Budget, effort: Effort
+    ) -> Factorization | None:
+        """What `factorize` gives for an (out, in) weight at the least depth, unfitted, if the budget allows it."""
+        mixers = [] if mixer is None else cls.least_mixers(shape, mixer, budget, effort)
+        left = budget.less(*mixers)
+        core = cls.sized(shape[1], shape[0], left) if left.amount > 0 else None
+        return Factorization(core, *mixers) if core is not None and core.fits(left) else None
+
+    @classmethod
+    def least_mixers(cls, shape: Sequence[int], mixer: type[Mixer], budget: Budget, effort: Effort) -> list[Mixer]:
+        return [mixer.factors(shape[1]), mixer.factors(shape[0])]
+
+    def fits(self, budget: Budget) -> bool:
+        return budget.cost(self) <= budget.amount
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
+        """The core that best solves `problem` alone."""
+
+    @classmethod
+    def factorize(cls, problem: Problem, mixer: type[Mixer], budget: Budget, effort: Effort) -> Factorization:
+        """The core and the mixers that best solve `problem`, with `budget` for all three."""
+        out_transpose, in_mixer = (mixer.factors(width).to(problem.weight) for width in problem.weight.shape)
+        return cls.fit_between(problem, in_mixer, out_transpose, budget, effort)
+
+    @classmethod
+    def fit_between(
+        cls, problem: Problem, in_mixer: Factors, out_transpose: Factors, budget: Budget, effort: Effort
+    ) -> Factorization:
+        """`problem` has the whole layer's metrics, and as its weight what remains once these mixers are taken out."""
+        metrics = out_transpose(out_transpose(problem.output_metric).T), in_mixer(in_mixer(problem.input_metric).T)
+        core = cls.fit(Problem(problem.weight, *metrics), budget.less(in_mixer, out_transpose), effort)
+        return Factorization(core, in_mixer, out_transpose.transposed())
+
+    @classmethod
+    def trading_group(cls, block: str, measured: bool) -> str | None:
+        """Layers of one group trade their budgets along their `error_curve`, and with None a layer keeps its own.
+
+        `measured` says that the layer's cost to the whole model is known, so that its error compares with any other's.
+        """
+        return None
+
+    @classmethod
+    def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
+        """Rising budgets that a core with this one may trade to, and about the error that `fit` leaves at each."""
+        raise NotImplementedError(f"{cls.__name__} does not trade its budget.")

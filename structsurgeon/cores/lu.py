@@ -5,20 +5,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..effort import Effort
 from ..kernels.packing import pack_order, require_permutation, unpack_order
-from .base import Core, Mixing, Problem, Sharing, Solver
+from ..size import Budget
+from .base import Core, Problem
 
 
 class LU(Core):
     """P [I; lower] upper: a pivoted LU in block form, truncated at `rank`, in r(m + n - r) values.
 
     `upper` (rank, in) gives the pivot rows' outputs, and `lower` (out - rank, rank) gives the other outputs from
-    those. Output i is entry `places[i]` of the two together.
+    those. Output i is entry `places[i]` of the two together. An invertible mixer leaves the rank as it is,
+    so the mixers stay the identity.
     """
 
     kind = "lu"
-    mixing = Mixing.NOTHING  # An invertible mixer leaves the rank as it is.
-    sharing = Sharing.MODEL
     places: Tensor
 
     def __init__(self, in_features: int, out_features: int, rank: int) -> None:
@@ -45,17 +46,21 @@ class LU(Core):
         require_permutation(self.places)
 
     @classmethod
-    def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
-        affordable = int((_values_by_rank(in_features, out_features) <= budget).sum())
+    def sized(cls, in_features: int, out_features: int, budget: Budget) -> Self:
+        affordable = int((_values_by_rank(in_features, out_features) <= budget.amount).sum())
         return cls(in_features, out_features, max(1, affordable))
 
     @classmethod
-    def error_curve(cls, problem: Problem, budget: int) -> tuple[Tensor, Tensor]:
+    def trading_group(cls, block: str, measured: bool) -> str | None:
+        return "model"
+
+    @classmethod
+    def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
         energies = torch.linalg.svdvals(_whitened(problem)[1]).double().square()
         return _values_by_rank(*problem.weight.shape), energies.flip(0).cumsum(0).flip(0) - energies
 
     @classmethod
-    def fit(cls, problem: Problem, budget: int, solver: Solver) -> Self:
+    def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
         """The truncated SVD of the whitened weight is the exact optimum. LU then takes its r^2 spare values away."""
         core = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget)
         rank = core.rank

@@ -6,11 +6,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..effort import Effort
 from ..errors import UserError
 from ..kernels import cpu, gpu, reference
 from ..kernels.packing import pack_mask, unpack_mask
 from ..linalg import kth_largest
-from .base import Core, Problem, Sharing, Solver
+from ..mixers.base import Mixer
+from ..size import Budget
+from .base import Core, Factorization, Problem
+from .peeling import TRUSTED_SHARE, peel
 from .spectrum import Spectrum
 
 # ADMM's penalty rises between these multiples of the problem's geometric mean eigenvalue.
@@ -22,7 +26,6 @@ class Sparse(Core):
     """`values` holds the kept entries row by row, and `mask` has a bit set at each of their positions."""
 
     kind = "sparse"
-    sharing = Sharing.BLOCK
     mask: Tensor
 
     def __init__(self, in_features: int, out_features: int, kept: int) -> None:
@@ -54,11 +57,32 @@ class Sparse(Core):
             raise UserError(f"the core's mask does not mark a place for each of its {self.kept} values")
 
     @classmethod
-    def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
-        return cls(in_features, out_features, min(budget, in_features * out_features))
+    def sized(cls, in_features: int, out_features: int, budget: Budget) -> Self:
+        return cls(in_features, out_features, min(budget.amount, in_features * out_features))
 
     @classmethod
-    def error_curve(cls, problem: Problem, budget: int) -> tuple[Tensor, Tensor]:
+    def factorize(cls, problem: Problem, mixer: type[Mixer], budget: Budget, effort: Effort) -> Factorization:
+        """The mixers decorrelate the weight, so that the core loses less by dropping entries."""
+
+        def at_depth(depth: int) -> Factorization:
+            in_mixer, out_transpose, remainder = peel(problem, mixer.factors, budget.amount, depth)
+            return cls.fit_between(problem._replace(weight=remainder), in_mixer, out_transpose, budget, effort)
+
+        best = at_depth(effort.depth)
+        # On narrow layers the mixers cost so much that the estimate can mislead. Those are cheap to fit again.
+        while budget.cost(*best.mixers) > TRUSTED_SHARE * budget.amount:
+            depth = max(each.depth for each in best.mixers) // 2
+            if not depth or problem.error((shallower := at_depth(depth)).to_dense()) >= problem.error(best.to_dense()):
+                break
+            best = shallower
+        return best
+
+    @classmethod
+    def trading_group(cls, block: str, measured: bool) -> str | None:
+        return "model" if measured else block  # Estimated errors do not compare between blocks.
+
+    @classmethod
+    def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
         """The energy of the dropped entries, times the share of it that the kept ones cannot make up for.
 
         That share is close to the product of the geometric mean eigenvalues of the metrics at a unit diagonal.
@@ -70,7 +94,9 @@ class Sparse(Core):
         for metric, scale in zip(problem[1:], (rows, columns), strict=True):
             pivots = torch.linalg.cholesky_ex(metric).L.diagonal() / scale
             dropped *= float(pivots.nan_to_num(1).clamp(1e-3, 1).log().mean().mul(2).exp())
-        budgets = torch.linspace(_LEAST_SHARE * budget, _MOST_SHARE * budget, 111, dtype=torch.float64).long()
+        budgets = torch.linspace(
+            _LEAST_SHARE * budget.amount, _MOST_SHARE * budget.amount, 111, dtype=torch.float64
+        ).long()
         budgets = budgets.clamp(1, len(energies))
         return budgets, dropped[len(energies) - budgets]
 
@@ -83,14 +109,14 @@ class Sparse(Core):
         return mask
 
     @classmethod
-    def fit(cls, problem: Problem, budget: int, solver: Solver) -> Self:
+    def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
         """ADMM. In the metrics' eigenbases the quadratic step is a division, and the other step is a top-k."""
-        core, iterations = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget), solver.iterations
+        core, iterations = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget), effort.iterations
         rows, columns = problem.scales()
         scale = rows[:, None] * columns
         weight = problem.weight * scale
-        outputs = Spectrum.of(problem.output_metric / rows / rows[:, None], solver.rank)
-        inputs = Spectrum.of(problem.input_metric / columns / columns[:, None], solver.rank)
+        outputs = Spectrum.of(problem.output_metric / rows / rows[:, None], effort.rank)
+        inputs = Spectrum.of(problem.input_metric / columns / columns[:, None], effort.rank)
         curvature = outputs.values[:, None] * inputs.values
 
         growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / max(iterations - 1, 1))

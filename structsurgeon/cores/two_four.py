@@ -9,16 +9,14 @@ from torch.nn.functional import pad
 from ..errors import UserError
 from ..kernels import gpu
 from ..kernels.packing import unpack_mask
-from .base import Sharing
+from ..size import Budget
 from .sparse import Sparse
 
 
 class TwoFour(Sparse):
-    """A sparse core that keeps two of every four neighbouring values in a row."""
+    """A sparse core that keeps two of every four neighbouring values in a row. Its mixers come on top of that."""
 
     kind = "2:4"
-    fixed_keep = 0.5
-    sharing = Sharing.NONE
 
     def forward(self, x: Tensor) -> Tensor:
         if gpu.supports(x, self.values) and gpu.fits_tensor_cores(x, self.values, self.out_features):
@@ -26,8 +24,21 @@ class TwoFour(Sparse):
         return super().forward(x)
 
     @classmethod
-    def sized(cls, in_features: int, out_features: int, budget: int) -> Self:
+    def sized(cls, in_features: int, out_features: int, budget: Budget) -> Self:
         return cls(in_features, out_features, out_features * (in_features // 4 * 2 + min(2, in_features % 4)))
+
+    @classmethod
+    def resolve_keep(cls, keep: float | None) -> float:
+        if keep not in (None, 0.5):
+            raise UserError(f"--core {cls.kind} always keeps 0.5 of a layer. Leave out --keep.")
+        return 0.5
+
+    @classmethod
+    def trading_group(cls, block: str, measured: bool) -> None:
+        return None
+
+    def fits(self, budget: Budget) -> bool:
+        return True
 
     def select(self, sizes: Tensor) -> Tensor:
         fours = _in_fours(sizes, fill=-1)

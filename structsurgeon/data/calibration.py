@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..errors import UserError
 from .corpus import Corpus, Example
-from .sampling import Remember, sample_batches
+from .sampling import Memoize, sample_batches
 from .tasks import WINDOW, Batch, CausalTask, Task, is_causal, task_for
 
 _SAMPLES = "samples from the original model"
@@ -43,7 +43,7 @@ def prepare(
     eval_data: Corpus | None,
     tokens: int,
     *,
-    remember: Remember = lambda key, draw: draw(),
+    memoize: Memoize = lambda key, draw: draw(),
     fitting: bool = True,
 ) -> Calibration:
     """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on."""
@@ -61,7 +61,7 @@ def prepare(
         held_out = make_split(task, eval_data.name, task.examples(eval_data), held_out_tokens)
     if data is None and isinstance(task, CausalTask) and (fitting or held_out is None):
         own, more = sample_batches(
-            model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens, remember=remember
+            model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens, memoize=memoize
         )
         fitted_on, held_out = Split(_SAMPLES, own), held_out or Split(f"fresh {_SAMPLES}", more)
     return Calibration(task, fitted_on if fitting else None, held_out)

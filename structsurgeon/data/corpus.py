@@ -12,12 +12,17 @@ class Example(NamedTuple):
     label: str | None = None  # a class, or the text that a sequence-to-sequence model should give
     media: str | bytes | None = None  # a file's path, or its contents
     messages: tuple[tuple[str, str], ...] = ()  # a conversation's (role, content) turns
+    other_texts: tuple[tuple[str, str], ...] = ()  # (name, text), by the tokenizer's names, such as `text_pair`
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return {"text": self.text, **dict(self.other_texts)}
 
     @property
     def size(self) -> int:
         """What it counts towards a limit on reading, in characters."""
         media = 0 if self.media is None else max(_PASSAGE, len(self.media) // 16)
-        return len(self.text) + media + sum(len(content) for _, content in self.messages)
+        return sum(map(len, self.texts.values())) + media + sum(len(content) for _, content in self.messages)
 
 
 class Corpus(NamedTuple):

@@ -1,7 +1,6 @@
 """Find and read what `--data` names."""
 
 import atexit
-import dataclasses
 import itertools
 import logging
 import os
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_line
+from ..recipes.recipe import Inputs
 from .columns import Columns, Reading, conversation, read_examples
 from .corpus import AUDIO, IMAGE, Corpus, Example
 from .tables import TABLES, file_table, hub_table, open_text, suffix
@@ -23,6 +23,7 @@ from .tables import TABLES, file_table, hub_table, open_text, suffix
 logger = logging.getLogger(__name__)
 
 Data = str | os.PathLike[str] | Iterable[Any]
+Corpora = tuple[Corpus | None, Corpus | None]  # the data, and the data to measure on
 
 SAMPLE, WHOLE = 16_000_000, 200_000_000  # The characters read to calibrate on, and the most that are ever read.
 _KINDS = {
@@ -40,30 +41,19 @@ _SPLITS = {
 _UNREADABLE = {".arrow", ".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf", ".7z", ".rar", ".m4a"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Inputs:
-    """Where the data is, and which part of it to take."""
-
-    data: str | None = None
-    eval_data: str | None = None
-    data_config: str | None = None
-    split: str | None = None
-    eval_split: str | None = None
-    text_column: str | None = None
-    label_column: str | None = None
-
-    def read(self, limit: int) -> tuple[Corpus | None, Corpus | None]:
-        """The data, and the data to measure on."""
-        columns, other = Columns(self.text_column, self.label_column), self.eval_data
-        if other is None and self.eval_split:
-            other = self.data
-        if (self.data is None and self.split) or (self.data is other is None and (self.eval_split or self.data_config)):
-            raise UserError("--split, --eval-split and --data-config choose a part of --data, which is not given.")
-        config = self.data_config if self.data in (other, None) else None
-        return (
-            None if self.data is None else read_corpus(self.data, columns, self.data_config, self.split, limit),
-            None if other is None else read_corpus(other, columns, config, self.eval_split, SAMPLE),
-        )
+def read_inputs(inputs: Inputs, limit: int) -> Corpora:
+    columns, other = Columns(inputs.text_column, inputs.label_column), inputs.eval_data
+    if other is None and inputs.eval_split:
+        other = inputs.data
+    if (inputs.data is None and inputs.split) or (
+        inputs.data is other is None and (inputs.eval_split or inputs.data_config)
+    ):
+        raise UserError("--split, --eval-split and --data-config choose a part of --data, which is not given.")
+    config = inputs.data_config if inputs.data in (other, None) else None
+    return (
+        None if inputs.data is None else read_corpus(inputs.data, columns, inputs.data_config, inputs.split, limit),
+        None if other is None else read_corpus(other, columns, config, inputs.eval_split, SAMPLE),
+    )
 
 
 def characters_for(tokens: int | None) -> int:

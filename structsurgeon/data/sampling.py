@@ -17,7 +17,7 @@ from .tasks import WINDOW, Batch, CausalTask
 _SAMPLE_LENGTH = 256
 _CACHE_BYTES = 2**30  # A bound on the keys and values of the sequences that are sampled together.
 
-Remember = Callable[[Any, Callable[[], Tensor]], Tensor]
+Memoize = Callable[[Any, Callable[[], Tensor]], Tensor]
 """Gives the samples that were drawn for a key before, or draws them now."""
 
 
@@ -51,9 +51,7 @@ class _RoomyLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def sample_batches(
-    model: PreTrainedModel, task: CausalTask, *token_counts: int, remember: Remember
-) -> list[list[Batch]]:
+def sample_batches(model: PreTrainedModel, task: CausalTask, *token_counts: int, memoize: Memoize) -> list[list[Batch]]:
     """For each count, batches of that many tokens from the model's own distribution, with no truncation of it.
 
     Short samples are much cheaper than long ones, so several are packed into each window, as documents are.
@@ -65,7 +63,7 @@ def sample_batches(
     starts = [_first_tokens(task, total)]
     if total > 1 and 0 < len(opening := _chat_opening(task)) <= length // 2:
         starts = [starts[0][: total // 2], torch.tensor(opening).repeat(total - total // 2, 1)]
-    samples = remember((length, [start.tolist() for start in starts]), lambda: _sample(model, starts, length))
+    samples = memoize((length, [start.tolist() for start in starts]), lambda: _sample(model, starts, length))
     mixed = samples[torch.randperm(total, generator=torch.Generator().manual_seed(0))]
     return [
         [task.batch(ids) for ids in part.split(max(1, WINDOW // task.window)) if len(ids)]

@@ -1,1 +1,1 @@
-"""Statistics, and the projection of one matrix. Nothing here knows transformers."""
+"""Statistics, the budget, and the fit of one matrix."""

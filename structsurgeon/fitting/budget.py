@@ -1,4 +1,4 @@
-"""Share a number of values between layers."""
+"""Share a budget between layers."""
 
 import math
 from collections.abc import Sequence
@@ -12,24 +12,20 @@ _NOISE = 1e-6  # A measured cost below this may be all rounding.
 
 
 class Trial(NamedTuple):
-    """A fitted layer's values, and what it alone cost the whole model."""
+    """A fitted layer's size, in its budget's unit, and what it alone cost the whole model."""
 
-    values: int
+    size: int
     cost: float
 
 
-def through_trials(curves: Sequence[Curve], trials: Sequence[Trial | None]) -> list[Curve]:
-    """Each curve scaled to pass through its trial.
+def rescaled_to_trials(curves: Sequence[Curve], trials: Sequence[Trial | None]) -> list[Curve]:
+    """Each curve scaled so that it gives the cost that its trial measured.
 
     A trial tells nothing if it kept the whole layer, or if its tokens never reached it. The median scale stands in.
     """
     scales = {}
     for at, ((budgets, errors), trial) in enumerate(zip(curves, trials, strict=True)):
-        if (
-            trial
-            and _NOISE < trial.cost < math.inf
-            and (expected := errors[(budgets - trial.values).abs().argmin()]) > 0
-        ):
+        if trial and _NOISE < trial.cost < math.inf and (expected := errors[(budgets - trial.size).abs().argmin()]) > 0:
             scales[at] = trial.cost / float(expected)
     usual = median(scales.values() or [1.0])
     return [(budgets, errors * scales.get(at, usual)) for at, (budgets, errors) in enumerate(curves)]

@@ -5,7 +5,6 @@
 """
 
 from . import diagnostics
-from .base import Mixer
 from .bidiag import Bidiag
 from .capacitance import Capacitance, CapacitanceRecurrence
 from .reversible import Reversible
@@ -22,5 +21,3 @@ __all__ = [
     "VarDim",
     "diagnostics",
 ]
-
-MIXERS: dict[str, type[Mixer]] = {mixer.kind: mixer for mixer in (Bidiag, VarDim, Capacitance, Sprugnoli)}

@@ -1,1 +1,1 @@
-"""Walk a model, plan what to replace, and swap it."""
+"""Plan what to change in a model, and change it."""

@@ -7,9 +7,9 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import Mixer
+from ..models.walk import find_projections
 from .insertion import CHILD, Insertion
 from .swap import swap
-from .walk import find_projections
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from ..errors import UserError
 from ..mixers.base import AnyMixer, SequenceMixer
-from .walk import enclosing_block
+from ..models.walk import enclosing_block
 
 CHILD = "inserted"
 

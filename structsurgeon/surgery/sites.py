@@ -7,11 +7,12 @@ from typing import NamedTuple
 from torch import nn
 
 from ..errors import UserError
-from ..mixers import MIXERS
-from ..recipe import BEFORE_MLP, Recipe
+from ..models.slots import Projection
+from ..models.walk import ancestors, find_exits, find_projections
+from ..recipes.recipe import BEFORE_MLP, Recipe
+from ..registry import MIXERS
 from .insertion import Insertion, find_attention, insertion_of
 from .plan import Skipped, require_matches, why_not_chosen
-from .walk import Projection, ancestors, find_exits, find_projections
 
 _DEPTH = 8
 

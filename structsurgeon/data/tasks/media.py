@@ -49,7 +49,7 @@ class MediaTask(Task):
 
 
 class DescribingTask(MediaTask):
-    """A model that writes about its input is led through the example's text or, with none, through its own."""
+    """A model that writes about its input is teacher-forced with the example's text or, with none, with its own."""
 
     predicts_tokens = True
 

@@ -17,6 +17,9 @@ _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
 _LONGEST_COPY = 96  # t5-small copies this many tokens at 0.3 nats each, but 128 at 1.9 and 511 at over 10.
 
+Encoded = tuple[dict[str, list[int]], Example]
+"""One sequence as the model's named inputs, and where it came from."""
+
 
 class TextTask(Task):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -31,29 +34,36 @@ class TextTask(Task):
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         by_length, count = defaultdict(list), 0
-        for ids, example in self._sequences(examples, size):
+        for inputs, example in self._sequences(examples, size):
             if count >= tokens:
                 break
+            ids = inputs["input_ids"]
             if max(ids) >= self.vocabulary:
                 raise UserError(f"The tokenizer gave token {max(ids)}, but the model knows only {self.vocabulary}.")
-            by_length[len(ids)].append((ids, example))
+            by_length[len(ids)].append((inputs, example))
             count += len(ids)
         batches = []
         for length, sequences in by_length.items():
             step = 1 if self.one_at_a_time else max(1, size // length)
             for start in range(0, len(sequences), step):
                 rows, sources = zip(*sequences[start : start + step], strict=True)
-                batches.append(self.batch(torch.tensor(rows), sources))
+                named = {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
+                batch = self.batch(named["input_ids"], sources)
+                batches.append(batch._replace(inputs=named | batch.inputs))
         return batches
 
     def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
         decoder = {"decoder_input_ids": ids} if self.needs_decoder_inputs else {}
         return Batch({"input_ids": ids, **decoder}, self._classes(examples))
 
-    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
+    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[Encoded]:
         for example in examples:
-            if ids := self.tokenizer(example.text, truncation=True, max_length=self.window).input_ids:
-                yield ids, example
+            encoded = self.tokenizer(**example.texts, truncation=True, max_length=self.window)
+            names = (
+                ("input_ids", "token_type_ids") if example.other_texts else ("input_ids",)
+            )  # Types tell texts apart.
+            if encoded.input_ids:
+                yield {name: encoded[name] for name in names if name in encoded}, example
 
 
 class _RunningText(TextTask):
@@ -74,13 +84,14 @@ class _RunningText(TextTask):
         ids, plain = probe.input_ids, [at for at, special in enumerate(probe.special_tokens_mask) if not special]
         return (ids[: plain[0]], ids[plain[-1] + 1 :]) if plain else (ids, [])
 
-    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
+    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[Encoded]:
         before, after = self.special_tokens()
         room = min(self.window, size) - len(before) - len(after)
         pending: list[int] = []
 
-        def window(ids: list[int]) -> tuple[list[int], Example]:
-            return (ids if ids[: len(before)] == before else before + ids) + after, Example()  # A chat brings its own.
+        def window(ids: list[int]) -> Encoded:
+            opening = [] if ids[: len(before)] == before else before  # A chat brings its own.
+            return {"input_ids": opening + ids + after}, Example()
 
         for start in range(0, len(examples), _PASSAGES_AT_ONCE):
             text = "".join(example.text for example in examples[start : start + _PASSAGES_AT_ONCE])
@@ -136,7 +147,7 @@ class MaskedTask(_RunningText):
 
 
 class Seq2SeqTask(_RunningText):
-    """The decoder is led through each example's label or, in plain text, through the source text itself."""
+    """The decoder is teacher-forced with each example's label or, in plain text, with the source text itself."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model, tokenizer)
@@ -155,7 +166,7 @@ class Seq2SeqTask(_RunningText):
         shifted = pad(labels[:, :-1].clamp_min(0), (1, 0), value=self.start)
         return Batch({"input_ids": ids, "decoder_input_ids": shifted}, labels)
 
-    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], Example]]:
+    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[Encoded]:
         if examples and examples[0].label is not None:
             return TextTask._sequences(self, examples, size)
         return super()._sequences(examples, min(size, _LONGEST_COPY))

@@ -1,0 +1,146 @@
+"""Each command: from its arguments to its function, and from the result to a screen."""
+
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..checkpoint.hub import push, require_access
+from ..commands.bench import bench
+from ..commands.convert import convert_to_folder, default_folder
+from ..commands.diagnose import diagnose
+from ..commands.evaluate import evaluate
+from ..commands.export import export
+from ..commands.finetune import finetune
+from ..commands.inspect import inspect
+from ..errors import require_choice
+from ..models.source import Source
+from ..pipeline.search import Limit
+from ..recipes.file import read_recipe, shipped
+from ..recipes.recipe import Inputs, Recipe
+from ..recipes.training import Options
+from ..report.schema import Report
+from ..report.screen import describe_training, summarize
+from .arguments import given
+from .tables import bench_table, diagnosis_table, evaluation_table, layer_table
+
+
+class Outcome(NamedTuple):
+    result: Mapping[str, Any]
+    screen: str
+
+
+def _source(arguments: Namespace) -> Source:
+    return Source(arguments.model, **given(arguments, Source))
+
+
+def _source_and_recipe(arguments: Namespace) -> tuple[Source, Recipe]:
+    recipe = read_recipe(arguments.patch).overridden(**given(arguments, Recipe))
+    return Source(arguments.model, recipe.revision, recipe.dtype, arguments.trust_remote_code), recipe
+
+
+def _convert(arguments: Namespace) -> Outcome | None:
+    source, recipe = _source_and_recipe(arguments)
+    out = Path(arguments.out) if arguments.out else default_folder(source, recipe)
+    limit = Limit.given(arguments.max_perplexity_ratio, arguments.max_accuracy_drop, recipe, arguments.keep)
+    _before_work(arguments)
+    options = _picked(arguments, "overwrite", "device", "stream", "cache")
+    report = convert_to_folder(source, recipe, out, limit=limit, **options)
+    if report is None:
+        return None
+    saved = _after_work(arguments, out)
+    return Outcome(report, f"{summarize(report)}\n\n{saved} Next:\n  {_next_command(report, out, source)}")
+
+
+def _next_command(report: Report, out: Path, source: Source) -> str:
+    folder = repr(str(out)) + ", trust_remote_code=True" * source.trust_remote_code
+    if report["samples"]:
+        use = f"transformers.pipeline('text-generation', {folder})('Once upon a time', max_new_tokens=30)"
+    else:
+        use = f"transformers.AutoModel.from_pretrained({folder})"
+    code = f"import structsurgeon, transformers; print({use})"
+    plain = not set(code) & set('"$`\\!')
+    return f"{shlex.quote(sys.executable)} -c " + (f'"{code}"' if plain else shlex.quote(code))
+
+
+def _inspect(arguments: Namespace) -> Outcome:
+    source, recipe = _source_and_recipe(arguments)
+    if arguments.diagnose:
+        result = diagnose(source, recipe)
+        return Outcome(result, diagnosis_table(result["mixers"]))
+    report = inspect(source, recipe)
+    return Outcome(report, f"A dry run of {summarize(report)}\n\n{layer_table(report)}")
+
+
+def _finetune(arguments: Namespace) -> Outcome | None:
+    choices, out = Options(**given(arguments, Options)), Path(arguments.out)
+    _before_work(arguments)
+    options = _picked(arguments, "teacher", "overwrite", "device", "log_with")
+    report = finetune(_source(arguments), Inputs(**given(arguments, Inputs)), out, choices, **options)
+    if report is None:
+        return None
+    summary = summarize(report) if "layers" in report else describe_training(report["training"][-1])
+    return Outcome(report, f"{summary}\n\n{_after_work(arguments, out)}")
+
+
+def _evaluate(arguments: Namespace) -> Outcome:
+    options = _picked(arguments, "against", "max_tokens", "device")
+    result = evaluate(_source(arguments), Inputs(**given(arguments, Inputs)), **options)
+    return Outcome(result, evaluation_table(result))
+
+
+def _bench(arguments: Namespace) -> Outcome:
+    result = bench(_source(arguments), arguments.against, arguments.device)
+    return Outcome(result, bench_table(result))
+
+
+def _export(arguments: Namespace) -> Outcome:
+    _before_work(arguments)
+    report = export(_source(arguments), Path(arguments.out), **_picked(arguments, "overwrite", "device"))
+    return Outcome(report, f"{_after_work(arguments, Path(arguments.out))} It loads without structsurgeon.")
+
+
+def _push(arguments: Namespace) -> Outcome:
+    require_access(arguments.repo)
+    result = push(Path(arguments.model), arguments.repo, private=arguments.private)
+    return Outcome(result, f"Pushed: {result['url']}")
+
+
+def _patches(arguments: Namespace) -> Outcome:
+    """A recipe's first line is a comment that says what it is for."""
+    texts = shipped()
+    if arguments.name is not None:
+        require_choice("The recipe", arguments.name, texts)
+        return Outcome({"name": arguments.name, "text": texts[arguments.name]}, texts[arguments.name].rstrip())
+    summaries = {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
+    return Outcome({"patches": summaries}, "\n".join(f"{name:<18}{line}" for name, line in summaries.items()))
+
+
+def _before_work(arguments: Namespace) -> None:
+    if arguments.push_to_hub:
+        require_access(arguments.push_to_hub)
+
+
+def _after_work(arguments: Namespace, out: Path) -> str:
+    if not arguments.push_to_hub:
+        return f"Saved in {out}."
+    push(out, arguments.push_to_hub, private=arguments.private)
+    return f"Saved in {out}, and pushed to {arguments.push_to_hub}."
+
+
+def _picked(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
+
+
+COMMANDS: dict[str, Callable[[Namespace], Outcome | None]] = {
+    "convert": _convert,
+    "inspect": _inspect,
+    "finetune": _finetune,
+    "evaluate": _evaluate,
+    "bench": _bench,
+    "export": _export,
+    "push": _push,
+    "patches": _patches,
+}

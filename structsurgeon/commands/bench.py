@@ -1,0 +1,80 @@
+"""`structsurgeon bench`: a converted model's speed and memory against its original's."""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..checkpoint.size import saved_tensors
+from ..data.corpus import AUDIO, IMAGE, Corpus
+from ..data.tasks import Task, task_for
+from ..errors import UserError
+from ..measure.scores import as_is
+from ..measure.timing import compare_speed, seconds, workloads_for
+from ..models.placement import require_device
+from ..models.source import Source, require_alike
+
+
+def bench(checkpoint: Source, against: str | None = None, device: str = "cpu") -> dict[str, Any]:
+    require_device(device)
+    if (source := checkpoint.original(against)) is None:
+        raise UserError(f"{checkpoint} does not name an original. Pass --against MODEL.")
+    require_alike(*(each.skeleton() for each in (checkpoint, source)))
+    # Each in a fresh process, and before this one grows, since a child starts from its parent's peak.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        before, after = pool.map(_memory, (source, checkpoint), [device] * 2)
+    original, converted = source.model(device), checkpoint.model(device)
+    for parameter in (*original.parameters(), *converted.parameters()):
+        # Some files, GPT-2's among them, map their weights unaligned, which would slow the original unfairly.
+        parameter.data = parameter.data.clone()
+    task = _task(converted, checkpoint.processor())
+    speed = compare_speed(as_is(original), as_is(converted), task, rounds=9, batch=True)
+    limit = None
+    if "token" in speed:
+        read = {"before": _bytes_per_token(original), "after": _bytes_per_token(converted)}
+        limit = {"bytes": read, "bytes_per_second": _bandwidth(device)}
+    memory = {name: {"before": before[name], "after": after[name]} for name in before}
+    return {"checkpoint": checkpoint.name, "against": source.name, "speed": speed, "memory": memory, "limit": limit}
+
+
+def _task(model: PreTrainedModel, processor: Any) -> Task:
+    media = {"input_ids": None, "input_features": AUDIO, "input_values": AUDIO}.get(model.main_input_name, IMAGE)
+    return task_for(model, processor, Corpus("", [], media))
+
+
+@torch.no_grad()
+def _memory(source: Source, device: str) -> dict[str, int]:
+    """Bytes after loading and running: in the model's tensors, added to the process by both, and at its peak."""
+    import resource  # Windows has none, and only this needs it.
+
+    processor, _ = source.processor(), source.skeleton()  # Their code and data are not the model's weights.
+    start = psutil.Process().memory_info().rss
+    model = source.model(device)
+    workloads = workloads_for(_task(model, processor), with_batch=False)[1]
+    workloads.get("token", workloads["prompt"])[0](model)
+    memory = {"weights": sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))}
+    memory["resident"] = psutil.Process().memory_info().rss - start
+    workloads["prompt"][0](model)
+    memory["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if model.device.type != "cpu":
+        memory["device_peak"] = torch.accelerator.max_memory_allocated(model.device)
+    return memory
+
+
+def _bytes_per_token(model: PreTrainedModel) -> int:
+    """Every weight once, but for tables from which only a row is read."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)} - {id(head)}
+    return sum(tensor.nbytes for tensor in saved_tensors(model).values() if id(tensor) not in tables)
+
+
+def _bandwidth(device: str) -> float:
+    """The best rate at which a sum reads more than any cache holds."""
+    values = torch.ones(2**27, device=device)
+    return values.nbytes / min(seconds(lambda: nullcontext(values), torch.sum) for _ in range(5))

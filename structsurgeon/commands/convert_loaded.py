@@ -1,0 +1,94 @@
+"""`structsurgeon.convert`: a loaded model, in place."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..data.reading import Data, characters_for, read_corpus, read_inputs
+from ..errors import UserError
+from ..layer import StructuredLinear
+from ..models.placement import Placement
+from ..models.source import Source
+from ..pipeline.cache import Cache
+from ..pipeline.conversion import convert_model
+from ..pipeline.search import Limit
+from ..recipes.file import read_recipe
+from ..report.schema import Report
+
+_IN_PYTHON = "(given in Python)"
+
+
+def convert(
+    model: PreTrainedModel,
+    mixer: str | None = None,
+    *,
+    core: str | None = None,
+    keep: float | None = None,
+    max_perplexity_ratio: float | None = None,
+    max_accuracy_drop: float | None = None,
+    depth: int | None = None,
+    targets: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    insert: str | None = None,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    tokenizer: Any = None,
+    effort: str | None = None,
+    seed: int | None = None,
+    patch: str | os.PathLike[str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Replace the model's projections with structured layers, in place, and return the report.
+
+    The arguments are the options of `structsurgeon convert`, with the same defaults. `data` and `eval_data` are a
+    path, a Hub data set's name, or a list of texts or conversations. `tokenizer`, which may be a processor, defaults
+    to the one saved with the model. After an error the model is as it was.
+
+    Raises:
+        UserError: an argument, the model or the data cannot be used.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise UserError(f"convert takes a transformers model, not a {type(model).__name__}.")
+    given = {"data": data, "eval_data": eval_data}
+    paths = {name: os.fspath(value) for name, value in given.items() if isinstance(value, str | os.PathLike)}
+    lists = {name: value for name, value in given.items() if value is not None and name not in paths}
+    choices = {"mixer": mixer, "core": core, "keep": keep, "depth": depth, "insert": insert, "effort": effort}
+    recipe = read_recipe(None if patch is None else os.fspath(patch)).overridden(
+        **choices,
+        **paths,
+        **dict.fromkeys(lists, _IN_PYTHON),
+        targets=_patterns(targets),
+        exclude=_patterns(exclude),
+        seed=seed,
+    )
+    if recipe.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
+        raise UserError(f"The recipe is for a model in {recipe.dtype}, and this one is loaded in {model.dtype}.")
+    limit = Limit.given(max_perplexity_ratio, max_accuracy_drop, recipe, keep)
+    length = characters_for(recipe.resolved_effort.tokens)
+    unnamed: dict[str, Any] = dict.fromkeys(lists)
+    read = read_inputs(dataclasses.replace(recipe, **unnamed), length)
+    own, other = [
+        read_corpus(lists[name], limit=length) if name in lists else r for name, r in zip(given, read, strict=True)
+    ]
+    if tokenizer is None and model.name_or_path:
+        tokenizer = Source(model.name_or_path, recipe.revision).processor()
+    with tempfile.TemporaryDirectory(prefix="structsurgeon-") as scratch:
+        work = Cache(Path(cache or scratch))
+        report = convert_model(model, recipe, tokenizer, (own, other), work, Placement(), limit)
+        assert report is not None
+        with torch.inference_mode(False):
+            for layer in (module for module in model.modules() if isinstance(module, StructuredLinear)):
+                for tensor in layer.state_dict(keep_vars=True).values():  # They are mapped from files that now go.
+                    tensor.data = tensor.data.clone()
+        work.discard_fitted()
+    return report
+
+
+def _patterns(given: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    return (given,) if isinstance(given, str) else None if given is None else tuple(given)

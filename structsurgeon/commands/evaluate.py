@@ -1,0 +1,59 @@
+"""`structsurgeon evaluate`: a model's own metric on some data, alone or against another model."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..data.calibration import make_split, shuffled
+from ..data.reading import characters_for, read_inputs
+from ..data.tasks import task_for
+from ..errors import UserError
+from ..measure.quality import interval, quality_of
+from ..measure.scores import as_is, collect
+from ..models.placement import require_device
+from ..models.source import Source, require_alike
+from ..recipes.recipe import Inputs
+
+
+def evaluate(
+    source: Source, inputs: Inputs, *, against: str | None = None, max_tokens: int | None = None, device: str = "cpu"
+) -> dict[str, Any]:
+    require_device(device)
+    if max_tokens is not None and max_tokens < 1:
+        raise UserError(f"--max-tokens must be above 0, not {max_tokens}.")
+    corpus, _ = read_inputs(inputs, characters_for(max_tokens))
+    assert corpus is not None
+    models = [each.model(device) for each in (source, against and source.original(against)) if each]
+    if against is not None:
+        require_alike(*models)
+    if device == "cpu":
+        models = [model.float() for model in models]
+    task = task_for(models[-1], source.processor(), corpus)
+    examples = task.examples(corpus)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)  # The same tokens are masked, and the same examples chosen, on every run.
+        examples = examples if task.predicts_tokens else shuffled(examples)
+        split = make_split(task, corpus.name, examples, max_tokens or math.inf)
+    if against is None and (
+        split.batches[0].labels is None or (task.media and task.predicts_tokens and not examples[0].text)
+    ):
+        raise UserError(f"{corpus.name} has no labels for this model. Give labelled data, or pass --against MODEL.")
+    model, *reference = map(as_is, models)
+    scores = collect(model, reference[0] if reference else None, task, split.batches, "Evaluating")
+
+    result: dict[str, Any] = {"model": source.name, "data": corpus.name, "predictions": len(scores["group"])}
+    quality: Any = quality_of(scores, task, corpus.name)
+    metric = quality["metric"]
+    own, others = {metric: quality["after"]}, {metric: quality["before"]}
+    if metric == "accuracy":
+        from ..measure.metrics import f1  # `evaluate` takes seconds to import.
+
+        own |= f1(scores["prediction"].tolist(), scores["label"].tolist())
+        others |= f1(scores["reference_prediction"].tolist(), scores["label"].tolist()) if against else {}
+    result |= {"metric": metric, "value": quality["after"], "metrics": own}
+    if against is not None:
+        result["against"] = {"model": against, "value": quality["before"], "metrics": others}
+        result["against"] |= {"divergence": quality["divergence"], "agreement": quality["agreement"]}
+        result["against"] |= {"difference": quality["after"] - quality["before"], "interval": interval(scores, metric)}
+    return result

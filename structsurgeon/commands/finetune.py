@@ -1,0 +1,187 @@
+"""`structsurgeon finetune`: win back quality, and save the best state as a new checkpoint."""
+
+import dataclasses
+import logging
+import shutil
+import tempfile
+from collections import namedtuple
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.tracking import get_available_trackers
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..checkpoint.folder import TRAINING, digest, require_writable
+from ..checkpoint.save import report_to_extend, save_checkpoint
+from ..checkpoint.size import size_of
+from ..data.calibration import HELD_OUT_TOKENS, divide
+from ..data.corpus import Example
+from ..data.reading import characters_for, read_inputs
+from ..data.tasks import task_for
+from ..errors import UserError, require_choice
+from ..layer import StructuredLinear
+from ..linalg import quick_products
+from ..measure.quality import RUINED, quality_warnings
+from ..models.placement import recomputing, require_device
+from ..models.source import Source, require_alike
+from ..recipes.recipe import Inputs
+from ..recipes.training import Options
+from ..report.schema import Report
+from ..training.loop import Loop
+from ..training.methods import make_trainable
+from ..training.objective import Objective
+from ..training.state import Position, read_position
+
+logger = logging.getLogger(__name__)
+
+_ExampleV1 = namedtuple("Example", "text label media messages")  # type: ignore[name-match]
+
+
+def finetune(
+    checkpoint: Source,
+    inputs: Inputs,
+    out: Path,
+    options: Options,
+    *,
+    teacher: str | None = None,
+    overwrite: bool = False,
+    device: str | None = None,
+    log_with: str | None = None,
+) -> Report | None:
+    """The report, or None in all processes but the main one."""
+    report = report_to_extend(checkpoint)
+    corpus, other = read_inputs(inputs, characters_for(options.max_tokens))
+    assert corpus is not None
+    accelerator = _accelerator(options, device, log_with, out)
+    per_step = options.batches_per_step or max(2, accelerator.num_processes)
+    if per_step % accelerator.num_processes:
+        raise UserError(f"--batches-per-step must be a multiple of the {accelerator.num_processes} processes.")
+    file = out / TRAINING / "state.safetensors"
+    saved = read_position(file)
+    require_writable(out, overwrite or saved is not None, 0, source=checkpoint.name)
+
+    model, processor = checkpoint.model(), checkpoint.processor()
+    if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
+    task = task_for(model, processor, corpus)
+    torch.manual_seed(options.seed)
+    examples, held_out = divide(task, corpus, other, HELD_OUT_TOKENS)
+    can_score = held_out.batches[0].labels is not None and bool(examples)
+    labelled = can_score and examples[0].label is not None and task.batches(examples[:1], 1)[0].labels is not None
+    weight = 0.5 * labelled if options.task_weight is None else options.task_weight
+    if weight and not (labelled or task.predicts_tokens):
+        raise UserError("--task-weight needs labels, in both the training data and the held-out data.")
+    options = dataclasses.replace(options, batches_per_step=per_step, task_weight=weight)
+    original = None if weight == 1 else checkpoint.original(teacher)
+    objective = Objective(task, None if weight == 1 else _load_teacher(original, model, accelerator.device), weight)
+
+    corpora = [each and [_portable(row) for row in each.rows] for each in (corpus, other)]
+    run = digest(options, corpora, original, tensors=model.state_dict().values())
+    if saved is not None and saved.run != run and not overwrite:
+        raise UserError(f"--out {out} holds an unfinished run with other options or data. Pass --overwrite to drop it.")
+    position = saved if saved is not None and saved.run == run else Position(run)
+    if position.step:
+        logger.warning("Resuming after step %d.", position.step)
+    accelerator.wait_for_everyone()  # All have looked at the folder before one writes to it.
+    accelerator.init_trackers("structsurgeon", {k: v for k, v in dataclasses.asdict(options).items() if v is not None})
+    dtype = model.dtype
+    loop = Loop(accelerator, make_trainable(model, options), objective, options, file, dtype)
+    with quick_products(exact=True), recomputing(model) if options.gradient_checkpointing else nullcontext():
+        best = loop.run(position, examples, held_out)
+    accelerator.end_training()
+    if not accelerator.is_main_process:
+        return None
+    del model, objective, loop
+    _record(report, position, options, corpus.name, held_out.name)
+    _save(checkpoint, processor, options, best, report, out)
+    shutil.rmtree(file.parent)
+    return report
+
+
+def _accelerator(options: Options, device: str | None, log_with: str | None, out: Path) -> Accelerator:
+    if log_with is not None:
+        require_choice("--log-with, of the installed trackers,", log_with, map(str, get_available_trackers()))
+    if device is not None:
+        require_device(device)
+    accelerator = Accelerator(
+        cpu=device == "cpu",
+        mixed_precision=options.mixed_precision,
+        log_with=log_with,
+        project_dir=f"{out.resolve()}-logs",
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
+    )
+    if device is not None and torch.empty(0, device=device).device != torch.empty(0, device=accelerator.device).device:
+        raise UserError(f"Accelerate chose {accelerator.device}, not {device}. Select GPUs with CUDA_VISIBLE_DEVICES.")
+    return accelerator
+
+
+def _load_teacher(source: Source | None, student: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    advice = "Pass --teacher MODEL, or --task-weight 1 to train without one."
+    if source is None:
+        raise UserError(f"The checkpoint does not name its original. {advice}")
+    try:
+        teacher = source.model()
+    except UserError as error:
+        raise UserError(f"The teacher cannot be loaded. {error} {advice}") from None
+    require_alike(student, teacher)
+    return (teacher.float() if device.type == "cpu" else teacher).requires_grad_(False).to(device)
+
+
+def _portable(row: Example) -> tuple:
+    """The row as the digest of a version 1 state has it. An archive is unpacked into another folder on each run."""
+    media = Path(row.media).name if isinstance(row.media, str) else row.media
+    return row._replace(media=media) if row.other_texts else _ExampleV1(row.text, row.label, media, row.messages)
+
+
+def _record(report: Report, position: Position, options: Options, data: str, held_out: str) -> None:
+    """The report's quality becomes that of the trained model. What training has outdated goes."""
+    start, best = position.evaluations[0], position.evaluations[position.best]
+    quality: Any = {"metric": best["metric"], "data": held_out, "before": best["original"], "after": best["value"]}
+    report["quality"] = quality | {name: best[name] for name in ("divergence", "agreement")}
+    kept = [warning for warning in report.get("warnings", ()) if warning != RUINED or best["original"] is None]
+    report |= {"samples": None, "warnings": [*kept, *quality_warnings(report["quality"])]}
+    report.setdefault("training", []).append(
+        {
+            "options": dataclasses.asdict(options),
+            "data": data,
+            "steps": position.step,
+            **{name: getattr(position, name) for name in ("tokens", "seconds", "evaluations")},
+            "best_step": best["step"],
+            "quality": {"metric": best["metric"], "before": start["value"], "after": best["value"]},
+        }
+    )
+
+
+def _save(
+    checkpoint: Source, processor: Any, options: Options, best: dict[str, Tensor], report: Report, out: Path
+) -> None:
+    """The best parameters go into a fresh copy of the model, which no wrapper or hook has touched."""
+    model = checkpoint.model()
+    dtypes, dtype = {name: value.dtype for name, value in model.state_dict().items()}, model.dtype
+    trained = make_trainable(model, options)
+    trained.load_state_dict(best, strict=False)
+    with tempfile.TemporaryDirectory() as adapter:
+        if options.method == "lora":
+            trained.save_pretrained(adapter, save_embedding_layers=False)
+            Path(adapter, "README.md").unlink()  # PEFT's blank form.
+            trained.merge_and_unload()
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data.to(dtypes.get(name, dtype))
+        for name, buffer in model.named_buffers():
+            buffer.data = buffer.data.to(dtypes.get(name, buffer.dtype))
+        if "layers" in report:
+            _recount(report, model)
+        save_checkpoint(model, processor, report, out, Path(adapter) if options.method == "lora" else None)
+
+
+def _recount(report: Report, model: PreTrainedModel) -> None:
+    """A merged adapter adds values."""
+    for entry in report["layers"]:
+        if isinstance(layer := model.get_submodule(entry["name"]), StructuredLinear):
+            entry["values"] = layer.weight_values
+    report["targeted_values"]["after"] = sum(entry["values"] for entry in report["layers"])
+    report["values"]["after"] = size_of(model).values

@@ -1,0 +1,19 @@
+"""What each `--effort` spends."""
+
+from typing import NamedTuple
+
+
+class Effort(NamedTuple):
+    tokens: int  # of calibration text
+    depth: int  # the most factors in one mixer
+    iterations: int  # of the core's solver
+    rank: int | None = None  # the eigenvectors of a wide metric that the solver tells apart; None for all
+    trial_tokens: int = 0  # on which each layer of a fast fit is measured alone, to share values between all layers
+    weighted: bool = False  # Tokens count in the statistics by their gradients.
+
+
+EFFORTS = {
+    "fast": Effort(tokens=6144, depth=4, iterations=6, rank=768),
+    "default": Effort(tokens=24576, depth=12, iterations=14),
+    "best": Effort(tokens=98304, depth=32, iterations=30, trial_tokens=2048, weighted=True),
+}

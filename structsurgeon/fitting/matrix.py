@@ -1,0 +1,25 @@
+"""One dense weight into a structured layer."""
+
+import torch
+from torch import Tensor, nn
+
+from ..cores.base import Core, Problem
+from ..effort import Effort
+from ..layer import StructuredLinear
+from ..mixers.base import Mixer
+from ..size import Budget
+
+
+@torch.no_grad()
+def fit_matrix(
+    problem: Problem, mixer: type[Mixer] | None, core: type[Core], budget: Budget, effort: Effort
+) -> StructuredLinear:
+    """The layer, with no bias, that best solves `problem` with `budget` for its mixers and core together."""
+    if mixer is None:
+        return StructuredLinear(core.fit(problem, budget, effort))
+    return StructuredLinear(*core.factorize(problem, mixer, budget, effort))
+
+
+def corrected_bias(bias: Tensor, residual: Tensor, mean_input: Tensor | None) -> nn.Parameter:
+    """The bias that takes up the error on the mean input. `residual` is the weight less its fit."""
+    return nn.Parameter(bias.to(residual) + (0 if mean_input is None else residual @ mean_input.to(residual)))

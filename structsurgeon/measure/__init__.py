@@ -1,0 +1,1 @@
+"""Quality, divergence and time."""

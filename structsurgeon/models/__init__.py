@@ -1,0 +1,1 @@
+"""Open a model, place it on a device, and walk it."""

@@ -1,0 +1,108 @@
+"""Where a model's weights lie while it is measured and fitted. Afterwards it is as it was."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, PreTrainedModel
+
+from ..errors import UserError, explained
+from ..size import count_values
+from .walk import find_blocks
+
+
+class Placement(NamedTuple):
+    device: torch.device | None = None  # None leaves each tensor on its own.
+    stream: bool = False  # Each block is brought to the device only while it runs.
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """On the device. On the CPU also in float32, since half precision is very slow on most."""
+        device = self.device or tensor.device
+        narrow = device.type == "cpu" and tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.detach().to(device, torch.float32 if narrow else tensor.dtype)
+
+    def suited_to(self, model: nn.Module) -> "Placement":
+        """Streams a model that would fill more than half of the device's free memory."""
+        if self.device is None or self.device.type == "cpu":
+            return self._replace(stream=self.stream or 8 * count_values(model) > psutil.virtual_memory().available)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        return self._replace(stream=self.stream or 2 * size > torch.accelerator.get_memory_info(self.device)[0])
+
+
+def require_device(device: str) -> None:
+    with explained(f"--device {device} cannot be used", RuntimeError, AssertionError, ImportError):
+        torch.zeros(1, device=device).item()
+
+
+@contextmanager
+def evaluating(model: nn.Module, placement: Placement) -> Iterator[None]:
+    """The model in evaluation mode, frozen, and on its device."""
+    blocks = find_blocks(model) if placement.stream else []
+    streamed = {id(tensor) for block in blocks for tensor in _tensors(block)}
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        for parameter in model.parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+        model.eval().requires_grad_(False)
+        undo.enter_context(on_device((tensor for tensor in _tensors(model) if id(tensor) not in streamed), placement))
+        undo.enter_context(_wrapped(blocks, functools.partial(_run_streamed, placement)))
+        versions = {name: value._version for name, value in model.named_parameters() if not value.is_inference()}
+        yield
+        if changed := [name for name, version in versions.items() if model.get_parameter(name)._version != version]:
+            raise UserError(f"{type(model).__name__} changes its own weights when it runs, such as {changed[0]}.")
+
+
+@contextmanager
+def on_device(tensors: Iterable[Tensor], placement: Placement) -> Iterator[None]:
+    with ExitStack() as undo:
+        for tensor in tensors:
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = placement.to_device(tensor)
+        yield
+
+
+@contextmanager
+def _wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Each block runs as `wrapper(block, its_forward, ...)`."""
+    with ExitStack() as undo:
+        for block in blocks:
+            if "forward" in vars(block):
+                undo.callback(setattr, block, "forward", block.forward)
+            else:
+                undo.callback(delattr, block, "forward")
+            block.forward = functools.update_wrapper(functools.partial(wrapper, block, block.forward), block.forward)
+        yield
+
+
+def recomputing(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Gradient checkpointing where the model allows it. transformers' own needs training mode, and so dropout."""
+    return _wrapped(find_blocks(model) if model.supports_gradient_checkpointing else [], _run_again_later)
+
+
+def _run_again_later(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(argument, Cache) for argument in (*args, *kwargs.values())):  # A second run would add to it.
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _run_streamed(
+    placement: Placement, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """The copies are new tensors, so those that a backward pass needs stay on the device until it is done."""
+    with ExitStack() as undo:
+        for module in block.modules():
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                copy = placement.to_device(tensor)
+                undo.callback(setattr, module, name, tensor)
+                setattr(module, name, nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy)
+        return forward(*args, **kwargs)
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]

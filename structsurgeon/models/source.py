@@ -1,0 +1,193 @@
+"""Open a model by its Hub id or folder, with errors that a user can act on."""
+
+import dataclasses
+import json
+import os
+import pickle
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import ModelCard, is_offline_mode
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+from yaml import YAMLError
+
+from ..errors import UserError, explained, first_line, require_choice
+from ..recipes.recipe import DTYPES
+from ..registry import METHOD, own_auto_class
+
+_CAUSES = {
+    "trust_remote_code": "it comes with code of its own. Pass --trust-remote-code if you have read and trust that.",
+    "gated repo": "it is gated. Ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN.",
+    "mismatched": "its weights do not have the shapes that its config gives.",
+    **dict.fromkeys(("while deserializing", "EOFError"), "a weight file is cut short or damaged. Fetch it again."),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A Hub id or a folder, and the options of `from_pretrained`."""
+
+    name: str
+    revision: str | None = None
+    dtype: str = "auto"
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("--dtype", self.dtype, DTYPES)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def config(self) -> PreTrainedConfig:
+        path = Path(self.name)
+        if not path.is_dir() and (path.exists() or self.name.startswith((".", "~", os.sep))):
+            raise UserError(f"There is no folder {self}. A model is a Hub id, or a folder that holds config.json.")
+        if path.is_dir() and not (path / "config.json").is_file():
+            raise UserError(f"The folder {self} holds no config.json, so it is not a model.")
+        with self._opening():
+            return transformers.AutoConfig.from_pretrained(self.name, **self._options)
+
+    def skeleton(self) -> PreTrainedModel:
+        """The model with no weights, on the meta device."""
+        config = self.config()
+        dtype = config.dtype or torch.float32 if self.dtype == "auto" else getattr(torch, self.dtype)
+        model_class = self._model_class(config)
+        with self._opening(), torch.device("meta"):
+            if hasattr(model_class, "from_config"):
+                return model_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            return model_class._from_config(config, dtype=dtype)
+
+    def model(self, device: str = "cpu") -> PreTrainedModel:
+        return self.model_and_leftovers()[0].to(device)
+
+    def model_and_leftovers(self) -> tuple[PreTrainedModel, list[str]]:
+        """The model, mapped from its files, and the names of the tensors there that its class has no place for."""
+        config = self.config()
+        model_class = self._model_class(config)
+        options = self._options if hasattr(model_class, "from_config") else {"revision": self.revision}
+        with self._opening():
+            model, loading = model_class.from_pretrained(
+                self.name, dtype=self.dtype, output_loading_info=True, **options
+            )
+        missing, leftovers = sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"])
+        if missing:
+            raise UserError(f"The weights of {self} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+        if leftovers and not config.architectures:
+            raise UserError(f"{self} would lose {leftovers[0]}. Name its class under `architectures` in config.json.")
+        return model, leftovers
+
+    def processor(self) -> Any:
+        """The model's tokenizer or processor, or None if it comes with neither."""
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(self.name, **self._options)
+        except (OSError, ValueError, ImportError, TypeError) as error:
+            has_tokenizer = any(map(self.fetch, ("tokenizer.json", "tokenizer_config.json")))
+            if not (has_tokenizer or any(map(self.fetch, ("preprocessor_config.json", "processor_config.json")))):
+                return None
+            # A speech or image model with no text comes with only one half of its family's processor.
+            for half in () if has_tokenizer else ("AutoFeatureExtractor", "AutoImageProcessor"):
+                with suppress(OSError, ValueError, ImportError):
+                    return getattr(transformers, half).from_pretrained(self.name, **self._options)
+            raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {_cause(error)}") from None
+        # A folder with no tokenizer files can still give a tokenizer, which knows only its special tokens.
+        if isinstance(processor, PreTrainedTokenizerBase) and len(processor) <= len(processor.all_special_ids) + 1:
+            return None
+        return processor
+
+    def fetch(self, name: str) -> Path | None:
+        """One of the model's files, or None if it has none or cannot be reached."""
+        try:
+            found = cached_file(self.name, name, revision=self.revision) if self.name else None
+        except (OSError, ValueError):
+            return None
+        return None if found is None else Path(found)
+
+    def stored_bytes(self) -> int | None:
+        """The size of the model's safetensors files, if it has such files."""
+        index = self.fetch("model.safetensors.index.json")
+        names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
+        return sum(file.stat().st_size for name in names if (file := self.fetch(name))) or None
+
+    def card_metadata(self) -> dict[str, Any]:
+        """What a derived model's card should say of this one: its id, if it is on the Hub, and its licence."""
+        metadata: dict[str, Any] = {} if Path(self.name).exists() else {"base_model": self.name}
+        if card := self.fetch("README.md"):
+            with suppress(ValueError, YAMLError):
+                own = ModelCard(card.read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
+                metadata |= {key: own[key] for key in ("license", "license_name", "license_link") if key in own}
+        return metadata
+
+    def record(self) -> dict[str, Any]:
+        """What a converted model's config says of its conversion."""
+        if (record := _surgery_record(self.config())) is None:
+            raise UserError(f"{self} is not a converted checkpoint. Run `structsurgeon convert` on it first.")
+        return record
+
+    def original(self, named: str | None) -> "Source | None":
+        """The model `named`, or else the one that this was converted from, at the revision that was used."""
+        record = _surgery_record(self.config()) or {}
+        name = named or record.get("source")
+        recipe = record.get("recipe", {}) if name == record.get("source") else {}
+        dtype = recipe.get("dtype", "auto") if self.dtype == "auto" else self.dtype
+        return Source(name, recipe.get("revision"), dtype, self.trust_remote_code) if name else None
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def _model_class(self, config: PreTrainedConfig) -> Any:
+        """The class that the model was saved from, which keeps its task head, or the Auto class that finds it."""
+        if not config.architectures:
+            return transformers.AutoModel
+        name = config.architectures[0]
+        own = own_auto_class(name, getattr(config, "auto_map", None))
+        if own and (self.trust_remote_code or not hasattr(transformers, name)):
+            name = own
+        if not hasattr(transformers, name):
+            raise UserError(f"transformers {transformers.__version__} has no model class {name}.")
+        return getattr(transformers, name)
+
+    def _opening(self) -> AbstractContextManager[None]:
+        general = EOFError, OSError, ValueError, RuntimeError, ImportError
+        formats = SafetensorError, pickle.PickleError, StrictDataclassError
+        return explained(f"Cannot open the model {self.name!r}", *general, *formats, cause=_cause)
+
+
+def _cause(error: Exception) -> str:
+    if is_offline_mode() and "cached files" in str(error):
+        return "it is not in the cache, and HF_HUB_OFFLINE is set."
+    return next((cause for sign, cause in _CAUSES.items() if sign in repr(error)), first_line(error))
+
+
+def _surgery_record(config: PreTrainedConfig) -> dict[str, Any] | None:
+    record = dict(getattr(config, "quantization_config", None) or {})
+    return record if record.get("quant_method") == METHOD else None
+
+
+def require_unconverted(config: PreTrainedConfig) -> None:
+    if _surgery_record(config):
+        raise UserError("This model is already converted. Start from the original, or see `inspect --diagnose`.")
+    if record := getattr(config, "quantization_config", None):
+        method = dict(record).get("quant_method", "an unknown method")
+        raise UserError(f"This model is quantized ({method}). Start from its unquantized original.")
+    if 0 < getattr(config, "rescale_every", 0) < config.get_text_config().to_dict().get("num_hidden_layers", 0):
+        raise UserError("This model rescales its own weights when it runs. Set `rescale_every` to 0 in its config.")
+
+
+def require_alike(model: PreTrainedModel, other: PreTrainedModel) -> None:
+    """Two models can be compared only if they read the same inputs and predict the same classes."""
+
+    def traits(model: PreTrainedModel) -> dict[str, Any]:
+        head = type(model).__name__.partition("For")[2] if not model.can_generate() else "generation"
+        vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
+        return {"task": head, "vocabulary": vocabulary, "number of classes": model.config.num_labels}
+
+    for (trait, ours), theirs in zip(traits(model).items(), traits(other).values(), strict=True):
+        if ours != theirs:
+            raise UserError(f"{other.name_or_path} and {model.name_or_path} differ in {trait}: {theirs} and {ours}.")

@@ -1,0 +1,80 @@
+"""Find a model's projections and repeated blocks from its structure."""
+
+import dataclasses
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..layer import StructuredLinear
+from .slots import Projection
+
+ROLES = {
+    "attention": re.compile(r"att(n|ention)", re.IGNORECASE),
+    "mlp": re.compile(r"mlp|ffn|feed_?forward|intermediate|output|expert|dense|\bfc\d|\blinear\d", re.IGNORECASE),
+}
+ATTENTION_OUTPUT = "attention-output"
+PATTERNS = (*ROLES, ATTENTION_OUTPUT)
+_EXITS = frozenset(["o", "o_proj", "out_proj", "out_lin", "c_proj", "dense", "wo", "down_proj"])
+
+
+def find_projections(model: nn.Module) -> list[Projection]:
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    found = []
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D) and isinstance(module.weight, nn.Parameter):
+            block = enclosing_block(model, name)
+            role = None if block is None else _role(model, name, block)
+            found.append(
+                Projection(name, block, (role,) if role else (), module, role, tied=uses[id(module.weight)] > 1)
+            )
+    parts = defaultdict(list)
+    for projection in found:
+        parts[projection.block, projection.role].append(projection)
+    exits = {name for (_, role), members in parts.items() if role == "attention" for name in find_exits(members)}
+    return [
+        dataclasses.replace(each, patterns=(*each.patterns, *[ATTENTION_OUTPUT] * (each.name in exits)))
+        for each in found
+    ]
+
+
+def find_exits(members: Sequence[Projection]) -> list[str]:
+    """The projections with a usual name for a way out or, failing that, the last that returns to the hidden width."""
+    back = [member.name for member in members[1:] if member.weight.shape[0] == members[0].weight.shape[1]]
+    return [member.name for member in members if member.name.rpartition(".")[2] in _EXITS] or back[-1:]
+
+
+def find_blocks(module: nn.Module, in_stack: bool = False) -> list[nn.Module]:
+    """The outermost members of stacks that can be called, and that hold a projection or its replacement."""
+    if in_stack and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+        inside = (part for child in module.children() for part in child.modules())
+        return [module] if any(isinstance(part, nn.Linear | Conv1D | StructuredLinear) for part in inside) else []
+    found = (block for child in module.children() for block in find_blocks(child, in_stack or _is_stack(module)))
+    return list(dict.fromkeys(found))
+
+
+def enclosing_block(model: nn.Module, name: str) -> str | None:
+    """The outermost member of a stack that holds `name` inside it."""
+    for ancestor in ancestors(name):
+        if _is_stack(model.get_submodule(ancestor.rpartition(".")[0])):
+            return ancestor
+    return None
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A module list, or a sequence of modules of one class."""
+    alike = isinstance(module, nn.Sequential) and len({*map(type, module)}) == 1 < len(module)
+    return alike or isinstance(module, nn.ModuleList)
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """`a`, then `a.b`, for `a.b.c`."""
+    return (name[:at] for at, character in enumerate(name) if character == ".")
+
+
+def _role(model: nn.Module, name: str, block: str) -> str | None:
+    classes = [type(model.get_submodule(parent)).__name__ for parent in ancestors(name) if len(parent) > len(block)]
+    words = " ".join([block.split(".")[-2], name.removeprefix(block), *classes])
+    return next((role for role, pattern in ROLES.items() if pattern.search(words)), None)

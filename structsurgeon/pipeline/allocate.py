@@ -1,0 +1,50 @@
+"""Share the budget between layers."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..cores.base import Problem
+from ..fitting.budget import Curve, Trial, rescaled_to_trials, share
+from ..fitting.statistics import Statistics
+from ..linalg import quick_products
+from ..progress import progress
+from ..size import Budget
+from ..surgery.plan import Plan, Target
+from .fit import problem_of, work_of
+from .job import Job
+
+
+@torch.no_grad()
+def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, Trial]) -> dict[str, Budget]:
+    """Each target's budget. Only layers under one rule trade, and not those that the data did not reach."""
+    groups = defaultdict(list)
+    for target in plan.targets:
+        group = target.skeleton.core.trading_group(target.block, target.slot.name in trials)
+        if group is not None and statistics.rows_seen(target.slot.name, "gradients"):
+            groups[target.rule, group].append(target)
+    traders = [group for group in groups.values() if len(group) > 1]
+
+    def trade() -> Tensor:
+        amounts, total = [], sum(work_of(target) for group in traders for target in group)
+        with progress("Sharing" if total else None, total) as bar, quick_products(exact=False):
+            for group in traders:
+                curves = []
+                for target in group:
+                    curves.append(_curve(target, problem_of(job, target, statistics)[0]))
+                    bar.update(work_of(target))
+                curves = rescaled_to_trials(curves, [trials.get(target.slot.name) for target in group])
+                amounts += share(curves, sum(target.budget.amount for target in group))
+        return torch.tensor(amounts, dtype=torch.int64)
+
+    amounts = job.cache.memoized(job.key, ("budgets", statistics.weighted, plan.recipe), trade).tolist()
+    traded = dict(zip((target.slot.name for group in traders for target in group), amounts, strict=True))
+    return {t.slot.name: t.budget._replace(amount=traded.get(t.slot.name, t.budget.amount)) for t in plan.targets}
+
+
+def _curve(target: Target, problem: Problem) -> Curve:
+    core, mixers = target.skeleton.core, target.skeleton.mixers
+    amounts, errors = core.error_curve(problem, target.budget.less(*mixers))
+    return amounts + target.budget.cost(*mixers), errors

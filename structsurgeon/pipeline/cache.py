@@ -1,0 +1,64 @@
+"""A conversion's work in progress, on disk: what lets it resume, and lets several processes share it."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..checkpoint.folder import digest, write_tensors, writing
+from ..errors import UserError
+
+# Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
+WORK_VERSION = 3
+
+
+class Processes(NamedTuple):
+    """Those of a launch, as Accelerate names them. They share a file system."""
+
+    process_index: int = 0
+    num_processes: int = 1
+    wait_for_everyone: Callable[[], None] = lambda: None
+
+
+class Cache:
+    """Each file is named by a digest of all that went into it, and appears whole or not at all."""
+
+    def __init__(self, folder: Path, lasting: Path | None = None, processes: Processes | None = None) -> None:
+        """Fitted blocks go into `folder`, and samples and statistics into `lasting` if there is one."""
+        self.fitted, self.lasting, self.processes = folder / "fitted", lasting or folder, processes or Processes()
+        self.is_main_process, self.opened = not self.processes.process_index, set[Path]()
+        with writing(self.lasting):
+            self.lasting.mkdir(parents=True, exist_ok=True)
+
+    def write(self, file: Path, tensors: dict[str, Tensor], notes: Any = None) -> None:
+        write_tensors(file, tensors, {"notes": json.dumps(notes)}, file.with_suffix(f".{os.getpid()}.partial"))
+
+    def read(self, file: Path) -> tuple[dict[str, Tensor], Any]:
+        """The tensors are mapped from the file, so they take no memory that the system cannot reclaim."""
+        self.opened.add(file)
+        try:
+            with safe_open(file, "pt") as stored:
+                names = stored.keys()
+                return {name: stored.get_tensor(name) for name in names}, json.loads(stored.metadata()["notes"])
+        except SafetensorError:
+            raise UserError(f"{file} is damaged. Delete it, and run again.") from None
+
+    def memoized(self, origin: str, key: Any, compute: Callable[[], Tensor]) -> Tensor:
+        """Computed once, by the main process, so that all get the same."""
+        file = self.lasting / f"samples-{digest(origin, key)}.safetensors"
+        if self.is_main_process and not file.exists():
+            self.write(file, {"samples": compute()})
+        self.processes.wait_for_everyone()
+        return self.read(file)[0]["samples"].clone()
+
+    def discard_fitted(self) -> None:
+        for file in self.opened:
+            if file.parent == self.fitted:
+                file.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.fitted.rmdir()

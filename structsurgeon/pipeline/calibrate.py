@@ -1,0 +1,138 @@
+"""Run a model on calibration batches, and record the statistics of the layers to be replaced."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..checkpoint.folder import require_space, writing
+from ..data.tasks import Batch, Outputs, Task
+from ..errors import UserError
+from ..fitting.statistics import Statistics
+from ..linalg import panels_size, quick_products
+from ..models.placement import evaluating, recomputing
+from ..models.slots import Slot
+from ..progress import progress
+from ..surgery.plan import Plan
+from .job import Job
+
+
+def calibrate(job: Job, plan: Plan) -> Statistics:
+    """Each process observes its own blocks."""
+    (task, fitting, _), statistics, blocks = job.data, job.statistics(plan.recipe), job.own_blocks(plan)
+    if task is not None and fitting is not None:
+        torch.manual_seed(plan.recipe.seed)
+        with evaluating(job.model, job.placement), quick_products(exact=False):
+            observe(job.model, [t.slot for t in plan.targets if t.block in blocks], task, fitting.batches, statistics)
+    job.cache.processes.wait_for_everyone()
+    return statistics
+
+
+def observe(
+    model: PreTrainedModel, slots: Sequence[Slot], task: Task, batches: list[Batch], statistics: Statistics
+) -> None:
+    """Add the slots that `statistics` lacks."""
+    if absent := [slot for slot in slots if not statistics.holds(slot.name)]:
+        with writing(statistics.folder):
+            statistics.folder.mkdir(parents=True, exist_ok=True)
+            needed = sum(4 * panels_size(width) for slot in absent for width in slot.weight.shape)
+            with statistics.collecting([slot.name for slot in absent]):
+                require_space(statistics.folder, needed, "calibration (--cache moves it)")
+                collect = functools.partial(_collect, model, task, batches, statistics)
+                if missed := collect(absent, statistics.weighted):
+                    collect(missed, False)
+
+
+def _collect(
+    model: PreTrainedModel,
+    task: Task,
+    batches: list[Batch],
+    statistics: Statistics,
+    slots: Sequence[Slot],
+    weighted: bool,
+) -> list[Slot]:
+    """Returns those that ran and got no gradient to weigh their inputs by, as a branch that the output ignores does.
+
+    The backward pass runs each block again, so that only one block's activations are in memory at a time.
+    """
+    awaited, received = set[str](), set[str]()
+    anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
+
+    def receive(name: str, x: Tensor, gradient: Tensor) -> None:
+        received.add(name)
+        statistics.add_weighted(name, x, gradient)
+
+    def on_output(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
+        if not output.requires_grad:
+            output = output + anchor
+        x = (*args, *kwargs.values())[0]
+        if weighted and output.requires_grad:  # On copies, since a model may change either in place.
+            awaited.add(name)
+            return _Paired.apply(output, x.detach().clone(), functools.partial(receive, name))
+        if first_pass:
+            statistics.add_inputs(name, x)
+            if output.requires_grad:  # It still does not where the model itself switches gradients off.
+                output.register_hook(functools.partial(statistics.add_gradients, name))
+        return output
+
+    with (
+        ExitStack() as hooks,
+        recomputing(model),
+        torch.enable_grad(),
+        progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
+    ):
+        for slot in slots:
+            hook = functools.partial(on_output, slot.name)
+            hooks.enter_context(model.get_submodule(slot.name).register_forward_hook(hook, with_kwargs=True))
+        for batch in batches:
+            first_pass = True
+            outputs = task.run(model, batch)
+            first_pass = False
+            if not outputs.rows.detach().sum().isfinite():
+                raise UserError("The original model's outputs are not finite on the calibration data.")
+            if outputs.rows.requires_grad:
+                outputs.rows.backward(_probe(outputs))
+            del outputs
+            bar.update(batch.tokens)
+    return [slot for slot in slots if slot.name in awaited - received]
+
+
+class _Paired(torch.autograd.Function):
+    """Hands on a layer's input together with the gradient at its output. A recomputed block brings that input back."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, receive: Callable[[Tensor, Tensor], None]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.receive = receive
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ctx.receive(*ctx.saved_tensors, gradient)
+        return gradient, None, None
+
+
+def _probe(outputs: Outputs) -> Tensor:
+    """A random gradient at the outputs whose covariance is the curvature of the divergence from the original.
+
+    For logits that is `diag(p) - p p^T`, as for a label drawn from p. Random signs on every class give the same
+    mean with less noise, since a confident prediction no longer counts only on its rare misses.
+    """
+    rows = outputs.rows.detach()
+    probe = torch.empty_like(rows)
+    step = max(1, 2**20 // rows.shape[1])
+    for start in range(0, len(rows), step):
+        chunk = rows[start : start + step].float()
+        draws = chunk.new_empty(chunk.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
+        signs = draws.view(torch.int8)[: chunk.numel()].view(chunk.shape).float()  # Eight from each draw.
+        if outputs.are_logits:
+            p = chunk.softmax(-1)
+            signs = p.sqrt().copysign_(signs)
+            probe[start : start + step] = signs.addcmul_(p, signs.sum(-1, keepdim=True), value=-1)
+        else:
+            probe[start : start + step] = torch.ones_like(chunk).copysign_(signs)
+    return probe

@@ -1,0 +1,90 @@
+"""A conversion, from top to bottom."""
+
+import functools
+import logging
+import time
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..checkpoint.loader import mark_converted
+from ..data.reading import Corpora
+from ..errors import UserError
+from ..models.placement import Placement
+from ..models.source import require_unconverted
+from ..recipes.recipe import Recipe
+from ..report.schema import Report
+from ..surgery.insertion import insert, inserted
+from ..surgery.plan import Plan, make_plan
+from ..surgery.sites import Sites, plan_insertions
+from ..surgery.swap import swap, swapped
+from .allocate import allocate
+from .cache import Cache
+from .calibrate import calibrate
+from .fit import Fitted, fit
+from .job import Job, load_data
+from .measure import measure, metric_of
+from .reporting import NO_DATA, add_results, data_warnings, report_insertions, report_layers
+from .search import Limit, search
+from .trials import run_trials
+
+logger = logging.getLogger(__name__)
+
+
+def convert_model(
+    model: PreTrainedModel,
+    recipe: Recipe,
+    processor: Any,
+    corpora: Corpora,
+    cache: Cache,
+    placement: Placement,
+    limit: Limit | None,
+) -> Report | None:
+    """Convert in place. In all processes but the main one the report is None, and the model stays as it is."""
+    start = time.monotonic()
+    require_unconverted(model.config)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise UserError("Some of the model's weights are offloaded. `structsurgeon convert --stream` needs no room.")
+    with torch.inference_mode(False), torch.random.fork_rng():
+        torch.manual_seed(recipe.seed)
+        plan = (
+            plan_insertions(model, recipe) if recipe.insert else make_plan(model, recipe.overridden(keep=limit and 1.0))
+        )
+        job = load_data(model, recipe, processor, corpora, cache, placement)
+        report = _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
+    if report is not None:
+        report["seconds"] = round(time.monotonic() - start, 1)
+        mark_converted(model, report, processor)
+    return report
+
+
+def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:
+    if limit:
+        limit.require_metric(metric_of(job))
+    if job.data.fitting is None:
+        logger.warning(NO_DATA)
+    statistics = calibrate(job, plan)
+    if found := limit and search(job, plan, statistics, limit):
+        plan = make_plan(job.model, plan.recipe.overridden(keep=found["keep"]))
+    budgets = allocate(job, plan, statistics, run_trials(job, plan, statistics))
+    fitted = fit(job, plan, statistics, budgets)
+    if not job.cache.is_main_process:
+        return None
+    modules = plan.replacements(fitted.layers)
+    measured = measure(job, modules, functools.partial(swapped, job.model, modules))
+    report = report_layers(job.model, plan, fitted.layers)
+    report = add_results(report, job, fitted, measured, data_warnings(plan, job.data, statistics))
+    if found:
+        report["search"] = found
+    swap(job.model, modules)
+    return report
+
+
+def _insert(job: Job, sites: Sites, recipe: Recipe) -> Report | None:
+    if not job.cache.is_main_process:
+        return None
+    measured = measure(job, sites.insertions, functools.partial(inserted, job.model, sites.insertions))
+    report = add_results(report_insertions(job.model, sites, recipe), job, Fitted({}, {}, None), measured)
+    insert(job.model, sites.insertions)
+    return report

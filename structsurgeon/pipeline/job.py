@@ -1,0 +1,63 @@
+"""What the stages of one conversion share."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from ..checkpoint.folder import digest
+from ..data.calibration import Calibration, prepare
+from ..data.reading import Corpora
+from ..data.tasks import Batch
+from ..fitting.statistics import Statistics
+from ..linalg import quick_products
+from ..models.placement import Placement, evaluating
+from ..recipes.recipe import Recipe
+from ..surgery.plan import Plan
+from .cache import WORK_VERSION, Cache
+
+
+class Job(NamedTuple):
+    model: PreTrainedModel  # the original, which no stage changes
+    placement: Placement
+    cache: Cache
+    data: Calibration
+    key: str  # a digest of the model, the seed and the calibration data
+
+    def statistics(self, recipe: Recipe) -> Statistics:
+        weighted = recipe.resolved_effort.weighted
+        return Statistics(self.cache.lasting / f"statistics-{self.key}{'-weighted' * weighted}", weighted=weighted)
+
+    def own_blocks(self, plan: Plan) -> list[str]:
+        """The processes take blocks in turn."""
+        index, count, _ = self.cache.processes
+        return list(dict.fromkeys(target.block for target in plan.targets))[index::count]
+
+
+def load_data(
+    model: PreTrainedModel, recipe: Recipe, processor: Any, corpora: Corpora, cache: Cache, placement: Placement
+) -> Job:
+    """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
+    device, tokens = placement.device and placement.device.type, recipe.resolved_effort.tokens
+    origin = digest(
+        WORK_VERSION, recipe.seed, device, model.config.to_json_string(), tensors=model.state_dict().values()
+    )
+    with evaluating(model, placement), quick_products(exact=False), torch.no_grad():
+        memoize = functools.partial(cache.memoized, origin)
+        data = prepare(model, processor, *corpora, tokens, memoize=memoize, fitting=not recipe.insert)
+        if data.task is not None and data.fitting is not None:
+            data.task.run(model, data.fitting.batches[0])
+    return Job(model, placement, cache, data, digest(origin, data.fitting and batches_digest(data.fitting.batches)))
+
+
+def batches_digest(batches: Sequence[Batch]) -> str:
+    media = (example.media for batch in batches for example in batch.media)
+    files = [
+        digest(Path(item).read_bytes() if isinstance(item, str) and Path(item).is_file() else item) for item in media
+    ]
+    texts = [example[:2] for batch in batches for example in batch.media]
+    return digest(files, texts, tensors=itertools.chain.from_iterable(batch.inputs.values() for batch in batches))

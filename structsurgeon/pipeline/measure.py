@@ -1,0 +1,52 @@
+"""The measured part of a conversion's report, taken before the model is changed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..data.tasks import CausalTask
+from ..measure.quality import compare_quality, compare_samples, quality_of
+from ..measure.scores import Variant, as_is, collect
+from ..measure.timing import compare_speed
+from ..models.placement import evaluating, on_device
+from ..models.walk import enclosing_block
+from ..report.schema import Quality
+from .job import Job
+
+
+class Measured(NamedTuple):
+    quality: Quality
+    samples: dict[str, str] | None = None
+    speed: dict[str, Any] | None = None
+
+
+def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Measured:
+    """`parts` are already rounded to their saved dtype, so what is measured is what will be saved."""
+    (task, _, held_out), original = job.data, as_is(job.model)
+    if task is None or held_out is None:
+        return Measured(Quality(metric=None, data=None, before=None, after=None, divergence=None, agreement=None))
+    with ready(job, parts):
+        return Measured(
+            compare_quality(original, converted, task, held_out),
+            compare_samples(original, converted, task) if isinstance(task, CausalTask) else None,
+            None if job.placement.stream else compare_speed(original, converted, task, rounds=3),
+        )
+
+
+@contextmanager
+def ready(job: Job, parts: Mapping[str, nn.Module]) -> Iterator[None]:
+    """The model and the parts that will be put into it, where they can run."""
+    outside = [part for name, part in parts.items() if not (job.placement.stream and enclosing_block(job.model, name))]
+    tensors = [tensor for part in outside for tensor in (*part.parameters(), *part.buffers())]
+    with evaluating(job.model, job.placement), on_device(tensors, job.placement):
+        yield
+
+
+def metric_of(job: Job) -> str | None:
+    (task, _, held_out), model = job.data, as_is(job.model)
+    if task is None or held_out is None:
+        return None
+    with ready(job, {}):
+        return quality_of(collect(model, model, task, held_out.batches[:1], None), task, "")["metric"]

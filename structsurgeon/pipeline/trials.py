@@ -1,0 +1,32 @@
+"""Measure what each layer costs the whole model, so that all layers can trade their budgets."""
+
+from torch import Tensor
+
+from ..fitting.budget import Trial
+from ..fitting.statistics import Statistics
+from ..linalg import quick_products
+from ..measure.sensitivity import costs_alone
+from ..surgery.plan import Plan, make_plan
+from .allocate import allocate
+from .fit import fit
+from .job import Job
+from .measure import ready
+
+
+def run_trials(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Trial]:
+    """Each layer of a fast fit, alone in the original. There are none at an effort that asks for none."""
+    (task, fitting, _), tokens = job.data, plan.recipe.resolved_effort.trial_tokens
+    trading = any(target.skeleton.core.trading_group(target.block, True) for target in plan.targets)
+    if not tokens or not trading or task is None or fitting is None:
+        return {}
+    fast = make_plan(job.model, plan.recipe.overridden(effort="fast"))
+    layers = fit(job, fast, statistics, allocate(job, fast, statistics, {}), ablate=False).layers
+
+    def weigh() -> Tensor:
+        parts = [target.slot.replacements(layers[target.slot.name]) for target in fast.targets]
+        with ready(job, fast.replacements(layers)), quick_products(exact=False):
+            return costs_alone(job.model, parts, task, fitting.first(tokens))
+
+    costs = job.cache.memoized(job.key, ("trials", plan.recipe), weigh).tolist()
+    sizes = (target.budget.cost(*layers[target.slot.name].children()) for target in fast.targets)
+    return {name: Trial(size, cost) for name, size, cost in zip(layers, sizes, costs, strict=True)}

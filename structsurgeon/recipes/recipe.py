@@ -1,0 +1,122 @@
+"""The choices that define a conversion."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from ..effort import EFFORTS, Effort
+from ..errors import UserError, require_choice
+from ..registry import CORES, DEEPEST, MIXERS
+
+NO_MIXER = "none"
+BEFORE_MLP = "before-mlp"
+INSERTIONS = (BEFORE_MLP, "sequence")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+PER_LAYER = ("mixer", "core", "keep", "depth")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """Where the data is, and which part of it to take."""
+
+    data: str | None = None
+    eval_data: str | None = None
+    data_config: str | None = None
+    split: str | None = None
+    eval_split: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Other choices for the layers that `targets` match. What it leaves as None comes from the recipe."""
+
+    targets: tuple[str, ...]
+    mixer: str | None = None
+    core: str | None = None
+    keep: float | None = None
+    depth: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe(Inputs):
+    mixer: str = "bidiag"
+    core: str = "sparse"
+    keep: float = 0.5
+    depth: int | None = None
+    targets: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    insert: str | None = None
+    effort: str = "default"
+    calibration_tokens: int | None = None
+    seed: int = 0
+    revision: str | None = None
+    dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("mixer", "core", "keep", "depth", "insert", "effort", "calibration_tokens", "seed", "dtype"):
+            check_value(name, getattr(self, name), f"--{name.replace('_', '-')}")
+        CORES[self.core].resolve_keep(self.keep)
+        if self.insert is not None:
+            able = [name for name, mixer in MIXERS.items() if self.insert == BEFORE_MLP or mixer.along_sequence]
+            require_choice(f"With --insert {self.insert}, --mixer", self.mixer, able)
+            if (self.core, self.keep, self.rules) != (Recipe.core, Recipe.keep, ()):
+                raise UserError("--insert replaces nothing, so --core, --keep and rules do not apply.")
+        for rule in self.rules:
+            self.for_rule(rule)  # This checks its choices.
+
+    @property
+    def resolved_effort(self) -> Effort:
+        effort = EFFORTS[self.effort]
+        return effort._replace(tokens=self.calibration_tokens or effort.tokens, depth=self.depth or effort.depth)
+
+    def for_rule(self, rule: Rule | None) -> Self:
+        """The choices for a layer that `rule` matches."""
+        return self._with({name: getattr(rule, name, None) for name in PER_LAYER}, rules=())
+
+    def overridden(self, **flags: Any) -> Self:
+        """A flag that is not None stands in place of the recipe's value, in every rule too."""
+        cleared: dict[str, Any] = {name: None for name in PER_LAYER if flags.get(name) is not None}
+        if flags.get("core") in CORES and CORES[flags["core"]].resolve_keep(None):
+            cleared["keep"] = None
+        for rule in self.rules if flags.get("keep") is not None and not flags.get("core") else ():
+            Recipe(core=rule.core or Recipe.core, keep=flags["keep"])  # The rule's core may refuse it.
+        base = self
+        if self.data and located(flags.get("data")) not in (None, located(self.data)):  # These describe the old data.
+            stale: dict[str, Any] = dict.fromkeys(("data_config", "split", "eval_split", "text_column", "label_column"))
+            base = dataclasses.replace(self, **stale)
+        return base._with(flags, rules=tuple(dataclasses.replace(rule, **cleared) for rule in self.rules))
+
+    def _with(self, choices: dict[str, Any], rules: tuple[Rule, ...]) -> Self:
+        choices = {name: value for name, value in choices.items() if value is not None}
+        if choices.get("core") in CORES and (fixed := CORES[choices["core"]].resolve_keep(None)):
+            choices.setdefault("keep", fixed)
+        return dataclasses.replace(self, **choices, rules=rules)
+
+    def to_json(self) -> dict[str, Any]:
+        """With local data under its full path, so that the recipe works from any folder."""
+        plain = dataclasses.asdict(self)
+        plain.update(data=located(self.data), eval_data=located(self.eval_data))
+        rules = [{**rule, "targets": list(rule["targets"])} for rule in plain["rules"]]
+        return {**plain, "targets": list(self.targets), "exclude": list(self.exclude), "rules": rules}
+
+
+def located(name: str | None) -> str | None:
+    """A path in full, and a Hub id as it is."""
+    return str(Path(name).absolute()) if name and os.path.exists(name) else name or None
+
+
+def check_value(name: str, value: Any, label: str) -> None:
+    choices = {"mixer": [*MIXERS, NO_MIXER], "core": CORES, "effort": EFFORTS, "insert": INSERTIONS, "dtype": DTYPES}
+    ranges = {"depth": (1, DEEPEST), "calibration_tokens": (64, 2**22), "seed": (0, 2**63 - 1)}
+    if value is None and getattr(Recipe, name) is None:
+        return
+    if name in choices:
+        require_choice(label, value, choices[name])
+    elif name == "keep" and not (isinstance(value, int | float) and 0 < value <= 1):
+        raise UserError(f"{label} is a fraction above 0 and at most 1, such as 0.5, not {value!r}.")
+    elif name in ranges and not (isinstance(value, int) and ranges[name][0] <= value <= ranges[name][1]):
+        raise UserError("{} must be a whole number from {:,} to {:,}, not {!r}.".format(label, *ranges[name], value))

@@ -1,0 +1,36 @@
+"""The mixers and cores by name. The command line lists the names, so a class is imported only when it is looked up."""
+
+import pkgutil
+from collections import UserDict
+from typing import Any
+
+
+class _Registry(UserDict):
+    def __getitem__(self, name: str) -> Any:
+        return pkgutil.resolve_name(f"{__package__}.{self.data[name]}")
+
+
+MIXERS = _Registry(
+    {
+        "bidiag": "mixers.bidiag:Bidiag",
+        "vardim": "mixers.vardim:VarDim",
+        "capacitance": "mixers.capacitance:Capacitance",
+        "sprugnoli": "mixers.sprugnoli:Sprugnoli",
+    }
+)
+CORES = _Registry(
+    {
+        "sparse": "cores.sparse:Sparse",
+        "2:4": "cores.two_four:TwoFour",
+        "lu": "cores.lu:LU",
+        "diagonal": "cores.diagonal:Diagonal",
+    }
+)
+DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.
+METHOD = "structsurgeon"  # The `quant_method` under which transformers knows our checkpoints.
+
+
+def own_auto_class(architecture: str, auto_map: dict[str, Any] | None) -> str | None:
+    """The Auto class that reaches a model's own code, if it has any."""
+    autos = [auto for auto, path in (auto_map or {}).items() if str(path).endswith(f".{architecture}")]
+    return next(filter(str.isidentifier, reversed(autos)), None)

@@ -1,0 +1,1 @@
+"""The report, its screen and its model card."""

@@ -1,0 +1,82 @@
+"""The model card."""
+
+import json
+import re
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..registry import own_auto_class
+from .schema import Layer, Report
+from .screen import summarize
+
+CARD, PLOT = "README.md", "layers.svg"
+
+
+def write_card(folder: Path, report: Report, name: str) -> None:
+    (folder / CARD).write_text(model_card(report, folder, name), encoding="utf-8")
+    if _has_errors(report):
+        (folder / PLOT).write_text(_plot(report["layers"]), encoding="utf-8")
+
+
+def model_card(report: Report, folder: Path, name: str) -> str:
+    """Whatever came from a user or a model stands inside a code fence, where it stays text."""
+    metadata = {"library_name": "transformers", "tags": ["structsurgeon"], **report.get("source_card", {})}
+    usage = _usage(json.loads((folder / "config.json").read_bytes()), name)
+    original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
+    paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", "# A model converted by structsurgeon"]
+    if "layers" in report:
+        paragraphs += [_fenced(f"{original}\n{summarize(report)}", "text"), "`report.json` has each layer's figures."]
+    else:
+        paragraphs += [_fenced(original, "text"), "It was saved without its report, so its quality is not known."]
+    if _has_errors(report):
+        paragraphs.append(f"![The error of each layer at conversion]({PLOT})")
+    paragraphs.append("## Loading")
+    if report.get("exported"):
+        paragraphs += ["This is a dense export, for any runtime.", _fenced(usage, "python")]
+    else:
+        paragraphs += [
+            "Install structsurgeon with `pip install .` in a clone of its repository. It is not on PyPI.",
+            _fenced(f"import structsurgeon  # lets transformers load this checkpoint\n{usage}", "python"),
+            "Without the import, transformers stops with a size mismatch. Do not follow its advice to pass "
+            "`ignore_mismatched_sizes=True`: that would fill those weights with random numbers.",
+        ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _usage(config: dict[str, Any], name: str) -> str:
+    model_class, arguments = config["architectures"][0], repr(name)
+    if own := own_auto_class(model_class, config.get("auto_map")):
+        model_class, arguments = own, f"{name!r}, trust_remote_code=True"
+    return f"from transformers import {model_class}\n\nmodel = {model_class}.from_pretrained({arguments})"
+
+
+def _has_errors(report: Report) -> bool:
+    return any(layer["error"] for layer in report.get("layers", ()))
+
+
+def _plot(layers: list[Layer]) -> str:
+    """One bar for each layer."""
+    row, left, span = 14, 20 + 7 * max(len(layer["name"]) for layer in layers), 300
+    largest = max(layer["error"] for layer in layers)
+    width, height = left + span + 70, row * (len(layers) + 3)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="monospace" '
+        'font-size="11"><rect width="100%" height="100%" fill="white"/>',
+        f'<text x="10" y="{row}" font-weight="bold">Weighted squared error, as a share of the weight\'s own</text>',
+    ]
+    for at, layer in enumerate(layers, 2):
+        y, length = row * at, span * max(0, layer["error"]) / largest
+        parts.append(
+            f'<text x="10" y="{y + 9}">{escape(layer["name"])}</text>'
+            f'<rect x="{left}" y="{y}" width="{length:.1f}" height="10" fill="#4878a8"/>'
+            f'<text x="{left + length + 5:.1f}" y="{y + 9}">{layer["error"]:.2%}</text>'
+        )
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"

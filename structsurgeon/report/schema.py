@@ -1,0 +1,78 @@
+"""The report, as `report.json` holds it and `structsurgeon.convert` returns it. docs/formats.md explains the keys."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NotRequired, Required, TypedDict
+
+REPORT_VERSION = 1
+
+
+class Change(TypedDict):
+    before: float
+    after: float
+
+
+class Quality(TypedDict):
+    """None stands for what was not measured."""
+
+    metric: str | None
+    data: str | None
+    before: float | None
+    after: float | None
+    divergence: float | None
+    agreement: float | None
+
+
+class Layer(TypedDict):
+    name: str
+    shape: list[int]
+    mixer: str
+    depth: int
+    depths: NotRequired[list[int]]
+    core: str | None
+    values: int
+    error: NotRequired[float]
+
+
+class Contribution(TypedDict):
+    layers: list[str]
+    error_ratio: float
+    equal_values: bool
+
+
+class Search(TypedDict):
+    option: str
+    limit: float
+    keep: float
+    tries: list[dict[str, float]]
+
+
+class Report(TypedDict, total=False):
+    """A dry run's has only what follows from shapes. A model from `save_pretrained` gives only the required keys."""
+
+    report_version: int
+    source: Required[str | None]
+    recipe: Required[dict[str, Any]]
+    values: Change
+    targeted_values: Change
+    bytes: Change
+    layers: list[Layer]
+    skipped: list[dict[str, Any]]
+    calibration: dict[str, Any] | None
+    quality: Quality
+    samples: dict[str, str] | None
+    speed: dict[str, Any] | None
+    search: Search
+    mixer_contribution: Contribution | None
+    warnings: list[str]
+    source_card: dict[str, Any]
+    seconds: float
+    training: list[dict[str, Any]]
+    exported: bool
+    files: list[str]
+    digests: dict[str, str]
+
+
+def to_json(result: Mapping[str, Any], indent: int | None = None) -> str:
+    """Strict JSON, in which a figure that is not finite becomes null."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=indent)

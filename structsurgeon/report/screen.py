@@ -1,0 +1,147 @@
+"""A report as plain text, for the terminal and the model card."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from .schema import Report
+
+TIMED = ("prompt", "token", "batch")
+
+
+def summarize(report: Report) -> str:
+    """One screen. A dry run's report has only the sizes."""
+    recipe = report["recipe"]
+    mixers, cores = (
+        " and ".join(dict.fromkeys(str(layer[key]) for layer in report["layers"])) for key in ("mixer", "core")
+    )
+    change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {cores}"
+    title = f"--mixer {mixers} {change}, in {len(report['layers'])} of the model's layers"
+    quality: Any = report.get("quality") or {}
+    rows = [
+        ("", "before", "after", ""),
+        change_row("Values, whole model", report["values"], show_count),
+        change_row(
+            "Values, added" if recipe["insert"] else "Values, replaced layers", report["targeted_values"], show_count
+        ),
+        change_row("Bytes on disk", report["bytes"], show_bytes),
+    ]
+    if None not in (quality.get("before"), quality.get("after")):
+        rows.append(change_row(quality["metric"].capitalize(), quality, "{:.4g}".format))
+    rows += speed_rows(report.get("speed"))
+    parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
+    parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    return "\n\n".join(filter(None, parts))
+
+
+def describe_training(run: dict[str, Any]) -> str:
+    quality = run["quality"]
+    done = f"Fine-tuned ({run['options']['method']}) on {run['tokens']:,} tokens of {printable(run['data'])}"
+    if not run["best_step"]:
+        return f"{done}. No state was better than the start, so the start was kept."
+    change = f"{quality['metric']} went from {quality['before']:.4g} to {quality['after']:.4g}"
+    return f"{done}: {change}, at step {run['best_step']} of {run['steps']}."
+
+
+def describe_divergence(figures: Mapping[str, Any]) -> str:
+    return (
+        f"Divergence: {figures['divergence']:.3f} nats, "
+        f"with the same top prediction {figures['agreement']:.1%} of the time."
+    )
+
+
+def describe_machine(speed: dict[str, Any]) -> str:
+    kernels = f" ({speed['kernels'] or 'no kernels'})" if speed["device"] == "cpu" else ""
+    return f"{speed['device']}{kernels}, {speed['dtype']}, {speed['threads']} threads"
+
+
+def speed_rows(speed: dict[str, Any] | None) -> list[tuple[str, str, str, str]]:
+    if speed is None:
+        return []
+    prompt = f"Time for {speed['prompt_tokens']} tokens in" if speed["prompt_tokens"] else "Time for one input"
+    labels = prompt, "Time per new token", f"Time {'per new token, ' if 'token' in speed else 'for a '}batch of 8"
+    return [
+        change_row(label, speed[key], show_milliseconds)
+        for key, label in zip(TIMED, labels, strict=True)
+        if key in speed
+    ]
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _notes(report: Report) -> Iterable[str]:
+    if "quality" not in report:
+        return
+    quality, calibration, contribution = report["quality"], report["calibration"], report["mixer_contribution"]
+    if calibration:
+        yield f"Fitted on {calibration['tokens']:,} tokens of {printable(calibration['data'])}."
+    if quality["metric"] is None:
+        yield "Quality was not measured: there was no data to measure it on."
+    else:
+        yield f"Measured on {printable(str(quality['data']))} (held out)."
+    if quality["divergence"] is not None:
+        yield describe_divergence(quality)
+    if search := report.get("search"):
+        yield (
+            f"--keep {search['keep']} is the least that met {search['option']} {search['limit']:g} on that data, "
+            f"in {len(search['tries'])} tries."
+        )
+    for run in report.get("training", ()):
+        yield describe_training(run)
+    if report["recipe"]["insert"] and "training" not in report:
+        yield "The inserted mixers change no output until they are trained."
+    if contribution:
+        gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
+        change = f"{abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone"
+        values = "at equal values" if contribution.get("equal_values", True) else "which has fewer values"
+        verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
+        yield f"{verdict}: {change}, {values} ({count} layers fitted both ways)."
+    if speed := report["speed"]:
+        yield f"Timed on {describe_machine(speed)}."
+
+
+def _samples(samples: dict[str, str] | None) -> str:
+    return "\n".join(
+        f"{name.capitalize():<8}{printable(json.dumps(text, ensure_ascii=False))}"
+        for name, text in (samples or {}).items()
+    )
+
+
+def _skipped(report: Report) -> str:
+    groups = defaultdict(list)
+    for entry in report["skipped"]:
+        groups[entry["reason"]].append(entry)
+    lines = []
+    for reason, entries in groups.items():
+        share = sum(entry["values"] for entry in entries) / report["values"]["before"]
+        more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
+        lines.append(f"Skipped {entries[0]['name']}{more} ({share:.1%} of the model): {reason}.")
+    return "\n".join(lines)
+
+
+def change_row(label: str, figure: Mapping[str, Any], show: Any) -> tuple[str, str, str, str]:
+    before, after = figure["before"], figure["after"]
+    return label, show(before), show(after), f"x{after / before:.3f}" if before else ""
+
+
+def show_count(number: int) -> str:
+    return f"{number:,}"
+
+
+def show_bytes(number: int) -> str:
+    return f"{number / 1e6:,.1f} MB" if number >= 1e6 else f"{number / 1e3:.1f} kB"
+
+
+def show_milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f} ms"
+
+
+def printable(text: str) -> str:
+    """A model's output or a file's name must not steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,0 +1,29 @@
+"""A module's size in values and in bytes, and a budget in either."""
+
+from typing import Literal, NamedTuple, Self
+
+import torch
+from torch import nn
+
+
+def count_values(module: nn.Module) -> int:
+    """The module's parameters, with a shared one counted once. Masks and orders are not values."""
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def count_bytes(module: nn.Module, dtype: torch.dtype) -> int:
+    """All its tensors, once the floating-point ones are cast to `dtype`."""
+    tensors = (*module.parameters(), *module.buffers())
+    return sum(tensor.numel() * (dtype if tensor.is_floating_point() else tensor.dtype).itemsize for tensor in tensors)
+
+
+class Budget(NamedTuple):
+    amount: int
+    unit: Literal["values", "bytes"] = "values"
+    dtype: torch.dtype = torch.float32  # in which the result is saved
+
+    def cost(self, *modules: nn.Module) -> int:
+        return sum(count_values(each) if self.unit == "values" else count_bytes(each, self.dtype) for each in modules)
+
+    def less(self, *modules: nn.Module) -> Self:
+        return self._replace(amount=self.amount - self.cost(*modules))

@@ -1,0 +1,178 @@
+"""The training loop, on Accelerate."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast
+from torch import Tensor, nn
+
+from ..data.calibration import Split, make_split, shuffled
+from ..data.corpus import Example
+from ..data.tasks import Batch, Task
+from ..errors import UserError
+from ..measure.quality import quality_of
+from ..measure.scores import as_is, collect
+from ..progress import progress
+from ..recipes.training import LEARNING_RATES, Options
+from .objective import Objective
+from .state import Position, gather_state, restore_state, snapshot, write_state
+
+_WARM_UP = 0.05
+_SECONDS_BETWEEN_SAVES = 120.0
+
+
+def epoch(task: Task, examples: Sequence[Example], options: Options, number: int) -> list[Batch]:
+    """One pass over the data. It depends on its arguments alone, which is what lets a run resume."""
+    with torch.random.fork_rng():
+        torch.manual_seed((options.seed + 0x9E3779B1 * number) % 2**32)  # The generator takes only 32 bits.
+        running = task.predicts_tokens and all(example.label is None for example in examples[:1])
+        ordered = examples if running else shuffled(examples)
+        return shuffled(make_split(task, "the training data", ordered, math.inf, options.batch_tokens).batches)
+
+
+class Loop:
+    """Each step takes `batches_per_step` batches over all processes, so its result does not depend on their number."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        student: nn.Module,
+        objective: Objective,
+        options: Options,
+        file: Path,
+        dtype: torch.dtype,
+    ) -> None:
+        self.dtype = dtype  # in which the result will be saved
+        self.accelerator, self.objective, self.options, self.file = accelerator, objective, options, file
+        self.rate = options.learning_rate or LEARNING_RATES[options.method]
+        trained = {name: value for name, value in student.named_parameters() if value.requires_grad}
+        if not trained:
+            raise UserError(f"--method {options.method} finds nothing to train in this model.")
+        optimizer = torch.optim.Adam(trained.values(), lr=self.rate, betas=(0.9, 0.98))
+        self.student, self.optimizer = accelerator.prepare(student, optimizer)
+        self.parameters = dict(zip(trained, self.optimizer.param_groups[0]["params"], strict=True))
+
+    def run(self, position: Position, examples: Sequence[Example], held_out: Split) -> dict[str, Tensor]:
+        """Train from `position`, which is kept up to date, and return the best parameters."""
+        first = epoch(self.objective.task, examples, self.options, 0)
+        later = (epoch(self.objective.task, examples, self.options, number) for number in itertools.count(1))
+        batches = itertools.chain(first, itertools.chain.from_iterable(later))
+        self.one_pass = sum(batch.tokens for batch in first)
+        self.position, self.held_out = position, held_out
+        if position.evaluations:
+            self.best = restore_state(self.file, self.parameters, self.optimizer)
+            if position.scaler:
+                self.accelerator.scaler.load_state_dict(position.scaler)
+        else:
+            self._evaluate()
+            self._save()
+        steps = itertools.islice(self._steps(batches), position.step, None)
+        started, saved = time.monotonic() - position.seconds, position.seconds
+        with progress("Training", 1.0) as bar:
+            bar.n = bar.initial = done = self._done(position.step, position.tokens)
+            while done < 1:
+                group = next(steps)
+                tokens = position.tokens + sum(batch.tokens for batch in group)
+                if self.options.max_tokens and tokens > self.options.max_tokens and position.step:
+                    break
+                loss = self._step(group, done, self._done(position.step + 1, tokens))
+                position.step, position.tokens = position.step + 1, tokens
+                clock = torch.tensor(time.monotonic() - started, device=self.accelerator.device)
+                position.seconds = float(broadcast(clock))  # All processes must stop and save together.
+                self.accelerator.log({"loss": loss, "tokens": tokens}, position.step)
+                done = self._done(position.step, tokens)
+                bar.update(done - bar.n)
+                due = done * self.options.evaluations >= len(position.evaluations)
+                if due:
+                    self._evaluate()
+                if due or position.seconds - saved >= _SECONDS_BETWEEN_SAVES:
+                    self._save()
+                    saved = position.seconds
+        if position.evaluations[-1]["step"] != position.step:
+            self._evaluate()
+        return self.best
+
+    def _steps(self, batches: Iterator[Batch]) -> Iterator[list[Batch]]:
+        while True:
+            yield list(itertools.islice(batches, self.options.batches_per_step))
+
+    def _done(self, step: int, tokens: int) -> float:
+        """How much of the run is over, by its nearest limit."""
+        options = self.options
+        used = [
+            (step, options.max_steps),
+            (tokens, options.max_tokens),
+            (self.position.seconds / 60, options.max_minutes),
+        ]
+        return min(1.0, max((spent / limit for spent, limit in used if limit), default=tokens / self.one_pass))
+
+    def _step(self, group: list[Batch], done: float, then: float) -> float:
+        """The rate rises linearly over the first twentieth of the run, then falls linearly to zero."""
+        accelerator = self.accelerator
+        warmth = max(then, (self.position.step + 1) / 1000) / _WARM_UP
+        self.optimizer.param_groups[0]["lr"] = self.rate * min(1, warmth, (1 - done) / (1 - _WARM_UP))
+        own = group[accelerator.process_index :: accelerator.num_processes]
+        share = accelerator.num_processes / sum(batch.tokens for batch in group)
+        total = torch.zeros((), device=accelerator.device)
+        for batch in own:
+            with nullcontext() if batch is own[-1] else accelerator.no_sync(self.student):
+                loss = self.objective.loss(self.student, batch) * batch.tokens * share
+                accelerator.backward(loss)
+            total += loss.detach()
+        total = accelerator.reduce(total, "mean")
+        norm = accelerator.clip_grad_norm_(self.parameters.values(), 1.0)
+        # Under fp16 the scaler skips a step whose gradient overflows, by design.
+        if not total.isfinite() or (accelerator.scaler is None and not norm.isfinite()):
+            what = "gradient" if total.isfinite() else "loss"
+            raise UserError(f"The {what} is not finite at step {self.position.step + 1}. {self._likely_cause()}")
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return float(total)
+
+    def _likely_cause(self) -> str:
+        if self.accelerator.mixed_precision == "fp16":
+            return "The activations may overflow fp16: use --mixed-precision bf16 or no."
+        if self.position.step:
+            return f"Training has diverged: use a --learning-rate below {self.rate:g}, and --overwrite."
+        return "Nothing has been trained yet, so the checkpoint or the teacher gives such values on this data."
+
+    def _evaluate(self) -> None:
+        """On the parameters as they would be saved, since rounding to half precision can undo small steps."""
+        exact = {name: value.detach().clone() for name, value in self.parameters.items() if value.dtype != self.dtype}
+        with torch.no_grad():
+            for name, value in exact.items():
+                self.parameters[name].copy_(value.to(self.dtype))
+            self._score()
+            for name, value in exact.items():
+                self.parameters[name].copy_(value)
+
+    def _score(self) -> None:
+        """A state is the best if its objective is the lowest so far, and its metric no worse than the start's."""
+        task, teacher, position = self.objective.task, self.objective.teacher, self.position
+        reference = None if teacher is None else as_is(teacher)
+        scores = collect(as_is(self.student), reference, task, self.held_out.batches, None)
+        quality: Any = quality_of(scores, task, self.held_out.name)
+        metric, value = quality["metric"], quality["after"]
+        record: dict[str, Any] = {"step": position.step, "objective": self.objective.value(scores)}
+        record |= {"metric": metric, "original": quality["before"], "value": value}
+        record |= {name: quality[name] for name in ("divergence", "agreement")}
+        position.evaluations.append(record)
+        start, best = position.evaluations[0], position.evaluations[position.best]
+        no_worse = value <= start["value"] if metric == "perplexity" else value >= start["value"]
+        if record is start or (no_worse and record["objective"] < best["objective"]):
+            position.best, self.best = len(position.evaluations) - 1, snapshot(self.parameters)
+        self.accelerator.log({"held_out_objective": record["objective"], metric: value}, position.step)
+
+    def _save(self) -> None:
+        scaler = self.accelerator.scaler
+        self.position.scaler = None if scaler is None else scaler.state_dict()
+        tensors = gather_state(self.parameters, self.optimizer, self.best)
+        if self.accelerator.is_main_process:
+            write_state(self.file, self.position, tensors)

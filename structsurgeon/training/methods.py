@@ -1,0 +1,32 @@
+"""Which parameters each `--method` trains."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..cores.base import Core
+from ..layer import StructuredLinear
+from ..recipes.training import Options
+from ..surgery.insertion import Insertion
+
+
+def make_trainable(model: PreTrainedModel, options: Options) -> Any:
+    """The model to train, in float32 and with dropout off: the student should match the teacher, not add noise."""
+    model.float().eval().requires_grad_(False)
+    trained: nn.Module = model
+    if options.method == "lora":
+        from .lora import add_adapter  # PEFT takes seconds to import.
+
+        torch.manual_seed(options.seed)
+        trained = add_adapter(model, options.lora_rank).eval()
+    else:
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.ndim < 2)  # Norms and biases.
+        for module in model.modules():  # A layer comes before its core.
+            if isinstance(module, StructuredLinear | Insertion):
+                module.requires_grad_(True)
+            elif isinstance(module, Core):
+                module.requires_grad_(options.method == "full")
+    return trained
