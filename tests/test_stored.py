@@ -56,7 +56,9 @@ def test_a_stored_training_state_resumes(run, caplog):
         "0.01",
         "--json",
     ]
-    resumed, unbroken = (run("finetune", "converted", *options, "--out", out) for out in ("unfinished", "fresh"))
+    resumed, unbroken = (
+        run("finetune", "converted", *options, "--json", "--out", out) for out in ("unfinished", "fresh")
+    )
     assert "Resuming after step 2" in caplog.text
     assert resumed["quality"]["divergence"] == pytest.approx(unbroken["quality"]["divergence"], 1e-3)
 
