@@ -1,0 +1,24 @@
+"""Random low-bit matrices, each with the float64 matrix that the format's formula gives for it."""
+
+import torch
+
+from structsurgeon.kernels.low_bit import GROUP, WIDTHS, LowBitForm, pack_codes
+
+
+def random_codes(rows, columns, widths=WIDTHS):
+    widths = torch.tensor(widths, dtype=torch.uint8)[torch.randint(len(widths), (rows,))]
+    return (torch.randint(256, (rows, columns)) >> 8 - widths[:, None]).to(torch.uint8), widths
+
+
+def random_form(rows, columns, widths=WIDTHS, dtype=torch.float32, outliers=0.01):
+    """Rows of every width have entries of about 1 / sqrt(columns)."""
+    codes, widths = random_codes(rows, columns, widths)
+    scales = torch.randint(192, 208, (rows, -(-columns // GROUP))) - 8 * widths[:, None]
+    column_scales = ((torch.rand(columns) + 0.5) / columns**0.5).to(dtype)
+    positions = (torch.rand(rows * columns) < outliers).nonzero()[:, 0]
+    values = (4 * torch.randn(len(positions))).to(dtype)
+    step = (1 + scales % 8 / 8).double() * 2.0 ** (scales // 8 - 24)
+    dense = step[:, torch.arange(columns) // GROUP] * (codes - (2.0 ** widths[:, None].double() - 1) / 2)
+    dense.view(-1)[positions] += values
+    form = LowBitForm(pack_codes(codes, widths), widths, scales.byte(), column_scales, positions.int(), values)
+    return form, dense * column_scales
