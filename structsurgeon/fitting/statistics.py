@@ -7,48 +7,21 @@ import glob
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 
-from ..cores.base import Problem
 from ..errors import UserError
 from ..linalg import add_gram, from_panels, panels_size
+from .moments import Moments, TableMoments
 
-_INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
 _FAINT, _LOUD = 0.1, 10.0  # A token's gradient energy, over the mean, below and above which its weights level off.
-_SIDES = ("inputs", "gradients")
-
-
-class Moments(NamedTuple):
-    """Of one layer. A metric that was not observed is None."""
-
-    mean: Tensor | None = None  # (in,)
-    inputs: Tensor | None = None  # (in, in), the covariance
-    gradients: Tensor | None = None  # (out, out)
-
-    def problem(self, weight: Tensor, *, has_bias: bool) -> Problem:
-        """The damped fitting problem. A bias takes up the error on the mean input; without one the weight must."""
-        inputs = None if self.inputs is None else self.inputs.to(weight)
-        if inputs is not None and self.mean is not None and not has_bias:
-            inputs = inputs.addr(self.mean.to(weight), self.mean.to(weight))
-        output_metric = _damped(self.gradients, _GRADIENT_DAMPING, weight.shape[0], weight)
-        return Problem(weight, output_metric, _damped(inputs, _INPUT_DAMPING, weight.shape[1], weight))
-
-
-def _damped(metric: Tensor | None, damping: float, size: int, like: Tensor) -> Tensor:
-    if metric is None or not metric.diagonal().max() > 0:
-        return torch.eye(size, dtype=like.dtype, device=like.device)
-    metric = metric.to(like, copy=True)
-    diagonal = metric.diagonal()
-    typical = diagonal[diagonal > 1e-12 * diagonal.max()].median()  # Over live channels: most may be dead.
-    diagonal += damping * (diagonal + typical) / 2
-    return metric
+_SIDES = ("inputs", "gradients", "firsts", "lookups", "head-energies", "lookup-energies")
+_MOST_FIRSTS = 128
 
 
 class Statistics:
@@ -59,11 +32,12 @@ class Statistics:
         self.folder, self.weighted = folder, weighted
         self._rows: Counter[str] = Counter()
 
-    def holds(self, layer: str) -> bool:
-        return (self.folder / f"{layer}.json").exists()
+    def holds(self, layer: str, *, table: bool = False) -> bool:
+        """A head is a layer to some cores and a table to others."""
+        return self._counts(layer).get("table") == table
 
     @contextmanager
-    def collecting(self, layers: Sequence[str]) -> Iterator[None]:
+    def collecting(self, layers: Sequence[str], tables: Collection[str] = ()) -> Iterator[None]:
         """The layers count as held only once this has ended well. Until then their sums are in scratch files."""
         scratch = [file for layer in layers for file in self.folder.glob(f"{glob.escape(layer)}.*.partial")]
         for file in scratch:  # Left by a run that was killed.
@@ -76,17 +50,50 @@ class Statistics:
                 with self._scratch(f"{layer}.{side}").open("rb+") as written:
                     os.fsync(written.fileno())
                 self._scratch(f"{layer}.{side}").replace(self.folder / f"{layer}.{side}")
-            self._scratch(f"{layer}.json").write_text(json.dumps(rows))
+            self._scratch(f"{layer}.json").write_text(json.dumps({**rows, "table": layer in tables}))
             self._scratch(f"{layer}.json").replace(self.folder / f"{layer}.json")
 
     def rows_seen(self, layer: str, side: str = "inputs") -> int:
-        return json.loads((self.folder / f"{layer}.json").read_text())[side] if self.holds(layer) else 0
+        """For a table, the rows that were looked up count too."""
+        counts = self._counts(layer)
+        if counts.get("table"):
+            return counts["lookups"] + counts["inputs" if side == "inputs" else "head-energies"]
+        return counts.get(side, 0)
 
     def add_inputs(self, layer: str, x: Tensor) -> None:
         self._add(f"{layer}.inputs", x)
 
     def add_gradients(self, layer: str, gradient: Tensor) -> None:
         self._add(f"{layer}.gradients", gradient)
+
+    def add_firsts(self, layer: str, x: Tensor) -> None:
+        """Keeps the input at each sequence's first position. Of sequences that are laid end to end, only the first."""
+        key = f"{layer}.firsts"
+        if x.numel() and self._rows[key] < _MOST_FIRSTS:
+            firsts = x.detach().reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])[: _MOST_FIRSTS - self._rows[key], 0]
+            with self._scratch(key).open("ab") as file:
+                file.write(firsts.float().cpu().contiguous().numpy().data)
+            self._rows[key] += len(firsts)
+
+    def add_head_gradients(self, table: str, gradient: Tensor) -> None:
+        """gradient: (..., rows). A table has too many rows for more than the diagonal of G."""
+        rows = gradient.detach().reshape(-1, gradient.shape[-1])
+        energies = rows.new_zeros(rows.shape[1], dtype=torch.float32)
+        for chunk in rows.split(max(1, 2**20 // rows.shape[1])):
+            energies += chunk.float().square().sum(0)
+        self._add_vector(f"{table}.head-energies", energies, len(rows))
+
+    def add_lookups(self, table: str, height: int, indices: Tensor, gradient: Tensor) -> None:
+        """indices: (...), into `height` rows. gradient: (..., width), at the rows that they gave.
+
+        A row has the same error wherever it is looked up, so its gradients add up before they are squared.
+        """
+        seen, places = indices.flatten().to(gradient.device).unique(return_inverse=True)
+        rows = gradient.detach().reshape(-1, gradient.shape[-1]).float()
+        sums = rows.new_zeros(len(seen), rows.shape[1]).index_put_((places,), rows, accumulate=True)
+        self._add(f"{table}.lookups", sums)
+        energies = sums.new_zeros(height).index_put_((seen,), sums.square().sum(1))
+        self._add_vector(f"{table}.lookup-energies", energies, len(seen))
 
     def add_weighted(self, layer: str, x: Tensor, gradient: Tensor) -> None:
         """Both sides. A token's input counts for more where its gradient is large, and the largest gradients are
@@ -102,9 +109,24 @@ class Statistics:
 
     def moments(self, layer: str, shape: Sequence[int]) -> Moments:
         """`shape` is the weight's (out, in)."""
-        mean, inputs = self._read(layer, "inputs", shape[1])
-        drift, gradients = self._read(layer, "gradients", shape[0])
-        return Moments(mean, inputs, None if gradients is None or drift is None else gradients.addr_(drift, drift))
+        (rows, width), counts = shape, self._counts(layer)
+        mean, inputs = self._read(layer, "inputs", width)
+        if counts.get("table"):
+            heads, lookups = (
+                self._mapped(layer, side, rows).clone() if counts[side] else torch.zeros(rows)
+                for side in ("head-energies", "lookup-energies")
+            )
+            products = self._uncentred(layer, "lookups", width)
+            table = TableMoments(heads, lookups, None if products is None else products.mul_(counts["lookups"]))
+            return Moments(mean, inputs, table=table)
+        firsts = None
+        if sequences := counts.get("firsts"):
+            firsts = self._mapped(layer, "firsts", sequences * width).view(sequences, width).clone()
+        return Moments(mean, inputs, self._uncentred(layer, "gradients", rows), firsts, counts.get("gradients", 0))
+
+    def _counts(self, layer: str) -> dict[str, int]:
+        file = self.folder / f"{layer}.json"
+        return json.loads(file.read_text()) if file.exists() else {}
 
     def _scratch(self, key: str) -> Path:
         return self.folder / f"{key}.{os.getpid()}.partial"
@@ -129,12 +151,28 @@ class Statistics:
             file.write(sums.cpu().numpy().data)
         self._rows[key] += len(rows)
 
+    def _add_vector(self, key: str, vector: Tensor, count: int) -> None:
+        if count:
+            stored = torch.zeros(len(vector))
+            with self._scratch(key).open("rb+" if self._rows[key] else "wb+") as file:
+                file.readinto(stored.numpy().data)
+                file.seek(0)
+                file.write((stored + vector.cpu()).numpy().data)
+            self._rows[key] += count
+
     def _read(self, layer: str, side: str, width: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The mean and the covariance."""
-        if not (rows := self.rows_seen(layer, side)):
+        if not (rows := self._counts(layer).get(side)):
             return None, None
-        file, size = self.folder / f"{layer}.{side}", width + panels_size(width)
+        sums = self._mapped(layer, side, width + panels_size(width))
+        return sums[:width].clone(), from_panels(sums[width:], width).div_(rows)
+
+    def _uncentred(self, layer: str, side: str, width: int) -> Tensor | None:
+        mean, covariance = self._read(layer, side, width)
+        return None if mean is None or covariance is None else covariance.addr_(mean, mean)
+
+    def _mapped(self, layer: str, side: str, size: int) -> Tensor:
+        file = self.folder / f"{layer}.{side}"
         if not file.exists() or file.stat().st_size != 4 * size:
             raise UserError(f"The statistics in {self.folder} are damaged. Delete that folder, and run again.")
-        sums = torch.from_file(str(file), size=size, dtype=torch.float32)
-        return sums[:width].clone(), from_panels(sums[width:], width).div_(rows)
+        return torch.from_file(str(file), size=size, dtype=torch.float32)

@@ -14,7 +14,7 @@ from ..checkpoint.folder import digest, write_tensors, writing
 from ..errors import UserError
 
 # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
-WORK_VERSION = 3
+WORK_VERSION = 4
 
 
 class Processes(NamedTuple):

@@ -14,8 +14,9 @@ from ..data.tasks import Batch, Outputs, Task
 from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..linalg import panels_size, quick_products
+from ..models.lookups import watching
 from ..models.placement import evaluating, recomputing
-from ..models.slots import Slot
+from ..models.slots import Slot, Table
 from ..progress import progress
 from ..surgery.plan import Plan
 from .job import Job
@@ -36,11 +37,13 @@ def observe(
     model: PreTrainedModel, slots: Sequence[Slot], task: Task, batches: list[Batch], statistics: Statistics
 ) -> None:
     """Add the slots that `statistics` lacks."""
-    if absent := [slot for slot in slots if not statistics.holds(slot.name)]:
+    if absent := [slot for slot in slots if not statistics.holds(slot.name, table=isinstance(slot, Table))]:
         with writing(statistics.folder):
             statistics.folder.mkdir(parents=True, exist_ok=True)
-            needed = sum(4 * panels_size(width) for slot in absent for width in slot.weight.shape)
-            with statistics.collecting([slot.name for slot in absent]):
+            tables = {slot.name for slot in absent if isinstance(slot, Table)}
+            shapes = (slot.weight.shape[1:] * 2 if slot.name in tables else slot.weight.shape for slot in absent)
+            needed = sum(4 * panels_size(width) for shape in shapes for width in shape)
+            with statistics.collecting([slot.name for slot in absent], tables):
                 require_space(statistics.folder, needed, "calibration (--cache moves it)")
                 collect = functools.partial(_collect, model, task, batches, statistics)
                 if missed := collect(absent, statistics.weighted):
@@ -66,10 +69,27 @@ def _collect(
         received.add(name)
         statistics.add_weighted(name, x, gradient)
 
+    def anchored(output: Tensor) -> Tensor:
+        return output if output.requires_grad else output + anchor
+
+    def on_head(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
+        output = anchored(output)
+        if first_pass:
+            statistics.add_inputs(name, (*args, *kwargs.values())[0])
+            if output.requires_grad:
+                output.register_hook(functools.partial(statistics.add_head_gradients, name))
+        return output
+
+    def on_rows(name: str, height: int, indices: Tensor, rows: Tensor) -> Tensor:
+        rows = anchored(rows)
+        if first_pass and rows.requires_grad:
+            rows.register_hook(functools.partial(statistics.add_lookups, name, height, indices.clone()))
+        return rows
+
     def on_output(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
-        if not output.requires_grad:
-            output = output + anchor
-        x = (*args, *kwargs.values())[0]
+        output, x = anchored(output), (*args, *kwargs.values())[0]
+        if first_pass:
+            statistics.add_firsts(name, x)
         if weighted and output.requires_grad:  # On copies, since a model may change either in place.
             awaited.add(name)
             return _Paired.apply(output, x.detach().clone(), functools.partial(receive, name))
@@ -86,8 +106,13 @@ def _collect(
         progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
     ):
         for slot in slots:
-            hook = functools.partial(on_output, slot.name)
-            hooks.enter_context(model.get_submodule(slot.name).register_forward_hook(hook, with_kwargs=True))
+            hook, modules = on_output, [model.get_submodule(slot.name)]
+            if isinstance(slot, Table):
+                hook, modules = on_head, slot.heads
+                for lookup in slot.lookups:
+                    hooks.enter_context(watching(lookup, functools.partial(on_rows, slot.name, len(slot.weight))))
+            for module in modules:
+                hooks.enter_context(module.register_forward_hook(functools.partial(hook, slot.name), with_kwargs=True))
         for batch in batches:
             first_pass = True
             outputs = task.run(model, batch)

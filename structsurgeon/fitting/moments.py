@@ -1,0 +1,105 @@
+"""What calibration saw of one weight, and the damped problem that follows from it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cores.base import Problem
+
+
+class Damping(NamedTuple):
+    """What is added to a metric's diagonal, as shares of each channel's own entry and of the median one."""
+
+    own: float
+    typical: float
+
+
+_INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
+# Error feedback pushes the error into the directions that calibration found quiet, so it must trust them less.
+_ROUNDING_INPUTS, _ROUNDING_GRADIENTS, _ROUNDING_TABLE = Damping(0.025, 0.005), Damping(0.25, 0.05), Damping(0.01, 0.01)
+_FIRST_SHARE = 0.25
+_HEAD_FLOOR, _LOOKUP_FLOOR = 0.3, 0.5  # the share of a table's weight that all its rows have equally
+
+
+class TableMoments(NamedTuple):
+    """Of a table. Its heads' inputs are a layer's inputs."""
+
+    head_energies: Tensor  # (rows,), the sum of squared gradients at each output of the heads: of p (1 - p) for logits
+    lookup_energies: Tensor  # (rows,), and at each looked-up row
+    lookups: Tensor | None  # (width, width), the sum of the outer products of the latter
+
+
+class Moments(NamedTuple):
+    """Of one layer. A metric that was not observed is None."""
+
+    mean: Tensor | None = None  # (in,)
+    inputs: Tensor | None = None  # (in, in), the covariance
+    gradients: Tensor | None = None  # (out, out)
+    firsts: Tensor | None = None  # (sequences, in), the inputs at the first position of some sequences
+    count: int = 1  # of the gradients
+    table: TableMoments | None = None
+
+    def problem(self, weight: Tensor, *, has_bias: bool, low_bit: bool = False, table: bool = False) -> Problem:
+        """The damped fitting problem. A bias takes up the error on the mean input; without one the weight must.
+
+        With `low_bit` or `table`, an error is twice the divergence that it adds over all the calibration data, so
+        errors compare between any weights that had gradients. A table's output metric is its (rows,) diagonal.
+        """
+        inputs = None if self.inputs is None else self.inputs.to(weight)
+        if inputs is not None and self.mean is not None and (table or not has_bias):
+            inputs = inputs.addr(self.mean.to(weight), self.mean.to(weight))
+        if table:
+            return self._table_problem(weight, inputs)
+        if low_bit:
+            return self._rounding_problem(weight, inputs, has_bias)
+        output_metric = _damped(self.gradients, _GRADIENT_DAMPING, weight.shape[0], weight)
+        return Problem(weight, output_metric, _damped(inputs, _INPUT_DAMPING, weight.shape[1], weight))
+
+    def _rounding_problem(self, weight: Tensor, inputs: Tensor | None, has_bias: bool) -> Problem:
+        inputs = _damped(inputs, _ROUNDING_INPUTS, weight.shape[1], weight)
+        if self.firsts is not None and self.mean is not None:
+            # The first position is the attention sink: unlike any other, read by all, and too rare to count otherwise.
+            firsts = (self.firsts - self.mean * has_bias).to(weight)
+            inputs.addmm_(firsts.T, firsts, alpha=_FIRST_SHARE / len(firsts))
+        outputs = _damped(self.gradients, _ROUNDING_GRADIENTS, weight.shape[0], weight)
+        return Problem(weight, outputs.mul_(self.count if _is_live(self.gradients) else _unit(weight, inputs)), inputs)
+
+    def _table_problem(self, weight: Tensor, inputs: Tensor | None) -> Problem:
+        """A token is looked up about as often as it is predicted, so one weight for each row serves both uses."""
+        rows, width = weight.shape
+        energies, floor, metric = weight.new_ones(rows), 1.0, weight.new_zeros(width, width)
+        if self.table and self.table.lookups is not None and self.table.lookup_energies.any():
+            energies, floor = self.table.lookup_energies.to(weight), _LOOKUP_FLOOR
+            metric += self.table.lookups.to(weight)
+        if self.table and inputs is not None and self.table.head_energies.any():
+            energies, floor = self.table.head_energies.to(weight), _HEAD_FLOOR
+            metric += energies.sum() * inputs
+        shares = (1 - floor) * energies / energies.sum() + floor / rows
+        if _is_live(metric):
+            return Problem(weight, shares, _damped(metric, _ROUNDING_TABLE, width, weight))
+        metric = _damped(inputs, _ROUNDING_TABLE, width, weight)
+        return Problem(weight, weight.new_full((rows,), _unit(weight, metric)), metric)
+
+
+def _is_live(metric: Tensor | None) -> bool:
+    return metric is not None and bool(metric.diagonal().max() > 0)
+
+
+def _unit(weight: Tensor, inputs: Tensor) -> float:
+    """With no gradients, errors count against the weight's own size, so that all weights get about the same bits."""
+    return 1 / (float(weight.var(correction=0) * inputs.diagonal().mean()) or 1.0)
+
+
+def _damped(metric: Tensor | None, damping: float | Damping, size: int, like: Tensor) -> Tensor:
+    """A single number is split evenly between the two kinds of damping."""
+    if metric is None or not _is_live(metric):
+        return torch.eye(size, dtype=like.dtype, device=like.device)
+    metric = metric.to(like, copy=True)
+    diagonal = metric.diagonal()
+    typical = diagonal[diagonal > 1e-12 * diagonal.max()].median()  # Over live channels: most may be dead.
+    if isinstance(damping, Damping):
+        diagonal += damping.own * diagonal + damping.typical * typical
+    else:
+        diagonal += damping * (diagonal + typical) / 2
+    return metric
