@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .layer import StructuredLinear
     from .training.lora import load_adapter
 
+__version__ = "0.1.0"
 __all__ = ["StructuredLinear", "UserError", "convert", "load_adapter", "mixers"]
 _HOMES = {"StructuredLinear": ".layer", "convert": ".commands.convert_loaded", "load_adapter": ".training.lora"}
 
@@ -27,4 +28,8 @@ def __getattr__(name: str) -> Any:
     )
 
 
-import_after("transformers.modeling_utils", f"{__name__}.checkpoint.loader")
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+import_after("transformers.quantizers", f"{__name__}.checkpoint.loader")

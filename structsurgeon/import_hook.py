@@ -20,7 +20,7 @@ class _Finder:
 
 
 def import_after(trigger: str, follower: str) -> None:
-    """What `follower` imports must not import `trigger`, or it could be found half made."""
+    """`follower` must need no module that imports `trigger`: it would find that one half made."""
     if trigger in sys.modules:
         import_module(follower)
     else:

@@ -1,18 +1,17 @@
 """The layer that replaces a Linear."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .cores.base import Core, Factorization
 from .errors import UserError
 from .kernels import cpu
 from .kernels.shortcut import Shortcut
+from .lazy_weight import LazyWeight
 from .mixers.base import Mixer
-from .size import count_values
+from .size import count_bytes, count_values
 
 
 class LowRank(nn.Module):
@@ -110,12 +109,19 @@ class StructuredLinear(nn.Module):
     @property
     def weight_values(self) -> int:
         """All its values but the bias."""
-        return sum(map(count_values, self.children()))
+        return count_values(self) - (0 if self.bias is None else self.bias.numel())
+
+    @property
+    def bits(self) -> float:
+        """For each weight that it replaces, with all but the bias counted."""
+        dtype = self.weight.dtype
+        size = count_bytes(self, dtype) - (0 if self.bias is None else self.bias.numel() * dtype.itemsize)
+        return 8 * size / (self.in_features * self.out_features)
 
     @property
     def weight(self) -> Tensor:
         """The dense weight as the replaced layer held it, for parents that read it. Writing to it changes nothing."""
-        return _LazyWeight(self)
+        return LazyWeight(self)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
@@ -141,35 +147,3 @@ class StructuredLinear(nn.Module):
         if rank := description.get("low_rank"):
             layer.add_low_rank(torch.zeros(core.out_features, rank), torch.zeros(rank, core.in_features))
         return layer
-
-
-class _LazyWeight(Tensor):
-    """Knows its shape, dtype and device, and builds the matrix only when something computes with it.
-
-    Many model families look at `child.weight.dtype` on every call.
-    """
-
-    layer: StructuredLinear
-    _is_hf_initialized = True  # Tells transformers' initialisers to pass it by.
-    _FREE = frozenset(
-        [getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape", "ndim", "is_cuda", "is_meta")]
-        + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
-    )
-
-    def __new__(cls, layer: StructuredLinear) -> Self:
-        shape = (layer.out_features, layer.in_features)
-        stand_in = next(layer.core.parameters()).new_empty(()).expand(shape[::-1] if layer.transposed else shape)
-        weight = stand_in.as_subclass(cls)
-        weight.layer = layer
-        return weight
-
-    def _build(self) -> Tensor:
-        dense = self.layer.to_dense()
-        return dense.T if self.layer.transposed else dense
-
-    @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in cls._FREE:
-            return super().__torch_function__(func, types, args, kwargs)
-        args, kwargs = tree_map_only(cls, cls._build, (args, kwargs or {}))
-        return func(*args, **kwargs)

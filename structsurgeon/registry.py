@@ -24,13 +24,8 @@ CORES = _Registry(
         "2:4": "cores.two_four:TwoFour",
         "lu": "cores.lu:LU",
         "diagonal": "cores.diagonal:Diagonal",
+        "low-bit": "cores.low_bit:LowBit",
     }
 )
 DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.
 METHOD = "structsurgeon"  # The `quant_method` under which transformers knows our checkpoints.
-
-
-def own_auto_class(architecture: str, auto_map: dict[str, Any] | None) -> str | None:
-    """The Auto class that reaches a model's own code, if it has any."""
-    autos = [auto for auto, path in (auto_map or {}).items() if str(path).endswith(f".{architecture}")]
-    return next(filter(str.isidentifier, reversed(autos)), None)

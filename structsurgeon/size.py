@@ -7,8 +7,10 @@ from torch import nn
 
 
 def count_values(module: nn.Module) -> int:
-    """The module's parameters, with a shared one counted once. Masks and orders are not values."""
-    return sum(parameter.numel() for parameter in module.parameters())
+    """The module's parameters, a shared one once, or the weights that codes stand for. Masks and orders are none."""
+    coded = [part for part in module.modules() if hasattr(part, "coded_values")]
+    parameters = {*module.parameters()}.difference(*(part.parameters() for part in coded))
+    return sum(parameter.numel() for parameter in parameters) + sum(part.coded_values for part in coded)
 
 
 def count_bytes(module: nn.Module, dtype: torch.dtype) -> int:
@@ -21,6 +23,7 @@ class Budget(NamedTuple):
     amount: int
     unit: Literal["values", "bytes"] = "values"
     dtype: torch.dtype = torch.float32  # in which the result is saved
+    header: int = 0  # the bytes that each further tensor adds to a file whose whole size counts
 
     def cost(self, *modules: nn.Module) -> int:
         return sum(count_values(each) if self.unit == "values" else count_bytes(each, self.dtype) for each in modules)

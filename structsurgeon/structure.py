@@ -6,9 +6,14 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from .errors import UserError
-from .registry import CORES, DEEPEST, WIDEST
+from .registry import CORES, DEEPEST, MIXERS, WIDEST
 
-_LIMITS = {"depth": DEEPEST, "terms": DEEPEST, "fan_out": DEEPEST, "kept": WIDEST**2}
+_LIMITS = {
+    "depth": DEEPEST,
+    "terms": DEEPEST,
+    "fan_out": DEEPEST,
+    **dict.fromkeys(("kept", "outliers", "total_width"), WIDEST**2),
+}
 
 
 class Structure(nn.Module, ABC):
@@ -36,7 +41,9 @@ class Structure(nn.Module, ABC):
         """A module of the shape that `describe` recorded, ready to take its saved tensors."""
         settings = dict(description)
         kind = settings.pop("kind")
-        found: Any = CORES.get(kind) or cls._kinds.get(kind)
+        if kind not in cls._kinds:
+            _ = *MIXERS.values(), *CORES.values()  # Looking a class up imports it, which records its kinds.
+        found = cls._kinds.get(kind)
         if found is None or not issubclass(found, cls):
             raise UserError(f"this version of structsurgeon has no {cls.__name__.lower()} of kind {kind!r}")
         for name, size in settings.items():

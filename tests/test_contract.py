@@ -16,7 +16,7 @@ from structsurgeon.effort import Effort
 from structsurgeon.fitting.matrix import fit_matrix
 from structsurgeon.fitting.statistics import Moments
 from structsurgeon.registry import CORES, MIXERS
-from structsurgeon.size import Budget, count_values
+from structsurgeon.size import Budget
 
 from .test_capacitance import capacitance_matrix
 from .tiny import shake
@@ -33,12 +33,18 @@ def correlated(rows, width):
     return torch.randn(rows, width) @ (torch.eye(width) + 0.7 * torch.eye(width)[torch.randperm(width)])
 
 
+def half(core, shape):
+    """Half of the values, or of their bytes at 16 bits."""
+    unit = CORES[core].unit
+    return Budget(shape[0] * shape[1] // (2 if unit == "values" else 1), unit)
+
+
 @functools.cache
 def fitted(mixer, core, shape):
     torch.manual_seed(0)
     moments = Moments(None, correlated(200, shape[1]).T.cov(), correlated(200, shape[0]).T.cov())
     problem = moments.problem(correlated(*shape), has_bias=True)
-    layer = fit_matrix(problem, MIXERS.get(mixer), CORES[core], Budget(shape[0] * shape[1] // 2), Effort(0, 3, 6))
+    layer = fit_matrix(problem, MIXERS.get(mixer), CORES[core], half(core, shape), Effort(0, 3, 6))
     return problem, layer
 
 
@@ -48,12 +54,12 @@ def fitted(mixer, core, shape):
 class TestEveryLayer:
     def test_fits_within_its_budget(self, mixer, core, shape):
         problem, layer = fitted(mixer, core, shape)
-        budget = shape[0] * shape[1] // 2
+        budget = half(core, shape)
         with torch.no_grad():
             assert problem.error(layer.to_dense()) < problem.energy(problem.weight)
-        assert count_values(layer) <= budget or CORES[core].fixed_keep
-        assert (layer.in_mixer is None) == (layer.out_mixer is None) == (mixer == "none")
-        skeleton = CORES[core].skeleton(shape, MIXERS.get(mixer), Budget(budget), Effort(0, 3, 6))
+        assert budget.cost(layer) <= budget.amount or core == "2:4"
+        assert (layer.in_mixer is None) == (layer.out_mixer is None) == (mixer == "none") or core == "low-bit"
+        skeleton = CORES[core].skeleton(shape, MIXERS.get(mixer), budget, Effort(0, 3, 6))
         assert type(skeleton.core) is type(layer.core)
 
     @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -78,7 +84,7 @@ class TestEveryLayer:
 
         found = torch.autograd.grad(y, [x, *layer.parameters()], weights)
         wanted = torch.autograd.grad(expected, [wide, *exact.parameters()], weights.double())
-        assert all(gradient.any() for gradient in wanted)
+        assert all(gradient.any() for gradient in wanted if gradient.numel())
         flat = [torch.cat([gradient.flatten() for gradient in gradients]) for gradients in (found, wanted)]
         assert relative(*flat) < 2 * TOLERANCES[dtype]
 

@@ -20,7 +20,7 @@ from .tiny import IMAGE, TEXT, build, example, outputs, same_weights
 def test_every_mixer_and_core_converts_reloads_and_learns(mixer, core, text, tokenizer, tmp_path):
     model = build("gpt2", num_hidden_layers=1)
     report = structsurgeon.convert(model, mixer, core=core, data=[text], tokenizer=tokenizer, targets="h.0.*")
-    assert core == "2:4" or report["targeted_values"]["after"] <= report["targeted_values"]["before"] / 2
+    assert core in ("2:4", "low-bit") or report["targeted_values"]["after"] <= report["targeted_values"]["before"] / 2
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
     assert torch.equal(outputs(loaded), outputs(model))

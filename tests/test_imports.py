@@ -39,6 +39,9 @@ def test_the_command_line_answers_without_torch(arguments, shown):
     [
         "import structsurgeon; import transformers",
         "import transformers; transformers.GPT2Model; import structsurgeon",
+        f"import structsurgeon, transformers.quantizers as q;"
+        f"q.AutoQuantizationConfig.from_pretrained({str(CHECKPOINT)!r});"
+        "import transformers",
         "from structsurgeon.surgery import insertion; import structsurgeon.checkpoint.hub, transformers",
     ],
 )

@@ -1,6 +1,6 @@
 """Checkpoints that earlier releases wrote must open whole, for ever. Never rewrite those in stored/.
 
-`python -m tests.test_stored stored/vN` adds those that the folder lacks, for a new format version or a new mixer.
+`python -m tests.test_stored stored/vN` adds those that no folder has, for a new format version or a new mixer.
 """
 
 import shutil
@@ -28,6 +28,7 @@ RECIPES = {
     **{mixer: f"mixer: {mixer}" for mixer in [*MIXERS, "none"]},
     **{f"{mixer}-before-mlp": f"{{mixer: {mixer}, insert: before-mlp}}" for mixer in MIXERS},
     **{f"{mixer}-sequence": f"{{mixer: {mixer}, insert: sequence}}" for mixer in ("capacitance", "sprugnoli")},
+    **{f"{mixer}-low-bit": f"{{mixer: {mixer}, bits: 6}}" for mixer in [*MIXERS, "none"]},
 }
 FOLDERS = sorted(STORED.glob("v*/*"))
 
@@ -64,20 +65,24 @@ def test_a_stored_training_state_resumes(run, caplog):
 
 
 def test_the_present_format_is_stored_with_every_mixer_and_core():
-    layers = [
-        layer for folder in STORED.glob(f"v{FORMAT_VERSION}/*") for layer in read_report(Source(str(folder)))["layers"]
-    ]
+    layers = [layer for folder in FOLDERS for layer in read_report(Source(str(folder)))["layers"]]
+    assert FOLDERS[-1].parent.name == f"v{FORMAT_VERSION}"
     assert {(layer["mixer"], layer["core"]) for layer in layers} >= {(m, c) for m in [*MIXERS, "none"] for c in CORES}
 
 
 def store(folder, recipe):
-    """One block, with a different core in each of its four layers."""
+    """One block, with a different core in each of its four layers, or all low-bit with outliers and mixers."""
     model = build("gpt2", hidden_size=16, num_hidden_layers=1, n_inner=24, vocab_size=16, max_position_embeddings=8)
-    layers = zip(("c_attn", "attn.c_proj", "c_fc", "mlp.c_proj"), CORES, strict=True)
+    layers = zip(("c_attn", "attn.c_proj", "c_fc", "mlp.c_proj"), CORES, strict=False)
     rules = "".join(f"\n  - {{targets: {name}, core: '{core}'}}" for name, core in layers)
+    for matrix in (model.transformer.wte.weight, model.transformer.h[0].mlp.c_fc.weight) if "bits" in recipe else ():
+        matrix.data[3, 5] = 2
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "recipe.yaml").write_text(recipe if "insert" in recipe else f"{recipe}\nrules:{rules}")
+        Path(scratch, "recipe.yaml").write_text(recipe if "{" in recipe else f"{recipe}\nrules:{rules}")
         report = structsurgeon.convert(model, patch=scratch)
+    if "bits" in recipe and (mixer := MIXERS.get(report["recipe"]["mixer"])):  # None pays in so small a model.
+        table, layer = model.transformer.wte.table, model.transformer.h[0].mlp.c_fc
+        table.in_mixer, layer.in_mixer, layer.out_mixer = (mixer.factors(width, 2) for width in (16, 16, 24))
     if "insert" not in recipe:
         model.transformer.h[0].mlp.c_fc.add_low_rank(torch.zeros(24, 2), torch.zeros(2, 16))
     save_checkpoint(shake(model, 0.2), None, report, folder)
@@ -89,5 +94,5 @@ def store(folder, recipe):
 
 if __name__ == "__main__":
     for name, recipe in RECIPES.items():
-        if not (folder := Path(__file__).parent / sys.argv[1] / name).exists():
-            store(folder, recipe)
+        if not any(folder.name == name for folder in FOLDERS):
+            store(Path(__file__).parent / sys.argv[1] / name, recipe)

@@ -168,9 +168,9 @@ def dense_equivalent(original, converted):
     dense = copy.deepcopy(original)
     for name, layer in converted.named_modules():
         if isinstance(layer, StructuredLinear):
-            target = dense.get_submodule(name)
-            target.weight.copy_(layer.to_dense() if isinstance(target, torch.nn.Linear) else layer.to_dense().T)
-            if target.bias is not None:
+            target = dense.get_submodule(name.removesuffix(".table"))
+            target.weight.copy_(layer.to_dense().T if isinstance(target, tf.Conv1D) else layer.to_dense())
+            if layer.bias is not None:
                 target.bias.copy_(layer.bias)
     return dense
 

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..cores.low_bit import LowBit
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import AnyMixer
@@ -25,17 +24,22 @@ from ..report.schema import Report
 from ..structure import Structure
 from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
 from ..surgery.swap import swap
+from ..surgery.ties import release_ties
+from ..table import StructuredTable, TableReader, table_readers
+from .size import guards
 
-FORMAT_VERSION = 1
+PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
+
+FORMAT_VERSION = 2  # It adds the low-bit core and tables. A checkpoint with neither is written as version 1.
 
 
 @register_quantization_config(METHOD)
 class SurgeryConfig(QuantizationConfigMixin):
-    def __init__(self, format_version: int = FORMAT_VERSION, **fields: Any) -> None:
-        if format_version != FORMAT_VERSION:
+    def __init__(self, format_version: int = 1, **fields: Any) -> None:
+        if format_version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"This checkpoint has format version {format_version}, and this structsurgeon reads "
-                f"version {FORMAT_VERSION}. Upgrade structsurgeon."
+                f"versions up to {FORMAT_VERSION}. Upgrade structsurgeon."
             )
         self.quant_method, self.format_version = METHOD, format_version
         self.source: str | None = fields.get("source")
@@ -47,7 +51,12 @@ class SurgeryConfig(QuantizationConfigMixin):
     def describe(self, model: nn.Module) -> None:
         """Record the model's layers and insertions as they are now."""
         modules = list(model.named_modules())
-        self.layers = {name: module.describe() for name, module in modules if isinstance(module, StructuredLinear)}
+        self.layers = {name: module.describe() for name, module in modules if type(module) is StructuredLinear}
+        tables = [(name, module.table) for name, module in modules if isinstance(module, TableReader)]
+        for name, table in tables:
+            if f"{name}.table" in dict(modules):
+                self.layers[name] = {**table.describe(), "readers": [other for other, each in tables if each is table]}
+        self.format_version = FORMAT_VERSION if any(isinstance(module, LowBit) for _, module in modules) else 1
         self.insertions = {
             name.removesuffix(f".{CHILD}"): module.mixer.describe()
             for name, module in modules
@@ -76,15 +85,18 @@ class SurgeryLoader(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config = self.quantization_config
         with _declared():
-            layers = {name: _rebuilt(model, name, saved) for name, saved in _located(model, config.layers).items()}
+            layers = {}
+            for name, saved in _located(model, config.layers).items():
+                layers |= _rebuilt(model, name, saved)
             hosts = _located(model, config.insertions)
             insertions = {name: _reinserted(model, name, saved) for name, saved in hosts.items()}
             swap(model, layers)
+            release_ties(model)
             insert(model, insertions)
             for module, name in self._guard(model):
                 setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
-        guards = {rf"(^|\.){re.escape(_without_prefix(model, name))}\.weight$" for name in layers}
-        model._keys_to_ignore_on_load_unexpected = guards.union(model._keys_to_ignore_on_load_unexpected or ())
+        replaced = {rf"(^|\.){re.escape(_without_prefix(model, name))}\.weight$" for name in layers}
+        model._keys_to_ignore_on_load_unexpected = replaced.union(model._keys_to_ignore_on_load_unexpected or ())
         # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
         finish = model._adjust_missing_and_unexpected_keys
 
@@ -130,7 +142,7 @@ class SurgeryLoader(HfQuantizer):
         model.config.quantization_config = config
         if config.guard:
             state[config.guard] = state[config.guard][..., None]
-        return {**state, **{f"{name}.weight": torch.empty(0, 0, dtype=model.dtype) for name in config.layers}}, {}
+        return {**state, **guards(model)}, {}
 
     def _guard(self, model: PreTrainedModel) -> list[tuple[nn.Module, str]]:
         """The module and the name of the tensor that is saved with an extra axis, if there is one."""
@@ -154,7 +166,7 @@ def unmark_converted(model: PreTrainedModel) -> None:
 
 
 def _push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> Any:
-    from .hub import push_model  # This module is imported with transformers' models, and must not import them back.
+    from .hub import push_model  # It needs transformers' models.
 
     return push_model(model, repo_id, **options)
 
@@ -168,7 +180,7 @@ def _declared() -> Iterator[None]:
         raise UserError(f"The checkpoint's config cannot be used: {cause.rstrip('.')}.") from None
 
 
-def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> StructuredLinear:
+def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[str, nn.Module]:
     """The declared sizes are compared with the model's before anything of those sizes is built."""
     module, core = model.get_submodule(name), saved["core"]
     rows, columns = module.weight.shape[:: -1 if saved["transposed"] else 1]
@@ -176,7 +188,18 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> Struct
     fits = [core["out_features"], core["in_features"]] == widths == [rows, columns]
     if not (fits and core.get("kept", 0) <= rows * columns and 0 <= saved["low_rank"] <= WIDEST):
         raise UserError(f"it declares sizes for {name} that do not fit that {rows} x {columns} layer")
-    return StructuredLinear.rebuild(saved)
+    if "readers" not in saved:
+        return {name: StructuredLinear.rebuild(saved)}
+    # This model's class may tie a head to the table that the saved one did not have.
+    ties = [{each.removesuffix(".weight") for each in pair} for pair in model.all_tied_weights_keys.items()]
+    names = {name, *_located(model, dict.fromkeys(saved["readers"]))}
+    names = names.union(*(pair for pair in ties if pair & names))
+    readers = {each: model.get_submodule(each) for each in (name, *sorted(names - {name}))}
+    if not all(
+        isinstance(each, nn.Embedding | nn.Linear) and each.weight.shape == (rows, columns) for each in readers.values()
+    ):
+        raise UserError(f"not all the layers that share the table {name} are {rows} x {columns} embeddings or heads")
+    return table_readers(readers, StructuredTable.rebuild(saved))
 
 
 def _reinserted(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> Insertion:

@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..models.source import Source
 from ..recipes.file import write_recipe
 from ..report.card import write_card
-from ..report.schema import Report
+from ..report.schema import Report, set_bytes
 from .folder import REPORT, staged, write_report
 from .size import stored_bytes
 
@@ -27,7 +27,7 @@ def save_checkpoint(
         if adapter is not None:
             shutil.copytree(adapter, folder / "adapter")
         if "bytes" in report:
-            report["bytes"]["after"] = stored_bytes(folder)
+            set_bytes(report, report["bytes"]["before"], stored_bytes(folder))
         write_recipe(folder, report["recipe"])
         write_card(folder, report, out.resolve().name)
         write_report(folder, report)

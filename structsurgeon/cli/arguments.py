@@ -2,9 +2,9 @@
 
 import argparse
 import dataclasses
-from importlib.metadata import version
 from typing import Any
 
+from .. import __version__
 from ..effort import EFFORTS
 from ..recipes.recipe import DTYPES, INSERTIONS, NO_MIXER, Recipe
 from ..recipes.training import LEARNING_RATES, PRECISIONS, Options
@@ -17,7 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="structsurgeon", description="Make a pretrained Hugging Face model smaller.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('structsurgeon')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *, device: str | None = "cpu") -> argparse.ArgumentParser:
@@ -34,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     convert = command("convert", "replace a model's projections, and save the result")
     _conversion_options(convert)
-    least = "in place of --keep: find the smallest model"
+    least = "in place of --keep or --bits: find the smallest model"
     convert.add_argument("--max-perplexity-ratio", type=float, metavar="R", help=f"{least} within this, such as 1.1")
     convert.add_argument("--max-accuracy-drop", type=float, metavar="P", help=f"{least} that loses at most P points")
     inspect = command("inspect", "show what convert would replace and save, without reading weights")
@@ -118,12 +118,15 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     add("--mixer", help=f"{', '.join([*MIXERS, NO_MIXER])} (default: {Recipe.mixer})")
     add("--core", help=f"{', '.join(CORES)} (default: {Recipe.core})")
     add("--keep", type=float, help=f"the fraction of the targeted layers' values that remains (default: {Recipe.keep})")
+    add("--bits", type=float, metavar="B", help="in place of --keep: the mean bits for each weight, up to 8, such as 4")
+    add("--size", metavar="SIZE", help="in place of --keep: the most that the weight files may take, such as 60MB")
     add("--depth", type=int, metavar="N", help="the most factors in one mixer (default: set by --effort)")
     add(
         "--targets",
         action="append",
         metavar="PATTERN",
-        help="a name suffix, a glob, attention, attention-output or mlp; may be repeated (default: all in the blocks)",
+        help="a name suffix, a glob, attention, attention-output, mlp, embeddings or head; may be repeated "
+        "(default: all in the blocks, and with --bits or --size the embeddings and the head)",
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
     add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")

@@ -44,7 +44,7 @@ def _source_and_recipe(arguments: Namespace) -> tuple[Source, Recipe]:
 def _convert(arguments: Namespace) -> Outcome | None:
     source, recipe = _source_and_recipe(arguments)
     out = Path(arguments.out) if arguments.out else default_folder(source, recipe)
-    limit = Limit.given(arguments.max_perplexity_ratio, arguments.max_accuracy_drop, recipe, arguments.keep)
+    limit = Limit.given(arguments.max_perplexity_ratio, arguments.max_accuracy_drop, recipe, vars(arguments))
     _before_work(arguments)
     options = _picked(arguments, "overwrite", "device", "stream", "cache")
     report = convert_to_folder(source, recipe, out, limit=limit, **options)

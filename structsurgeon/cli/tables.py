@@ -44,10 +44,18 @@ def layer_table(report: Report) -> str:
     groups: dict[tuple, list[Layer]] = defaultdict(list)
     for layer in report["layers"]:
         groups[re.sub(r"(?<![^.])\d+(?=\.)", "*", layer["name"]), *layer["shape"]].append(layer)
-    rows = [("Layer", "count", "shape", "values each")]
+    rows = [("Layer", "count", "shape", "values each", "bits")]
     for (pattern, height, width), layers in groups.items():
         name = pattern if len(layers) > 1 else layers[0]["name"]
-        rows.append((name, str(len(layers)), f"{height} x {width}", show_count(layers[0]["values"])))
+        rows.append(
+            (
+                name,
+                str(len(layers)),
+                f"{height} x {width}",
+                show_count(layers[0]["values"]),
+                f"{layers[0]['bits']:.2f}" if "bits" in layers[0] else "",
+            )
+        )
     return table(rows)
 
 

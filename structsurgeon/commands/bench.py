@@ -69,9 +69,11 @@ def _memory(source: Source, device: str) -> dict[str, int]:
 
 def _bytes_per_token(model: PreTrainedModel) -> int:
     """Every weight once, but for tables from which only a row is read."""
-    head = getattr(model.get_output_embeddings(), "weight", None)
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)} - {id(head)}
-    return sum(tensor.nbytes for tensor in saved_tensors(model).values() if id(tensor) not in tables)
+    head = model.get_output_embeddings()
+    whole = () if head is None else getattr(head, "table", head).state_dict(keep_vars=True).values()
+    embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    tables = {tensor for module in embeddings for tensor in module.state_dict(keep_vars=True).values()} - {*whole}
+    return sum(tensor.nbytes for tensor in saved_tensors(model).values() if tensor not in tables)
 
 
 def _bandwidth(device: str) -> float:

@@ -30,6 +30,8 @@ def convert(
     *,
     core: str | None = None,
     keep: float | None = None,
+    bits: float | None = None,
+    size: int | str | None = None,
     max_perplexity_ratio: float | None = None,
     max_accuracy_drop: float | None = None,
     depth: int | None = None,
@@ -58,18 +60,20 @@ def convert(
     given = {"data": data, "eval_data": eval_data}
     paths = {name: os.fspath(value) for name, value in given.items() if isinstance(value, str | os.PathLike)}
     lists = {name: value for name, value in given.items() if value is not None and name not in paths}
-    choices = {"mixer": mixer, "core": core, "keep": keep, "depth": depth, "insert": insert, "effort": effort}
+    choices = {"mixer": mixer, "core": core, "keep": keep, "bits": bits, "size": size, "depth": depth}
     recipe = read_recipe(None if patch is None else os.fspath(patch)).overridden(
         **choices,
         **paths,
         **dict.fromkeys(lists, _IN_PYTHON),
         targets=_patterns(targets),
         exclude=_patterns(exclude),
+        insert=insert,
+        effort=effort,
         seed=seed,
     )
     if recipe.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         raise UserError(f"The recipe is for a model in {recipe.dtype}, and this one is loaded in {model.dtype}.")
-    limit = Limit.given(max_perplexity_ratio, max_accuracy_drop, recipe, keep)
+    limit = Limit.given(max_perplexity_ratio, max_accuracy_drop, recipe, choices)
     length = characters_for(recipe.resolved_effort.tokens)
     unnamed: dict[str, Any] = dict.fromkeys(lists)
     read = read_inputs(dataclasses.replace(recipe, **unnamed), length)

@@ -19,7 +19,7 @@ def diagnose(checkpoint: Source, recipe: Recipe) -> dict[str, Any]:
     checkpoint.record()
     mixers = []
     for name, module in checkpoint.model().float().named_modules():
-        name = name.removesuffix(f".{CHILD}")
+        name = name.removesuffix(f".{CHILD}").removesuffix(".table")
         chosen = any(matches_name(name, pattern) for pattern in recipe.targets or ["*"])
         if not chosen or any(matches_name(name, pattern) for pattern in recipe.exclude):
             continue

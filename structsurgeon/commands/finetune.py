@@ -182,6 +182,6 @@ def _recount(report: Report, model: PreTrainedModel) -> None:
     """A merged adapter adds values."""
     for entry in report["layers"]:
         if isinstance(layer := model.get_submodule(entry["name"]), StructuredLinear):
-            entry["values"] = layer.weight_values
+            entry["values"], entry["bits"] = layer.weight_values, layer.bits
     report["targeted_values"]["after"] = sum(entry["values"] for entry in report["layers"])
     report["values"]["after"] = size_of(model).values

@@ -1,11 +1,10 @@
 """The dry run: what a recipe would replace and save."""
 
-from ..layer import StructuredLinear
 from ..models.source import Source, require_unconverted
+from ..pipeline.planning import plan_conversion
 from ..pipeline.reporting import report_insertions, report_layers
 from ..recipes.recipe import Recipe
 from ..report.schema import Report
-from ..surgery.plan import make_plan
 from ..surgery.sites import plan_insertions
 
 
@@ -15,6 +14,5 @@ def inspect(source: Source, recipe: Recipe) -> Report:
     model = source.skeleton()
     if recipe.insert:
         return report_insertions(model, plan_insertions(model, recipe), recipe)
-    plan = make_plan(model, recipe)
-    layers = {t.slot.name: StructuredLinear(*t.skeleton, t.slot.bias).to(t.budget.dtype) for t in plan.targets}
-    return report_layers(model, plan, layers)
+    plan = plan_conversion(model, recipe)
+    return report_layers(model, plan, plan.empty_layers())

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -11,16 +11,21 @@ from ..mixers.base import Factors, Mixer
 from ..size import Budget
 from ..structure import Structure
 
+WHOLE_MODEL = "*"  # the trading group of layers that trade with any other
+
 
 class Problem(NamedTuple):
     """Find the M that minimises `|| G^½ (weight - M) H^½ ||²`. Both metrics are positive definite."""
 
     weight: Tensor  # (out, in)
-    output_metric: Tensor  # G: (out, out)
+    output_metric: Tensor  # G: (out, out), or for a table its (out,) diagonal
     input_metric: Tensor  # H: (in, in)
 
     def energy(self, matrix: Tensor) -> Tensor:
-        return ((self.output_metric @ matrix) * (matrix @ self.input_metric)).sum()
+        metric = self.output_metric
+        return (
+            (metric @ matrix if metric.ndim == 2 else metric[:, None] * matrix) * (matrix @ self.input_metric)
+        ).sum()
 
     def error(self, matrix: Tensor) -> float:
         return float(self.energy(self.weight - matrix))
@@ -54,6 +59,8 @@ class Core(Structure):
     A new core needs `to_dense`, `sized` and `fit`. It then stands between identity mixers, within a budget of its own.
     """
 
+    unit: ClassVar[Literal["values", "bytes"]] = "values"  # what its budgets count
+
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
@@ -64,6 +71,10 @@ class Core(Structure):
     @abstractmethod
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix."""
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """(len(indices), in_features), for a lookup."""
+        return self.to_dense().index_select(0, indices)
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.to_dense())
@@ -90,13 +101,13 @@ class Core(Structure):
         mixers = [] if mixer is None else cls.least_mixers(shape, mixer, budget, effort)
         left = budget.less(*mixers)
         core = cls.sized(shape[1], shape[0], left) if left.amount > 0 else None
-        return Factorization(core, *mixers) if core is not None and core.fits(left) else None
+        return Factorization(core, *mixers) if core is not None and core.is_within(left) else None
 
     @classmethod
     def least_mixers(cls, shape: Sequence[int], mixer: type[Mixer], budget: Budget, effort: Effort) -> list[Mixer]:
         return [mixer.factors(shape[1]), mixer.factors(shape[0])]
 
-    def fits(self, budget: Budget) -> bool:
+    def is_within(self, budget: Budget) -> bool:
         return budget.cost(self) <= budget.amount
 
     @classmethod

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..effort import Effort
 from ..kernels.packing import pack_order, require_permutation, unpack_order
 from ..size import Budget
-from .base import Core, Problem
+from .base import WHOLE_MODEL, Core, Problem
 
 
 class LU(Core):
@@ -52,7 +52,7 @@ class LU(Core):
 
     @classmethod
     def trading_group(cls, block: str, measured: bool) -> str | None:
-        return "model"
+        return WHOLE_MODEL
 
     @classmethod
     def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from ..kernels.packing import pack_mask, unpack_mask
 from ..linalg import kth_largest
 from ..mixers.base import Mixer
 from ..size import Budget
-from .base import Core, Factorization, Problem
+from .base import WHOLE_MODEL, Core, Factorization, Problem
 from .peeling import TRUSTED_SHARE, peel
 from .spectrum import Spectrum
 
@@ -79,7 +79,7 @@ class Sparse(Core):
 
     @classmethod
     def trading_group(cls, block: str, measured: bool) -> str | None:
-        return "model" if measured else block  # Estimated errors do not compare between blocks.
+        return WHOLE_MODEL if measured else block  # Estimated errors do not compare between blocks.
 
     @classmethod
     def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:

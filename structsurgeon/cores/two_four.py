@@ -37,7 +37,7 @@ class TwoFour(Sparse):
     def trading_group(cls, block: str, measured: bool) -> None:
         return None
 
-    def fits(self, budget: Budget) -> bool:
+    def is_within(self, budget: Budget) -> bool:
         return True
 
     def select(self, sizes: Tensor) -> Tensor:

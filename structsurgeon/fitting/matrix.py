@@ -23,3 +23,9 @@ def fit_matrix(
 def corrected_bias(bias: Tensor, residual: Tensor, mean_input: Tensor | None) -> nn.Parameter:
     """The bias that takes up the error on the mean input. `residual` is the weight less its fit."""
     return nn.Parameter(bias.to(residual) + (0 if mean_input is None else residual @ mean_input.to(residual)))
+
+
+def centred(problem: Problem, dtype: torch.dtype) -> tuple[Problem, Tensor]:
+    """A table's problem less its mean row, which can be huge, and that row as `dtype` holds it."""
+    mean = problem.weight.mean(0).to(dtype).to(problem.weight)
+    return problem._replace(weight=problem.weight - mean), mean

@@ -2,12 +2,14 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..layer import StructuredLinear
+from ..table import StructuredTable, table_readers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Slot(ABC):
     name: str
     block: str | None  # The repeated block that holds it.
     patterns: tuple[str, ...]  # The words that choose it in `--targets`, beside its name.
+    layer_class: ClassVar[type[StructuredLinear]] = StructuredLinear
 
     @property
     @abstractmethod
@@ -61,6 +64,42 @@ class Projection(Slot):
     def replacements(self, layer: StructuredLinear) -> dict[str, nn.Module]:
         layer.transposed = isinstance(self.module, Conv1D)
         return {self.name: layer}
+
+
+@dataclasses.dataclass(frozen=True)
+class Table(Slot):
+    """One (rows, width) weight that embeddings look rows up in, or that a head multiplies by, or both."""
+
+    modules: dict[str, nn.Module]  # by name, the embeddings first
+    layer_class = StructuredTable
+
+    @property
+    def lookups(self) -> list[nn.Embedding]:
+        return [module for module in self.modules.values() if isinstance(module, nn.Embedding)]
+
+    @property
+    def heads(self) -> list[nn.Module]:
+        return [module for module in self.modules.values() if not isinstance(module, nn.Embedding)]
+
+    @property
+    def weight(self) -> Tensor:
+        return self.modules[self.name].get_parameter("weight").detach()
+
+    @property
+    def zero_row(self) -> int | None:
+        """The padding row, if it is zero."""
+        rows = (lookup.padding_idx for lookup in self.lookups if lookup.padding_idx is not None)
+        return next((row for row in rows if not self.weight[row].any()), None)
+
+    def why_unfit(self) -> str | None:
+        if any(lookup.max_norm is not None for lookup in self.lookups):
+            return "an embedding that changes its own rows"
+        odd = [head for head in self.heads if not (isinstance(head, nn.Linear) and is_plain_linear(head))]
+        return f"{type(odd[0]).__name__} does more than a Linear does" if odd else None
+
+    def replacements(self, layer: StructuredLinear) -> dict[str, nn.Module]:
+        assert isinstance(layer, StructuredTable)
+        return table_readers(self.modules, layer)
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from yaml import YAMLError
 
 from ..errors import UserError, explained, first_line, require_choice
 from ..recipes.recipe import DTYPES
-from ..registry import METHOD, own_auto_class
+from ..registry import METHOD
 
 _CAUSES = {
     "trust_remote_code": "it comes with code of its own. Pass --trust-remote-code if you have read and trust that.",
@@ -163,6 +163,12 @@ def _cause(error: Exception) -> str:
     if is_offline_mode() and "cached files" in str(error):
         return "it is not in the cache, and HF_HUB_OFFLINE is set."
     return next((cause for sign, cause in _CAUSES.items() if sign in repr(error)), first_line(error))
+
+
+def own_auto_class(architecture: str, auto_map: dict[str, Any] | None) -> str | None:
+    """The Auto class that reaches a model's own code, if it has any."""
+    autos = [auto for auto, path in (auto_map or {}).items() if str(path).endswith(f".{architecture}")]
+    return next(filter(str.isidentifier, reversed(autos)), None)
 
 
 def _surgery_record(config: PreTrainedConfig) -> dict[str, Any] | None:

@@ -9,14 +9,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..layer import StructuredLinear
-from .slots import Projection
+from .slots import Projection, Slot, Table
 
 ROLES = {
     "attention": re.compile(r"att(n|ention)", re.IGNORECASE),
     "mlp": re.compile(r"mlp|ffn|feed_?forward|intermediate|output|expert|dense|\bfc\d|\blinear\d", re.IGNORECASE),
 }
 ATTENTION_OUTPUT = "attention-output"
-PATTERNS = (*ROLES, ATTENTION_OUTPUT)
+EMBEDDINGS, HEAD = "embeddings", "head"
+PATTERNS = (*ROLES, ATTENTION_OUTPUT, EMBEDDINGS, HEAD)
 _EXITS = frozenset(["o", "o_proj", "out_proj", "out_lin", "c_proj", "dense", "wo", "down_proj"])
 
 
@@ -37,6 +38,43 @@ def find_projections(model: nn.Module) -> list[Projection]:
     return [
         dataclasses.replace(each, patterns=(*each.patterns, *[ATTENTION_OUTPUT] * (each.name in exits)))
         for each in found
+    ]
+
+
+def find_slots(model: nn.Module, *, tables: bool) -> list[Slot]:
+    """The projections and, with `tables`, the embeddings and the output head as tables."""
+    projections, head = find_projections(model), getattr(model, "get_output_embeddings", lambda: None)()
+    if not tables:  # Where a layer is called `head`, the word means that one.
+        named = any(each.name.rpartition(".")[2] == HEAD for each in projections)
+        return [
+            dataclasses.replace(each, patterns=(HEAD,)) if each.module is head and not named else each
+            for each in projections
+        ]
+    found: list[Table] = []
+    for modules in weight_sharers(model):
+        kinds = {
+            EMBEDDINGS if isinstance(each, nn.Embedding) else HEAD if isinstance(each, nn.Linear) else ""
+            for each in modules.values()
+        }
+        if "" not in kinds and (EMBEDDINGS in kinds or head in modules.values()):
+            name = next(iter(modules))
+            found.append(Table(name, enclosing_block(model, name), tuple(sorted(kinds)), modules))
+    return [*(each for each in projections if not any(each.name in table.modules for table in found)), *found]
+
+
+def weight_sharers(model: nn.Module) -> list[dict[str, nn.Module]]:
+    """For each parameter, the modules that hold it by their names, the embeddings first."""
+    groups, places = defaultdict[int, dict[str, nn.Module]](dict), set()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owner, _, own = name.rpartition(".")
+        parent, _, child = owner.rpartition(".")
+        if (place := (id(model.get_submodule(parent)), child, own)) not in places:  # A parent may have two names.
+            places.add(place)
+            groups[id(parameter)][owner if own == "weight" else name] = (
+                model.get_submodule(owner) if own == "weight" else model
+            )
+    return [
+        dict(sorted(group.items(), key=lambda item: not isinstance(item[1], nn.Embedding))) for group in groups.values()
     ]
 
 

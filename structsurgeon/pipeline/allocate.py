@@ -19,12 +19,12 @@ from .job import Job
 
 @torch.no_grad()
 def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, Trial]) -> dict[str, Budget]:
-    """Each target's budget. Only layers under one rule trade, and not those that the data did not reach."""
+    """Each target's budget. Layers that the data did not reach have no common unit of error, and keep theirs."""
     groups = defaultdict(list)
     for target in plan.targets:
         group = target.skeleton.core.trading_group(target.block, target.slot.name in trials)
         if group is not None and statistics.rows_seen(target.slot.name, "gradients"):
-            groups[target.rule, group].append(target)
+            groups[target.pool, group].append(target)
     traders = [group for group in groups.values() if len(group) > 1]
 
     def trade() -> Tensor:

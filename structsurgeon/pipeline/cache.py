@@ -28,19 +28,20 @@ class Processes(NamedTuple):
 class Cache:
     """Each file is named by a digest of all that went into it, and appears whole or not at all."""
 
-    def __init__(self, folder: Path, lasting: Path | None = None, processes: Processes | None = None) -> None:
-        """Fitted blocks go into `folder`, and samples and statistics into `lasting` if there is one."""
-        self.fitted, self.lasting, self.processes = folder / "fitted", lasting or folder, processes or Processes()
-        self.is_main_process, self.opened = not self.processes.process_index, set[Path]()
-        with writing(self.lasting):
-            self.lasting.mkdir(parents=True, exist_ok=True)
+    def __init__(self, folder: Path, reusable: Path | None = None, processes: Processes | None = None) -> None:
+        """Fitted blocks go into `folder`, and samples and statistics into `reusable` if there is one."""
+        self.fitted, self.reusable, self.processes = folder / "fitted", reusable or folder, processes or Processes()
+        self.is_main_process = not self.processes.process_index
+        self.files_read: set[Path] = set()
+        with writing(self.reusable):
+            self.reusable.mkdir(parents=True, exist_ok=True)
 
     def write(self, file: Path, tensors: dict[str, Tensor], notes: Any = None) -> None:
         write_tensors(file, tensors, {"notes": json.dumps(notes)}, file.with_suffix(f".{os.getpid()}.partial"))
 
     def read(self, file: Path) -> tuple[dict[str, Tensor], Any]:
         """The tensors are mapped from the file, so they take no memory that the system cannot reclaim."""
-        self.opened.add(file)
+        self.files_read.add(file)
         try:
             with safe_open(file, "pt") as stored:
                 names = stored.keys()
@@ -50,14 +51,14 @@ class Cache:
 
     def memoized(self, origin: str, key: Any, compute: Callable[[], Tensor]) -> Tensor:
         """Computed once, by the main process, so that all get the same."""
-        file = self.lasting / f"samples-{digest(origin, key)}.safetensors"
+        file = self.reusable / f"samples-{digest(origin, key)}.safetensors"
         if self.is_main_process and not file.exists():
             self.write(file, {"samples": compute()})
         self.processes.wait_for_everyone()
         return self.read(file)[0]["samples"].clone()
 
     def discard_fitted(self) -> None:
-        for file in self.opened:
+        for file in self.files_read:
             if file.parent == self.fitted:
                 file.unlink(missing_ok=True)
         with suppress(OSError):

@@ -15,7 +15,7 @@ from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..linalg import panels_size, quick_products
 from ..models.placement import evaluating, recomputing
-from ..models.slots import Slot
+from ..models.slots import Projection, Slot
 from ..progress import progress
 from ..surgery.plan import Plan
 from .job import Job
@@ -27,7 +27,13 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
     if task is not None and fitting is not None:
         torch.manual_seed(plan.recipe.seed)
         with evaluating(job.model, job.placement), quick_products(exact=False):
-            observe(job.model, [t.slot for t in plan.targets if t.block in blocks], task, fitting.batches, statistics)
+            observe(
+                job.model,
+                [t.slot for t in plan.targets if t.block in blocks and isinstance(t.slot, Projection)],
+                task,
+                fitting.batches,
+                statistics,
+            )
     job.cache.processes.wait_for_everyone()
     return statistics
 

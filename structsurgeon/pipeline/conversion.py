@@ -16,15 +16,17 @@ from ..models.source import require_unconverted
 from ..recipes.recipe import Recipe
 from ..report.schema import Report
 from ..surgery.insertion import insert, inserted
-from ..surgery.plan import Plan, make_plan
+from ..surgery.plan import Plan
 from ..surgery.sites import Sites, plan_insertions
 from ..surgery.swap import swap, swapped
+from ..surgery.ties import release_ties
 from .allocate import allocate
 from .cache import Cache
 from .calibrate import calibrate
 from .fit import Fitted, fit
-from .job import Job, load_data
+from .job import Job, start_job
 from .measure import measure, metric_of
+from .planning import plan_conversion
 from .reporting import NO_DATA, add_results, data_warnings, report_insertions, report_layers
 from .search import Limit, search
 from .trials import run_trials
@@ -49,9 +51,11 @@ def convert_model(
     with torch.inference_mode(False), torch.random.fork_rng():
         torch.manual_seed(recipe.seed)
         plan = (
-            plan_insertions(model, recipe) if recipe.insert else make_plan(model, recipe.overridden(keep=limit and 1.0))
+            plan_insertions(model, recipe)
+            if recipe.insert
+            else plan_conversion(model, limit.largest(recipe) if limit else recipe)
         )
-        job = load_data(model, recipe, processor, corpora, cache, placement)
+        job = start_job(model, recipe, processor, corpora, cache, placement)
         report = _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
     if report is not None:
         report["seconds"] = round(time.monotonic() - start, 1)
@@ -66,7 +70,7 @@ def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:
         logger.warning(NO_DATA)
     statistics = calibrate(job, plan)
     if found := limit and search(job, plan, statistics, limit):
-        plan = make_plan(job.model, plan.recipe.overridden(keep=found["keep"]))
+        plan = plan_conversion(job.model, plan.recipe.overridden(keep=found.get("keep"), bits=found.get("bits")))
     budgets = allocate(job, plan, statistics, run_trials(job, plan, statistics))
     fitted = fit(job, plan, statistics, budgets)
     if not job.cache.is_main_process:
@@ -78,6 +82,7 @@ def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:
     if found:
         report["search"] = found
     swap(job.model, modules)
+    release_ties(job.model)
     return report
 
 

@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
     def statistics(self, recipe: Recipe) -> Statistics:
         weighted = recipe.resolved_effort.weighted
-        return Statistics(self.cache.lasting / f"statistics-{self.key}{'-weighted' * weighted}", weighted=weighted)
+        return Statistics(self.cache.reusable / f"statistics-{self.key}{'-weighted' * weighted}", weighted=weighted)
 
     def own_blocks(self, plan: Plan) -> list[str]:
         """The processes take blocks in turn."""
@@ -38,17 +38,20 @@ class Job(NamedTuple):
         return list(dict.fromkeys(target.block for target in plan.targets))[index::count]
 
 
-def load_data(
+def start_job(
     model: PreTrainedModel, recipe: Recipe, processor: Any, corpora: Corpora, cache: Cache, placement: Placement
 ) -> Job:
     """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
     device, tokens = placement.device and placement.device.type, recipe.resolved_effort.tokens
+    if recipe.insert:  # Nothing is fitted, so nothing is cached.
+        with evaluating(model, placement):
+            return Job(model, placement, cache, prepare(model, processor, *corpora, tokens, fitting=False), "")
     origin = digest(
         WORK_VERSION, recipe.seed, device, model.config.to_json_string(), tensors=model.state_dict().values()
     )
     with evaluating(model, placement), quick_products(exact=False), torch.no_grad():
         memoize = functools.partial(cache.memoized, origin)
-        data = prepare(model, processor, *corpora, tokens, memoize=memoize, fitting=not recipe.insert)
+        data = prepare(model, processor, *corpora, tokens, memoize=memoize)
         if data.task is not None and data.fitting is not None:
             data.task.run(model, data.fitting.batches[0])
     return Job(model, placement, cache, data, digest(origin, data.fitting and batches_digest(data.fitting.batches)))

@@ -27,7 +27,7 @@ def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Mea
     (task, _, held_out), original = job.data, as_is(job.model)
     if task is None or held_out is None:
         return Measured(Quality(metric=None, data=None, before=None, after=None, divergence=None, agreement=None))
-    with ready(job, parts):
+    with ready_to_run(job, parts):
         return Measured(
             compare_quality(original, converted, task, held_out),
             compare_samples(original, converted, task) if isinstance(task, CausalTask) else None,
@@ -36,7 +36,7 @@ def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Mea
 
 
 @contextmanager
-def ready(job: Job, parts: Mapping[str, nn.Module]) -> Iterator[None]:
+def ready_to_run(job: Job, parts: Mapping[str, nn.Module]) -> Iterator[None]:
     """The model and the parts that will be put into it, where they can run."""
     outside = [part for name, part in parts.items() if not (job.placement.stream and enclosing_block(job.model, name))]
     tensors = [tensor for part in outside for tensor in (*part.parameters(), *part.buffers())]
@@ -48,5 +48,5 @@ def metric_of(job: Job) -> str | None:
     (task, _, held_out), model = job.data, as_is(job.model)
     if task is None or held_out is None:
         return None
-    with ready(job, {}):
+    with ready_to_run(job, {}):
         return quality_of(collect(model, model, task, held_out.batches[:1], None), task, "")["metric"]

@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from transformers import PreTrainedModel
 
 from ..checkpoint.size import size_of
 from ..data.calibration import Calibration
+from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..layer import StructuredLinear
 from ..measure.quality import quality_warnings
 from ..measure.scores import Variant
+from ..models.slots import Table
 from ..models.source import Source
-from ..recipes.recipe import Recipe, located
-from ..report.schema import REPORT_VERSION, Layer, Report
+from ..recipes.recipe import DEFAULT_BITS, Recipe, located
+from ..report.schema import REPORT_VERSION, Layer, Report, set_bytes
 from ..size import count_values
 from ..surgery.insertion import inserted
 from ..surgery.plan import Plan, Skipped
@@ -22,6 +25,7 @@ from ..surgery.swap import swapped
 from .fit import Fitted
 from .job import Job
 from .measure import Measured
+from .planning import plan_conversion
 
 NO_DATA = "With no --data this model is fitted from its weights alone, which costs much more quality."
 
@@ -37,18 +41,19 @@ def report_layers(model: PreTrainedModel, plan: Plan, layers: Mapping[str, Struc
             depths=layer.depths,
             core=recipe.core,
             values=layer.weight_values,
+            bits=layer.bits,
         )
         for (slot, _, recipe, *_), layer in zip(plan.targets, layers.values(), strict=True)
     ]
     targeted = sum(target.slot.weight.numel() for target in plan.targets)
-    return _sizes(
-        model,
-        functools.partial(swapped, model, plan.replacements(layers)),
-        plan.recipe,
-        entries,
-        targeted,
-        plan.skipped,
-    )
+    converted = functools.partial(swapped, model, plan.replacements(layers))
+    report = _sizes(model, converted, plan.recipe, entries, targeted, plan.skipped)
+    with suppress(UserError):  # Very narrow layers cannot reach it.
+        if not plan.recipe.is_low_bit:
+            other = plan_conversion(model, plan.recipe.overridden(bits=DEFAULT_BITS))
+            with swapped(model, other.replacements(other.empty_layers())):
+                report["low_bit_bytes"] = size_of(model).bytes
+    return report
 
 
 def report_insertions(model: PreTrainedModel, sites: Sites, recipe: Recipe) -> Report:
@@ -77,16 +82,17 @@ def _sizes(
     before = size_of(model)
     with converted():
         after = size_of(model)
-    return {
+    report: Report = {
         "report_version": REPORT_VERSION,
         "source": located(model.name_or_path),
         "recipe": recipe.to_json(),
         "values": {"before": before.values, "after": after.values},
         "targeted_values": {"before": targeted, "after": sum(entry["values"] for entry in entries)},
-        "bytes": {"before": before.bytes, "after": after.bytes},
         "layers": entries,
         "skipped": [entry._asdict() for entry in skipped],
     }
+    set_bytes(report, before.bytes, after.bytes)
+    return report
 
 
 def add_results(report: Report, job: Job, fitted: Fitted, measured: Measured, warnings: Iterable[str] = ()) -> Report:
@@ -111,7 +117,7 @@ def data_warnings(plan: Plan, calibration: Calibration, seen: Statistics) -> Ite
         return
     if unseen := [target.slot.name for target in plan.targets if not seen.rows_seen(target.slot.name)]:
         yield f"The data never reached {len(unseen)} layers, such as {unseen[0]}. They are fitted from weights alone."
-    widest = max(max(target.slot.weight.shape) for target in plan.targets)
+    widest = max(max(t.slot.weight.shape[isinstance(t.slot, Table) :]) for t in plan.targets)
     batches = calibration.fitting.batches
     trigrams = {
         trigram

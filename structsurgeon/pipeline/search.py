@@ -1,10 +1,10 @@
-"""Find the smallest `keep` whose quality stays within a limit, in few tries: each one is a whole fit."""
+"""Find the smallest `keep` or `bits` whose quality stays within a limit, in few tries: each one is a whole fit."""
 
 import functools
 import logging
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -13,31 +13,33 @@ from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..measure.quality import compare_quality
 from ..measure.scores import as_is
-from ..recipes.recipe import Recipe
+from ..recipes.recipe import LOW_BIT, Recipe
 from ..registry import CORES
 from ..report.schema import Search
-from ..surgery.plan import Plan, make_plan, make_target
+from ..surgery.plan import Plan
 from ..surgery.swap import swapped
 from .allocate import allocate
 from .fit import fit
 from .job import Job, batches_digest
-from .measure import ready
+from .measure import ready_to_run
+from .planning import plan_conversion
 from .trials import run_trials
 
 logger = logging.getLogger(__name__)
 
-_STEPS = 50  # `keep` is a multiple of 1 / _STEPS, and below 1.
-_SLOPE = 8.0  # Until two tries say otherwise, the cost falls as exp(-_SLOPE * keep).
+_STEPS = 50  # `keep` goes in fiftieths up to 0.98, and `bits` in eighths up to 8.
+_SLOPE = 8.0  # Until two tries say otherwise, the cost falls as exp(-_SLOPE * step / _STEPS).
 _GUESSES = 5  # After these many tries, bisection bounds the rest.
 
 
 class Limit(NamedTuple):
     option: str
     value: float
+    searched: str = "keep"  # or "bits"
 
     @classmethod
-    def given(cls, ratio: float | None, drop: float | None, recipe: Recipe, keep: float | None) -> Self | None:
-        """From the two options, of which at most one is set. `keep` is that option's value."""
+    def given(cls, ratio: float | None, drop: float | None, recipe: Recipe, flags: Mapping[str, Any]) -> Self | None:
+        """From the two options, of which at most one is set. `flags` are the others that were given."""
         if ratio is None and drop is None:
             return None
         if ratio is not None and drop is not None:
@@ -47,12 +49,23 @@ class Limit(NamedTuple):
         if drop is not None and not (isinstance(drop, int | float) and 0 <= drop < 100):
             raise UserError(f"--max-accuracy-drop is in percentage points, from 0 to below 100, not {drop!r}.")
         limit = cls("--max-perplexity-ratio", ratio) if ratio else cls("--max-accuracy-drop", drop or 0)
-        if keep is not None or recipe.insert:
-            raise UserError(f"{limit.option} chooses --keep, so leave out {'--insert' if recipe.insert else '--keep'}.")
+        limit = limit._replace(searched="bits" if recipe.is_low_bit else "keep")
+        if given := ["insert"] * bool(recipe.insert) or [
+            name for name in ("keep", "bits", "size") if flags.get(name) is not None
+        ]:
+            advice = f", and give --core {LOW_BIT}" * recipe.is_low_bit
+            raise UserError(f"{limit.option} chooses --{limit.searched}, so leave out --{given[0]}{advice}.")
         for core in (recipe.for_rule(rule).core for rule in (None, *recipe.rules)):
             if CORES[core].resolve_keep(None):
                 raise UserError(f"{limit.option} chooses --keep, which is fixed for --core {core}.")
         return limit
+
+    def largest(self, recipe: Recipe) -> Recipe:
+        """It has every target that a try can have."""
+        return recipe.overridden(**{self.searched: 8.0 if recipe.is_low_bit else 1.0})
+
+    def _at(self, step: int) -> float:
+        return step / _STEPS if self.searched == "keep" else 8 - (_STEPS - 1 - step) / 8
 
     @property
     def on_perplexity(self) -> bool:
@@ -70,42 +83,48 @@ class Limit(NamedTuple):
         return after / before if self.on_perplexity else round(100 * (before - after), 9)
 
     def search(self, quality: Callable[[float], tuple[float, float] | None]) -> Search:
-        """`quality(keep)` is the metric before and after, or None for a `keep` that is too small to try."""
+        """`quality` gives the metric before and after, or None for a `keep` or `bits` that is too small to try."""
         cost = math.log if self.on_perplexity else float
         fails, passes, step = 0, _STEPS, _STEPS // 2
         tries: list[dict[str, Any]] = []
+        points: list[tuple[float, float]] = []
         while passes - fails > 1:
             step = min(max(step, fails + 1), passes - 1)
             spent = math.inf
-            if figures := quality(step / _STEPS):
+            if figures := quality(self._at(step)):
                 spent = self.spent(*figures)
-                tries.append({"keep": step / _STEPS, "spent": spent})
-                logger.warning("--keep %g gives %.4g, for %s %g.", step / _STEPS, spent, *self)
+                tries.append({self.searched: self._at(step), "spent": spent})
+                points.append((step / _STEPS, cost(spent)))
+                logger.warning("--%s %g gives %.4g, for %s %g.", self.searched, self._at(step), spent, *self[:2])
             fails, passes = (fails, step) if spent <= self.value else (step, passes)
-            points = [(each["keep"], cost(each["spent"])) for each in tries[-2:]]
-            guess = _guess(points, cost(self.value)) if figures and len(tries) < _GUESSES else None
+            guess = _guess(points[-2:], cost(self.value)) if figures and len(tries) < _GUESSES else None
             step = (fails + passes) // 2 if guess is None else math.ceil(guess * _STEPS)
         if passes == _STEPS:
-            best = f": --keep {tries[-1]['keep']} gives {tries[-1]['spent']:.4g}" if tries else ""
+            best = f": --{self.searched} {tries[-1][self.searched]} gives {tries[-1]['spent']:.4g}" if tries else ""
             raise UserError(f"No smaller model stays within {self.option} {self.value:g}{best}.")
-        return {"option": self.option, "limit": self.value, "keep": passes / _STEPS, "tries": tries}
+        return cast(
+            Search, {"option": self.option, "limit": self.value, self.searched: self._at(passes), "tries": tries}
+        )
 
 
 def search(job: Job, plan: Plan, statistics: Statistics, limit: Limit) -> Search:
-    return limit.search(functools.partial(_quality_at, job, plan, statistics))
+    return limit.search(functools.partial(_quality_at, job, plan, statistics, limit.searched))
 
 
-def _quality_at(job: Job, whole: Plan, statistics: Statistics, keep: float) -> tuple[float, float] | None:
-    recipe, (task, _, held_out) = whole.recipe.overridden(keep=keep), job.data
+def _quality_at(job: Job, whole: Plan, statistics: Statistics, option: str, value: float) -> tuple[float, float] | None:
+    recipe, (task, _, held_out) = whole.recipe.overridden(**{option: value}), job.data
     assert task is not None and held_out is not None
-    if not all(make_target(target.slot, target.rule, recipe) for target in whole.targets):
+    try:
+        plan = plan_conversion(job.model, recipe)
+    except UserError:  # Only its size is new.
         return None
-    plan = make_plan(job.model, recipe)
+    if len(plan.targets) < len(whole.targets):
+        return None
     budgets = allocate(job, plan, statistics, run_trials(job, plan, statistics))
     modules = plan.replacements(fit(job, plan, statistics, budgets).layers)
 
     def compare() -> Tensor:
-        with ready(job, modules):
+        with ready_to_run(job, modules):
             quality = compare_quality(as_is(job.model), functools.partial(swapped, job.model, modules), task, held_out)
         return torch.tensor([quality["before"], quality["after"]], dtype=torch.float64)
 

@@ -6,11 +6,12 @@ from ..fitting.budget import Trial
 from ..fitting.statistics import Statistics
 from ..linalg import quick_products
 from ..measure.sensitivity import costs_alone
-from ..surgery.plan import Plan, make_plan
+from ..surgery.plan import Plan
 from .allocate import allocate
 from .fit import fit
 from .job import Job
-from .measure import ready
+from .measure import ready_to_run
+from .planning import plan_conversion
 
 
 def run_trials(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Trial]:
@@ -19,12 +20,12 @@ def run_trials(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Trial]
     trading = any(target.skeleton.core.trading_group(target.block, True) for target in plan.targets)
     if not tokens or not trading or task is None or fitting is None:
         return {}
-    fast = make_plan(job.model, plan.recipe.overridden(effort="fast"))
+    fast = plan_conversion(job.model, plan.recipe.overridden(effort="fast"))
     layers = fit(job, fast, statistics, allocate(job, fast, statistics, {}), ablate=False).layers
 
     def weigh() -> Tensor:
         parts = [target.slot.replacements(layers[target.slot.name]) for target in fast.targets]
-        with ready(job, fast.replacements(layers)), quick_products(exact=False):
+        with ready_to_run(job, fast.replacements(layers)), quick_products(exact=False):
             return costs_alone(job.model, parts, task, fitting.first(tokens))
 
     costs = job.cache.memoized(job.key, ("trials", plan.recipe), weigh).tolist()

@@ -8,12 +8,20 @@ from typing import Any
 import yaml
 
 from ..errors import UserError, suggest
-from .recipe import Recipe, Rule, check_value
+from .recipe import LOW_BIT, Recipe, Rule, check_value, parse_size
 
 RECIPE = "recipe.yaml"
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2  # A recipe that uses nothing of it is written as version 1.
 _LARGEST, _DEEPEST = 2**16, 4  # bytes, and levels of lists and mappings
-_NUMBERS = {"keep": float, "depth": int, "seed": int, "calibration_tokens": int, "version": int}
+_NUMBERS: dict[str, Any] = {
+    "keep": float,
+    "bits": float,
+    "size": parse_size,
+    "depth": int,
+    "seed": int,
+    "calibration_tokens": int,
+    "version": int,
+}
 
 
 def shipped() -> dict[str, str]:
@@ -48,7 +56,13 @@ def write_recipe(folder: Path, recipe: dict[str, Any]) -> None:
     def chosen(choices: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in choices.items() if value not in (None, [])}
 
-    choices = chosen({"version": RECIPE_VERSION, **recipe, "rules": [*map(chosen, recipe.get("rules", ()))]})
+    choices = chosen(
+        {
+            "version": RECIPE_VERSION if recipe.get("core") == LOW_BIT else 1,
+            **recipe,
+            "rules": [*map(chosen, recipe.get("rules", ()))],
+        }
+    )
     heading = "# To convert again: structsurgeon convert ORIGINAL --patch THIS_FILE\n"
     (folder / RECIPE).write_text(heading + yaml.safe_dump(choices, sort_keys=False), encoding="utf-8")
 
@@ -61,7 +75,7 @@ def _parse(content: str | bytes, name: str) -> Recipe:
             raise UserError("it is empty.")
         choices = _mapping(root, Recipe)
         choices.pop("version", None)
-        return Recipe(**choices)
+        return Recipe.of(**choices)
     except yaml.MarkedYAMLError as error:
         line = 1 + getattr(error.problem_mark, "line", 0)
         hint = " Put a pattern that starts with * in quotes." if "alias" in str(error) else ""
@@ -112,9 +126,9 @@ def _value(name: str, node: yaml.Node) -> Any:
         value = text
     if name != "version":
         check_value(name, value, f"{_place(node)}: {name}")
-    elif value != RECIPE_VERSION:
+    elif value not in range(1, RECIPE_VERSION + 1):
         raise UserError(
-            f"its version is {value}, and this structsurgeon reads {RECIPE_VERSION}. Upgrade structsurgeon."
+            f"its version is {value}, and this structsurgeon reads up to {RECIPE_VERSION}. Upgrade structsurgeon."
         )
     return value
 

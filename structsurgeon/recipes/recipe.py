@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,9 @@ NO_MIXER = "none"
 BEFORE_MLP = "before-mlp"
 INSERTIONS = (BEFORE_MLP, "sequence")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
-PER_LAYER = ("mixer", "core", "keep", "depth")
+PER_LAYER = ("mixer", "core", "keep", "depth", "bits")
+LOW_BIT, DEFAULT_BITS = "low-bit", 4.0  # The core whose budget is in bytes.
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Rule:
     core: str | None = None
     keep: float | None = None
     depth: int | None = None
+    bits: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +59,25 @@ class Recipe(Inputs):
     seed: int = 0
     revision: str | None = None
     dtype: str = "auto"
+    bits: float | None = None
+    size: int | None = None  # bytes
 
     def __post_init__(self) -> None:
-        for name in ("mixer", "core", "keep", "depth", "insert", "effort", "calibration_tokens", "seed", "dtype"):
+        for name in (*PER_LAYER, "size", "insert", "effort", "calibration_tokens", "seed", "dtype"):
             check_value(name, getattr(self, name), f"--{name.replace('_', '-')}")
         CORES[self.core].resolve_keep(self.keep)
         if self.insert is not None:
             able = [name for name, mixer in MIXERS.items() if self.insert == BEFORE_MLP or mixer.along_sequence]
             require_choice(f"With --insert {self.insert}, --mixer", self.mixer, able)
             if (self.core, self.keep, self.rules) != (Recipe.core, Recipe.keep, ()):
-                raise UserError("--insert replaces nothing, so --core, --keep and rules do not apply.")
+                raise UserError("--insert replaces nothing, so --core, --keep, --bits, --size and rules do not apply.")
         for rule in self.rules:
-            self.for_rule(rule)  # This checks its choices.
+            if self.for_rule(rule).is_low_bit != self.is_low_bit:  # This checks its other choices too.
+                raise UserError(f"A recipe's layers are all {LOW_BIT}, with `bits` or `size` at its top, or none is.")
+
+    @property
+    def is_low_bit(self) -> bool:
+        return self.core == LOW_BIT
 
     @property
     def resolved_effort(self) -> Effort:
@@ -79,10 +90,15 @@ class Recipe(Inputs):
 
     def overridden(self, **flags: Any) -> Self:
         """A flag that is not None stands in place of the recipe's value, in every rule too."""
-        cleared: dict[str, Any] = {name: None for name in PER_LAYER if flags.get(name) is not None}
+        flags = _completed(flags)
+        cleared: dict[str, Any] = {name: None for name in PER_LAYER if name in flags}
+        if flags.keys() & {"keep", "bits", "size"} or (flags.get("core", self.core) == LOW_BIT) != self.is_low_bit:
+            cleared |= {"bits": None} | ({"keep": None} if flags.get("core") == LOW_BIT else {})
+        if self.is_low_bit and "keep" in flags:
+            cleared["core"] = None
         if flags.get("core") in CORES and CORES[flags["core"]].resolve_keep(None):
             cleared["keep"] = None
-        for rule in self.rules if flags.get("keep") is not None and not flags.get("core") else ():
+        for rule in self.rules if "keep" in flags and "core" not in cleared else ():
             Recipe(core=rule.core or Recipe.core, keep=flags["keep"])  # The rule's core may refuse it.
         base = self
         if self.data and located(flags.get("data")) not in (None, located(self.data)):  # These describe the old data.
@@ -91,17 +107,48 @@ class Recipe(Inputs):
         return base._with(flags, rules=tuple(dataclasses.replace(rule, **cleared) for rule in self.rules))
 
     def _with(self, choices: dict[str, Any], rules: tuple[Rule, ...]) -> Self:
-        choices = {name: value for name, value in choices.items() if value is not None}
-        if choices.get("core") in CORES and (fixed := CORES[choices["core"]].resolve_keep(None)):
+        """A choice of size, in any unit, stands in place of this recipe's."""
+        choices = _completed(choices)
+        core = choices.get("core", Recipe.core if self.is_low_bit and "keep" in choices else self.core)
+        sizes: dict[str, Any] = {"bits": None, "size": None}
+        if core == LOW_BIT and not choices.keys() & sizes.keys():
+            sizes = {} if self.is_low_bit else {"bits": DEFAULT_BITS}
+        if core in CORES and "core" in choices and (fixed := CORES[core].resolve_keep(None)):
             choices.setdefault("keep", fixed)
-        return dataclasses.replace(self, **choices, rules=rules)
+        return dataclasses.replace(self, **{**sizes, **choices, "core": core, "rules": rules})
+
+    @classmethod
+    def of(cls, rules: tuple[Rule, ...] = (), **choices: Any) -> Self:
+        return cls()._with(choices, rules)
 
     def to_json(self) -> dict[str, Any]:
         """With local data under its full path, so that the recipe works from any folder."""
         plain = dataclasses.asdict(self)
-        plain.update(data=located(self.data), eval_data=located(self.eval_data))
+        plain.update(
+            data=located(self.data), eval_data=located(self.eval_data), keep=None if self.is_low_bit else self.keep
+        )
         rules = [{**rule, "targets": list(rule["targets"])} for rule in plain["rules"]]
         return {**plain, "targets": list(self.targets), "exclude": list(self.exclude), "rules": rules}
+
+
+def _completed(choices: dict[str, Any]) -> dict[str, Any]:
+    """Those that were made, with `size` in bytes, and with the core that `bits` and `size` imply."""
+    choices = {name: value for name, value in choices.items() if value is not None}
+    if len(sizes := [name for name in ("bits", "size", "keep") if name in choices]) > 1:
+        raise UserError(f"Give --{sizes[0]} or --{sizes[1]}, not both.")
+    if "size" in choices:
+        choices["size"] = parse_size(choices["size"])
+    if sizes == ["keep"] and choices.get("core") == LOW_BIT:
+        raise UserError(f"--core {LOW_BIT} keeps every value. Give --bits or --size in place of --keep.")
+    if sizes and sizes != ["keep"] and choices.setdefault("core", LOW_BIT) != LOW_BIT:
+        raise UserError(f"--{sizes[0]} is for --core {LOW_BIT}. Leave out --core {choices['core']}, or give --keep.")
+    return choices
+
+
+def parse_size(size: Any) -> Any:
+    """`60MB` or `1.5 GiB` as bytes. Anything else is left for `check_value`."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d*)?) ?([kmgt]i?)?b?", str(size).strip().lower())
+    return int(float(found[1]) * _UNITS[found[2] or ""]) if found else size
 
 
 def located(name: str | None) -> str | None:
@@ -118,5 +165,9 @@ def check_value(name: str, value: Any, label: str) -> None:
         require_choice(label, value, choices[name])
     elif name == "keep" and not (isinstance(value, int | float) and 0 < value <= 1):
         raise UserError(f"{label} is a fraction above 0 and at most 1, such as 0.5, not {value!r}.")
+    elif name == "bits" and not (isinstance(value, int | float) and 0 < value <= 8):
+        raise UserError(f"{label} is a number above 2 and at most 8, such as 4 or 3.5, not {value!r}.")
+    elif name == "size" and not isinstance(value, int):
+        raise UserError(f"{label} is a size such as 60MB or 1.5GB, not {value!r}.")
     elif name in ranges and not (isinstance(value, int) and ranges[name][0] <= value <= ranges[name][1]):
         raise UserError("{} must be a whole number from {:,} to {:,}, not {!r}.".format(label, *ranges[name], value))

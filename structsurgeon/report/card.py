@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ..registry import own_auto_class
+from ..models.source import own_auto_class
 from .schema import Layer, Report
 from .screen import summarize
 

@@ -31,6 +31,7 @@ class Layer(TypedDict):
     depths: NotRequired[list[int]]
     core: str | None
     values: int
+    bits: NotRequired[float]
     error: NotRequired[float]
 
 
@@ -43,7 +44,8 @@ class Contribution(TypedDict):
 class Search(TypedDict):
     option: str
     limit: float
-    keep: float
+    keep: NotRequired[float]
+    bits: NotRequired[float]
     tries: list[dict[str, float]]
 
 
@@ -56,6 +58,8 @@ class Report(TypedDict, total=False):
     values: Change
     targeted_values: Change
     bytes: Change
+    bits: Change
+    low_bit_bytes: int
     layers: list[Layer]
     skipped: list[dict[str, Any]]
     calibration: dict[str, Any] | None
@@ -71,6 +75,12 @@ class Report(TypedDict, total=False):
     exported: bool
     files: list[str]
     digests: dict[str, str]
+
+
+def set_bytes(report: Report, before: float, after: float) -> None:
+    """And the bits for each of the original's values, which follow from them."""
+    report["bytes"], values = {"before": before, "after": after}, report["values"]["before"]
+    report["bits"] = {"before": round(8 * before / values, 4), "after": round(8 * after / values, 4)}
 
 
 def to_json(result: Mapping[str, Any], indent: int | None = None) -> str:

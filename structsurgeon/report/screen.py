@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..recipes.recipe import DEFAULT_BITS, LOW_BIT
 from .schema import Report
 
 TIMED = ("prompt", "token", "batch")
@@ -12,7 +13,7 @@ TIMED = ("prompt", "token", "batch")
 
 def summarize(report: Report) -> str:
     """One screen. A dry run's report has only the sizes."""
-    recipe = report["recipe"]
+    recipe, low_bit = report["recipe"], report["recipe"]["core"] == LOW_BIT
     mixers, cores = (
         " and ".join(dict.fromkeys(str(layer[key]) for layer in report["layers"])) for key in ("mixer", "core")
     )
@@ -27,11 +28,15 @@ def summarize(report: Report) -> str:
         ),
         change_row("Bytes on disk", report["bytes"], show_bytes),
     ]
+    if low_bit and "bits" in report:
+        rows[1:3] = [change_row("Bits for each value", report["bits"], "{:.2f}".format)]
     if None not in (quality.get("before"), quality.get("after")):
         rows.append(change_row(quality["metric"].capitalize(), quality, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
     parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
     parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    if "low_bit_bytes" in report and not report.get("exported"):
+        parts.append(f"--bits {DEFAULT_BITS:g} in place of --keep would give {show_bytes(report['low_bit_bytes'])}.")
     return "\n\n".join(filter(None, parts))
 
 
@@ -88,8 +93,9 @@ def _notes(report: Report) -> Iterable[str]:
     if quality["divergence"] is not None:
         yield describe_divergence(quality)
     if search := report.get("search"):
+        found = f"--bits {search['bits']}" if "bits" in search else f"--keep {search['keep']}"
         yield (
-            f"--keep {search['keep']} is the least that met {search['option']} {search['limit']:g} on that data, "
+            f"{found} is the least that met {search['option']} {search['limit']:g} on that data, "
             f"in {len(search['tries'])} tries."
         )
     for run in report.get("training", ()):
@@ -100,6 +106,10 @@ def _notes(report: Report) -> Iterable[str]:
         gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
         change = f"{abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone"
         values = "at equal values" if contribution.get("equal_values", True) else "which has fewer values"
+        if report["recipe"]["core"] == LOW_BIT:
+            values = "at equal bytes"
+            mixed = sum(layer["depth"] > 0 for layer in report["layers"])
+            yield f"A mixer was worth its bytes in {mixed} of the {len(report['layers'])} layers."
         verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
         yield f"{verdict}: {change}, {values} ({count} layers fitted both ways)."
     if speed := report["speed"]:

@@ -8,8 +8,10 @@ from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import Mixer
 from ..models.walk import find_projections
+from ..table import StructuredTable, TableEmbedding, TableHead
 from .insertion import CHILD, Insertion
 from .swap import swap
+from .ties import restore_ties
 
 
 @torch.no_grad()
@@ -19,19 +21,36 @@ def densify(model: nn.Module) -> None:
     for name, insertion in hosts.items():
         if not isinstance(insertion.mixer, Mixer):
             raise UserError(f"The mixer after {name} mixes along the sequence, so no dense weight can hold it.")
-    swap(model, {name: _dense(module) for name, module in modules if isinstance(module, StructuredLinear)})
+    restore_ties(model)
+    tables = {module: nn.Parameter(_matrix(module)) for _, module in modules if isinstance(module, StructuredTable)}
+    swap(
+        model,
+        {
+            name: each.dense(tables[each.table])
+            for name, each in modules
+            if isinstance(each, TableEmbedding | TableHead)
+        },
+    )
+    swap(
+        model,
+        {name: _dense(each) for name, each in modules if isinstance(each, StructuredLinear) and each not in tables},
+    )
     for name, insertion in hosts.items():
         _fold(name, model.get_submodule(name), insertion)
 
 
-def _dense(layer: StructuredLinear) -> nn.Module:
+def _matrix(layer: StructuredLinear) -> Tensor:
     dtype = layer.weight.dtype
-    weight = layer.float().to_dense().to(dtype)
+    return layer.float().to_dense().to(dtype)
+
+
+def _dense(layer: StructuredLinear) -> nn.Module:
+    weight = _matrix(layer)
     with torch.device("meta"):
         sizes = layer.in_features, layer.out_features
         dense = Conv1D(*sizes[::-1]) if layer.transposed else nn.Linear(*sizes)
     dense.weight = nn.Parameter((weight.T if layer.transposed else weight).contiguous())
-    dense.bias = None if layer.bias is None else nn.Parameter(layer.bias.to(dtype))
+    dense.bias = None if layer.bias is None else nn.Parameter(layer.bias.to(weight.dtype))
     return dense
 
 

@@ -10,11 +10,12 @@ from torch import nn
 from ..cores.base import Factorization
 from ..errors import UserError, suggest
 from ..layer import StructuredLinear
-from ..models.slots import Projection, Slot
-from ..models.walk import PATTERNS, find_projections
+from ..models.slots import Slot, Table
+from ..models.walk import ATTENTION_OUTPUT, EMBEDDINGS, HEAD, PATTERNS, ROLES, find_slots
 from ..recipes.recipe import Recipe, Rule
 from ..registry import CORES, MIXERS, WIDEST
 from ..size import Budget
+from ..table import StructuredTable
 
 _LEAST_WIDTH = 8
 
@@ -25,6 +26,18 @@ class Target(NamedTuple):
     recipe: Recipe  # for that rule
     budget: Budget  # for the mixers and the core together
     skeleton: Factorization  # on the meta device, with the mixers at their least depth
+
+    @property
+    def pool(self) -> Rule | None:
+        """Only targets of one pool trade. Values stay under their rule, and bytes only if it gives `bits`."""
+        return self.rule if self.rule and (self.rule.bits or not self.recipe.is_low_bit) else None
+
+    def empty_layer(self) -> StructuredLinear:
+        """Of the size that the fit will have, on the meta device."""
+        core, bias = self.skeleton.core, self.slot.bias
+        if isinstance(self.slot, Table):
+            return StructuredTable(core, None, torch.empty(core.in_features, device="meta")).to(self.budget.dtype)
+        return StructuredLinear(*self.skeleton, None if bias is None else bias.to("meta")).to(self.budget.dtype)
 
     @property
     def block(self) -> str:
@@ -42,6 +55,9 @@ class Plan(NamedTuple):
     targets: list[Target]
     skipped: list[Skipped]
 
+    def empty_layers(self) -> dict[str, StructuredLinear]:
+        return {target.slot.name: target.empty_layer() for target in self.targets}
+
     def replacements(self, layers: Mapping[str, StructuredLinear]) -> dict[str, nn.Module]:
         """The modules to swap in, given a layer for each target."""
         each = (target.slot.replacements(layers[target.slot.name]) for target in self.targets)
@@ -49,7 +65,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
-    slots = find_projections(model)
+    slots = find_slots(model, tables=recipe.is_low_bit)
     require_matches(slots, recipe)
     targets, skipped, refused = [], [], []
     for slot in slots:
@@ -72,9 +88,12 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
 def make_target(slot: Slot, rule: Rule | None, recipe: Recipe) -> Target | None:
     """None if the budget leaves no room for the mixer and the core."""
     own, weight = recipe.for_rule(rule), slot.weight
-    budget = Budget(int(own.keep * weight.numel()), "values", weight.dtype)
     core, mixer = CORES[own.core], MIXERS.get(own.mixer)
+    budget = Budget(int(own.keep * weight.numel()), core.unit, weight.dtype)
     with torch.device("meta"):
+        if core.unit == "bytes":  # The least, until `plan_conversion` has shared out what there is.
+            least = core.sized(weight.shape[1], weight.shape[0], budget._replace(amount=0))
+            budget = budget._replace(amount=budget.cost(least))
         skeleton = core.skeleton(weight.shape, mixer, budget, own.resolved_effort)
     return skeleton and Target(slot, rule, own, budget, skeleton)
 
@@ -83,13 +102,17 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
     ruled = (("The recipe's pattern", rule.targets) for rule in recipe.rules)
     for rule in recipe.rules if not recipe.targets else ():
         found = [slot for slot in slots if _matches(slot, *rule.targets)]
-        if found and not any(slot.block for slot in found):
+        if found and not any(slot.block or isinstance(slot, Table) for slot in found):
             raise UserError(
                 f"The rule for {found[0].name} has no effect: name that layer in the recipe's `targets` too."
             )
     for option, patterns in (("--targets", recipe.targets), ("--exclude", recipe.exclude), *ruled):
         for pattern in patterns:
             if not any(_matches(slot, pattern) for slot in slots):
+                if pattern in (EMBEDDINGS, HEAD) and option == "--exclude":
+                    continue
+                if pattern == EMBEDDINGS and not recipe.is_low_bit:
+                    raise UserError("Only --bits and --size replace embeddings.")
                 parts = [slot.name.split(".") for slot in slots]
                 names = [".".join(part[-length:]) for part in parts for length in (1, 2, len(part))]
                 hint = suggest(pattern, [*names, *PATTERNS]) or " `structsurgeon inspect` lists the layers."
@@ -101,13 +124,17 @@ def why_not_chosen(slot: Slot, recipe: Recipe) -> str | None:
         return "matched by --exclude"
     if recipe.targets:
         return None if _matches(slot, *recipe.targets) else "not among --targets"
-    if slot.block is None:
+    if slot.block is None and not isinstance(slot, Table):
         return _why_unfit(slot) or "outside the repeated blocks"
     return None
 
 
 def _matches(slot: Slot, *patterns: str) -> bool:
-    return any(each in slot.patterns if each in PATTERNS else matches_name(slot.name, each) for each in patterns)
+    names = slot.modules if isinstance(slot, Table) else [slot.name]
+    globs = [each for each in patterns if each not in (*ROLES, ATTENTION_OUTPUT)]
+    return any(each in slot.patterns for each in patterns) or any(
+        matches_name(name, glob) for name in names for glob in globs
+    )
 
 
 def matches_name(name: str, pattern: str) -> bool:
@@ -120,14 +147,16 @@ def _why_unfit(slot: Slot) -> str | None:
         return reason
     if max(slot.weight.shape) > WIDEST:
         return f"wider than {WIDEST:,} channels"
+    if slot.weight.numel() >= 2**31 and isinstance(slot, Table):
+        return "a table of 2^31 weights or more"
     if min(slot.weight.shape) < _LEAST_WIDTH:
         return f"narrower than {_LEAST_WIDTH} channels"
     return None
 
 
-def _other_matrices(model: nn.Module, slots: Sequence[Projection]) -> Iterator[Skipped]:
+def _other_matrices(model: nn.Module, slots: Sequence[Slot]) -> Iterator[Skipped]:
     """Every remaining parameter with two axes or more, so that nothing large is passed over in silence."""
-    known = {id(slot.module.weight) for slot in slots}
+    known = {id(model.get_submodule(slot.name).weight) for slot in slots}
     for name, parameter in model.named_parameters():
         if parameter.squeeze().ndim < 2 or id(parameter) in known:
             continue

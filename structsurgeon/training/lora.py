@@ -40,7 +40,7 @@ class StructuredLora(Linear):
 
 
 def add_adapter(model: nn.Module, rank: int) -> peft.PeftModel:
-    names = [name for name, module in model.named_modules() if isinstance(module, StructuredLinear)]
+    names = [name for name, module in model.named_modules() if type(module) is StructuredLinear]
     if not names:
         raise UserError("--method lora adapts replaced layers, and this model has none. Use --method full.")
     return peft.get_peft_model(model, _knowing_ours(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names)))

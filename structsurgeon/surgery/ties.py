@@ -1,0 +1,57 @@
+"""Take tables out of the weights that transformers ties and resizes, and give them back."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from ..errors import UserError
+from ..table import TableReader
+
+
+def release_ties(model: nn.Module) -> None:
+    """The readers of a structured table share it by themselves, and have no parameter for transformers to tie."""
+    for part in _models_with_tables(model):
+        readers = {
+            f"{name}.weight"
+            for name, each in part.named_modules(remove_duplicate=False)
+            if isinstance(each, TableReader)
+        }
+        ties = {target: source for target, source in part.all_tied_weights_keys.items() if target not in readers}
+        part._dense_ties = part._tied_weights_keys, part.all_tied_weights_keys
+        part._tied_weights_keys, part.all_tied_weights_keys = ties, dict(ties)
+        if any(isinstance(each, TableReader) for each in _vocabulary_layers(part)):
+            part.resize_token_embeddings = functools.partial(_refuse_resizing, part)
+
+
+def restore_ties(model: nn.Module) -> None:
+    """Before the tables become dense again."""
+    for part in _models_with_tables(model):
+        part._tied_weights_keys, part.all_tied_weights_keys = vars(part).pop("_dense_ties")
+        vars(part).pop("resize_token_embeddings", None)
+
+
+def _models_with_tables(model: Any) -> list[Any]:
+    models = (part for part in model.modules() if hasattr(part, "all_tied_weights_keys"))
+    return [part for part in models if any(isinstance(each, TableReader) for each in part.modules())]
+
+
+def _vocabulary_layers(model: Any) -> Iterator[nn.Module | None]:
+    for getter in (model.get_input_embeddings, model.get_output_embeddings):
+        with suppress(NotImplementedError, AttributeError):
+            yield getter()
+
+
+def _refuse_resizing(
+    model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *_: Any, **__: Any
+) -> nn.Module:
+    embeddings = model.get_input_embeddings()
+    rows = embeddings.weight.shape[0]
+    if new_num_tokens not in (None, rows) or rows % (pad_to_multiple_of or 1):
+        raise UserError(
+            "A low-bit table cannot be resized. Resize the original before you convert it, or convert it with "
+            "--exclude embeddings --exclude head."
+        )
+    return embeddings
