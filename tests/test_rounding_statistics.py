@@ -106,6 +106,8 @@ def test_with_no_data_errors_count_against_the_weights_own_size(table):
     weight = torch.randn(30, 8, generator=torch.Generator().manual_seed(0))
     for scale in (1e-3, 50):
         _, outputs, inputs = Moments().problem(scale * weight, has_bias=False, low_bit=True, table=table)
-        assert_close(outputs if table else outputs.diagonal(), (scale * weight).var(correction=0).reciprocal().repeat(30))
+        assert_close(
+            outputs if table else outputs.diagonal(), (scale * weight).var(correction=0).reciprocal().repeat(30)
+        )
         assert torch.equal(inputs, torch.eye(8))
     assert Moments().problem(0 * weight, has_bias=False, low_bit=True, table=table).output_metric.isfinite().all()

@@ -70,7 +70,9 @@ class Statistics:
         """Keeps the input at each sequence's first position. Of sequences that are laid end to end, only the first."""
         key = f"{layer}.firsts"
         if x.numel() and self._rows[key] < _MOST_FIRSTS:
-            firsts = x.detach().reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])[: _MOST_FIRSTS - self._rows[key], 0]
+            firsts = x.detach().reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])[
+                : _MOST_FIRSTS - self._rows[key], 0
+            ]
             with self._scratch(key).open("ab") as file:
                 file.write(firsts.float().cpu().contiguous().numpy().data)
             self._rows[key] += len(firsts)
