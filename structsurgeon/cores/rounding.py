@@ -17,8 +17,8 @@ from .base import Problem
 from .pivots import Pivots, column_pivots, row_pivots
 from .widths import Upgrades
 
-_SIZE_POWER, _PIVOT_POWER = 0.75, -0.125  # of a column's scale
-_THRESHOLDS = (math.inf, 12.0, 6.0)  # Times a row's typical entry. Each row chooses the one that its outliers pass.
+_SIZE_POWER, _PIVOT_POWER = 0.625, -0.125  # of a column's scale
+_THRESHOLDS = (math.inf, 12.0, 7.0, 5.0)  # Each row takes its outliers above one of these times its typical entry.
 _PANEL_VALUES = 2**22
 _CURVE_POINTS = 1024
 

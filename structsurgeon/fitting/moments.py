@@ -17,7 +17,8 @@ class Damping(NamedTuple):
 
 _INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
 # Error feedback pushes the error into the directions that calibration found quiet, so it must trust them less.
-_ROUNDING_INPUTS, _ROUNDING_GRADIENTS, _ROUNDING_TABLE = Damping(0.025, 0.005), Damping(0.25, 0.05), Damping(0.01, 0.01)
+_ROUNDING_INPUTS, _ROUNDING_GRADIENTS = Damping(0.1, 0.02), Damping(0.25, 0.05)
+_ROUNDING_HEAD = Damping(0.0, 0.15)  # A head's input can have a huge mean, which is no less certain for its size.
 _FIRST_SHARE = 0.25
 _HEAD_FLOOR, _LOOKUP_FLOOR = 0.3, 0.5  # the share of a table's weight that all its rows have equally
 
@@ -68,17 +69,18 @@ class Moments(NamedTuple):
     def _table_problem(self, weight: Tensor, inputs: Tensor | None) -> Problem:
         """A token is looked up about as often as it is predicted, so one weight for each row serves both uses."""
         rows, width = weight.shape
-        energies, floor, metric = weight.new_ones(rows), 1.0, weight.new_zeros(width, width)
+        energies, floor, damping = weight.new_ones(rows), 1.0, _ROUNDING_GRADIENTS
+        metric = weight.new_zeros(width, width)
         if self.table and self.table.lookups is not None and self.table.lookup_energies.any():
             energies, floor = self.table.lookup_energies.to(weight), _LOOKUP_FLOOR
             metric += self.table.lookups.to(weight)
         if self.table and inputs is not None and self.table.head_energies.any():
-            energies, floor = self.table.head_energies.to(weight), _HEAD_FLOOR
+            energies, floor, damping = self.table.head_energies.to(weight), _HEAD_FLOOR, _ROUNDING_HEAD
             metric += energies.sum() * inputs
         shares = (1 - floor) * energies / energies.sum() + floor / rows
         if _is_live(metric):
-            return Problem(weight, shares, _damped(metric, _ROUNDING_TABLE, width, weight))
-        metric = _damped(inputs, _ROUNDING_TABLE, width, weight)
+            return Problem(weight, shares, _damped(metric, damping, width, weight))
+        metric = _damped(inputs, _ROUNDING_HEAD, width, weight)
         return Problem(weight, weight.new_full((rows,), _unit(weight, metric)), metric)
 
 
