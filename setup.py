@@ -1,12 +1,30 @@
 """Builds the CPU kernels, and ships patches/ inside the package. Everything else is declared in pyproject.toml."""
 
+import os
+import shlex
+import subprocess
 import sys
+import sysconfig
+import tempfile
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
+
+def has_openmp() -> bool:
+    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
+    program = b"#include <omp.h>\nint main(void) { return omp_get_thread_num(); }"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*compiler, "-fopenmp", "-x", "c", "-", "-o", f"{folder}/program"]
+        try:
+            return subprocess.run(command, input=program, capture_output=True).returncode == 0
+        except OSError:
+            return False
+
+
 # On Linux the library binds to the OpenMP runtime that torch has loaded, so the two share one pool of threads.
-openmp = ["-fopenmp"] if sys.platform == "linux" else []
+# Without OpenMP it has a pool of its own.
+threads = ["-fopenmp"] if sys.platform == "linux" and has_openmp() else ["-pthread"]
 
 setup(
     packages=[*find_packages(include=["structsurgeon*"]), "structsurgeon.patches"],
@@ -16,8 +34,8 @@ setup(
             "structsurgeon.kernels._cpu",
             sorted(glob("structsurgeon/kernels/c/*.c")),
             depends=sorted(glob("structsurgeon/kernels/c/*.h")),
-            extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi", *openmp],
-            extra_link_args=openmp,
+            extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi", *threads],
+            extra_link_args=threads,
             py_limited_api=True,
             optional=True,  # With no compiler the package still installs, and runs on plain torch.
         )

@@ -53,11 +53,12 @@ class StructuredLinear(nn.Module):
         self.low_rank: LowRank | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.in_features:
-            raise ValueError(f"This layer takes {self.in_features} channels, but its input has {x.shape[-1]}.")
-        y, low_rank = self._fused(x), self.low_rank
-        y = self._part_by_part(x) if y is None else y
-        return y if low_rank is None else y + low_rank(x)
+        if torch.compiler.is_compiling() or self._shortcut is None or (y := self._shortcut.run(self, x)) is None:
+            if x.shape[-1] != self.in_features:
+                raise ValueError(f"This layer takes {self.in_features} channels, but its input has {x.shape[-1]}.")
+            y = self._fused(x)
+            y = self._part_by_part(x) if y is None else y
+        return y if self.low_rank is None else y + self.low_rank(x)
 
     def _part_by_part(self, x: Tensor) -> Tensor:
         if self.in_mixer is not None:
@@ -69,13 +70,10 @@ class StructuredLinear(nn.Module):
 
     def _fused(self, x: Tensor) -> Tensor | None:
         """The whole layer in one call of the CPU kernel, where that can serve every part."""
-        eager = not torch.compiler.is_compiling()
-        if eager and self._shortcut and (y := self._shortcut.run(self, x)) is not None:
-            return y
         packed, bias = self.core.kernel_form(), self.bias
         if packed is None or not x.is_cpu:
             return None
-        tensors, forms = [x, packed[0], bias], []
+        tensors, forms = [x, *cpu.floats_of(packed), bias], []
         for mixer in (self.in_mixer, self.out_mixer):
             form = None
             if mixer is not None:
@@ -85,7 +83,7 @@ class StructuredLinear(nn.Module):
             forms.append(form)
         if not cpu.supports(*tensors):
             return None
-        if eager:
+        if not torch.compiler.is_compiling():
             vars(self)["_shortcut"] = Shortcut.to(self, x, forms, packed, bias)  # A module's setattr is slow.
         return cpu.structured_linear(x, forms[0], packed, forms[1], bias)
 

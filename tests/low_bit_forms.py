@@ -2,7 +2,7 @@
 
 import torch
 
-from structsurgeon.kernels.low_bit import GROUP, WIDTHS, LowBitForm, pack_codes
+from structsurgeon.kernels.low_bit import GROUP, WIDTHS, LowBitForm, decode_grid, pack_codes
 
 
 def random_codes(rows, columns, widths=WIDTHS):
@@ -22,3 +22,18 @@ def random_form(rows, columns, widths=WIDTHS, dtype=torch.float32, outliers=0.01
     dense.view(-1)[positions] += values
     form = LowBitForm(pack_codes(codes, widths), widths, scales.byte(), column_scales, positions.int(), values)
     return form, dense * column_scales
+
+
+def rounded_product(x, form):
+    """The product in float64, of (tokens, columns) activations that are rounded as docs/method.md says."""
+    rows, columns = form.shape
+    scaled = x * form.column_scales
+    groups = torch.nn.functional.pad(scaled, (0, -columns % GROUP)).unflatten(1, (-1, GROUP))
+    sizes = groups.abs().amax(2, keepdim=True)
+    steps, eighths = sizes * (1 / 127), sizes.view(torch.int32) >> 20
+    coarse = (groups.double() * (1 / steps)).round() * steps
+    fine = ((groups - coarse).float().double() * (1 / (steps * (1 / 254)))).round() * (steps * (1 / 254))
+    refined = sizes.view(torch.int32) > (eighths.sum(1, keepdim=True) // sizes.shape[1] + 20) << 20
+    outliers = torch.zeros(rows * columns).index_add(0, form.outlier_positions, form.outlier_values).view(rows, -1)
+    grid = decode_grid(form, torch.arange(rows)).double()
+    return (coarse + refined * fine).flatten(1)[:, :columns] @ grid.T + scaled.double() @ outliers.double().T

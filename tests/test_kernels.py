@@ -15,13 +15,17 @@ from structsurgeon.registry import MIXERS
 
 from .tiny import matrix_of, shake
 
+TOKENS = (0, 1, 2, 3, 5, 8, 9, 17, 33, 50, 97, 130, 400)
+UNPACK_FROM = (2**62, 9)
+NATIVE = [name for level, name in enumerate(cpu.INSTRUCTION_SETS) if cpu._library() and cpu._library().supports(level)]
 
-@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+
+@pytest.fixture(params=NATIVE)
 def instruction_set(request, monkeypatch):
+    """Each that this processor has. test_emulation.py covers the others."""
     monkeypatch.setenv("STRUCTSURGEON_CPU", request.param)
     monkeypatch.setattr(cpu, "_level", cpu._level.__wrapped__)
-    if cpu.instruction_set() != request.param:
-        pytest.skip(f"This processor has no {request.param}.")
+    assert cpu.instruction_set() == request.param
 
 
 def random_paths(width, solve):
@@ -33,14 +37,18 @@ def test_the_kernel_is_compiled():
     assert cpu.supports(torch.zeros(1))
 
 
+@pytest.mark.parametrize("unpack_from", UNPACK_FROM, ids=["packed", "unpacked"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("solve", [False, True])
-@pytest.mark.parametrize(("rows", "columns", "density"), [(201, 131, 0.5), (9, 64, 1.0), (97, 7, 0.1), (1, 1, 0.0)])
-def test_fused_product_equals_dense_matrices(rows, columns, density, solve, dtype, instruction_set):
+@pytest.mark.parametrize(("rows", "columns", "density"), [(201, 275, 0.5), (9, 64, 1.0), (97, 7, 0.1), (1, 1, 0.0)])
+def test_fused_product_equals_dense_matrices(
+    rows, columns, density, solve, dtype, unpack_from, instruction_set, monkeypatch
+):
+    monkeypatch.setattr(cpu, "_unpack_from", lambda density: unpack_from)
     mask, weight, bias = torch.rand(rows, columns) < density, torch.randn(rows, columns).to(dtype), torch.randn(rows)
     first, last = random_paths(columns, solve), random_paths(rows, solve)
     dense = matrix_of(last, rows) @ (weight * mask).double() @ matrix_of(first, columns)
-    for tokens in (0, 1, 2, 3, 5, 8, 9, 17, 33, 50, 97, 130, 400):
+    for tokens in TOKENS:
         x = torch.randn(columns, tokens).T
         y = cpu.structured_linear(x, first, (weight[mask], pack_mask(mask)), last, bias)
         assert_close(y.double(), x.double() @ dense.T + bias, atol=2e-4, rtol=1e-4)

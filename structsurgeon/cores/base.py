@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from ..effort import Effort
+from ..kernels.cpu import CoreForm
 from ..mixers.base import Factors, Mixer
 from ..size import Budget
 from ..structure import Structure
@@ -68,8 +69,8 @@ class Core(Structure):
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.to_dense())
 
-    def kernel_form(self) -> tuple[Tensor, Tensor] | None:
-        """This core as the (values, mask) that the kernels fuse with mixers, if it has that form."""
+    def kernel_form(self) -> CoreForm | None:
+        """This core as the kernels fuse it with mixers, if it has such a form."""
         return None
 
     @classmethod

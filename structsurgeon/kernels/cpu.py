@@ -9,26 +9,41 @@ import importlib.util
 import logging
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import require_choice
+from .low_bit import GROUP, LowBitForm
 from .packing import Form, Kind
 
 logger = logging.getLogger(__name__)
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+CoreForm = tuple[Tensor, Tensor] | LowBitForm  # The first is a sparse core's values and packed mask.
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512-vnni", "neon")
+ACTIVATIONS = ("int8", "float")
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 PLAIN = (Tensor, torch.nn.Parameter)  # A subclass, such as a fake or a sharded tensor, may have no address.
-_CALL = struct.Struct("3q2P4q3P" + 2 * "2q3P")  # `Call` in c/call.h
-_NO_MIXER = (0, 0, 0, 0, 0)
+# `Call` in c/call.h: what changes from call to call, then the sizes, bias, two mixers, sparse core and low-bit core.
+_HEAD = struct.Struct("5q2P")
+_LAYER = struct.Struct("3qPq" + 2 * "2q2PqP" + "2q2Pq" + "2q4PPqPq")
+_NO_MIXER: tuple[int, ...] = (0,) * 6
+_NO_SPARSE: tuple[int, ...] = (0,) * 5
+_NO_LOW_BIT: tuple[int, ...] = (0,) * 10
 _FAILURES = {
     1: (ValueError, "The sparse core's mask disagrees with its values."),
     2: (ValueError, "A mixer's channel order holds an index out of range."),
     3: (MemoryError, "Out of memory in the CPU kernel."),
+    4: (ValueError, "The low-bit core's widths are unknown, or disagree with its codes."),
+    5: (ValueError, "The low-bit core's outlier positions do not rise within its weights."),
+    6: (IndexError, "A row of the low-bit core was asked for that it does not have."),
 }
+_chosen_activations: ContextVar[str | None] = ContextVar("activations", default=None)
 
 
 @functools.cache
@@ -47,7 +62,30 @@ def _library() -> Any:
 def _level() -> int:
     cap = os.environ.get("STRUCTSURGEON_CPU", INSTRUCTION_SETS[-1])
     require_choice("STRUCTSURGEON_CPU", cap, INSTRUCTION_SETS)
-    return min(_library().best_level(), INSTRUCTION_SETS.index(cap))
+    return max(filter(_library().supports, range(INSTRUCTION_SETS.index(cap) + 1)))
+
+
+@functools.cache
+def _is_intel() -> bool:
+    return bool(_library().is_intel())
+
+
+@functools.cache
+def _default_activations() -> str:
+    kind = os.environ.get("STRUCTSURGEON_ACTIVATIONS", ACTIVATIONS[0])
+    require_choice("STRUCTSURGEON_ACTIVATIONS", kind, ACTIVATIONS)
+    return kind
+
+
+@contextmanager
+def activations(kind: str) -> Iterator[None]:
+    """Within this, and in this thread, low-bit cores round their inputs to "int8" or keep them in "float"."""
+    require_choice("activations", kind, ACTIVATIONS)
+    before = _chosen_activations.set(kind)
+    try:
+        yield
+    finally:
+        _chosen_activations.reset(before)
 
 
 def instruction_set() -> str | None:
@@ -60,26 +98,40 @@ def _is_built() -> bool:
     return _library() is not None
 
 
+def is_traced() -> bool:
+    """Whether torch.export, torch.jit or a transform such as vmap is at work. Those need plain torch."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
 def supports(*tensors: Tensor | None, gradients: bool = False) -> bool:
     """Whether a routine can stand in for the reference here: plain CPU tensors, in at most float32.
 
     `gradients` says that the routine has a backward pass. Those routines are not traced by torch.compile.
     """
-    if compiling := torch.compiler.is_compiling():
-        if gradients or torch.compiler.is_exporting():
-            return False
-    elif torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():  # Under vmap there are no addresses.
+    compiling = torch.compiler.is_compiling()
+    if is_traced() or (compiling and gradients):
         return False
     barred = not gradients and torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
             not (compiling or type(tensor) in PLAIN)
             or not tensor.is_cpu
-            or tensor.dtype not in _DTYPES
+            or tensor.dtype not in TYPES
             or (barred and tensor.requires_grad)
         ):
             return False
     return _is_built()
+
+
+def floats_of(core: CoreForm) -> tuple[Tensor, ...]:
+    """The tensors of a core that `supports` must see."""
+    return (core.column_scales, core.outlier_values) if isinstance(core, LowBitForm) else core[:1]
+
+
+def rows_of(core: CoreForm) -> int:
+    return core[1].shape[0]
 
 
 def supports_mixer(form: Form) -> bool:
@@ -95,82 +147,117 @@ def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], alive: 
     return tensor.data_ptr()
 
 
+def _floats(tensor: Tensor, shape: tuple[int, ...], alive: list[Tensor]) -> tuple[int, int]:
+    dtype = tensor.dtype if tensor.dtype in TYPES else torch.float32
+    return _address(tensor, dtype, shape, alive), TYPES[dtype]
+
+
 def _mixer(form: Form | None, width: int, alive: list[Tensor]) -> tuple[int, ...]:
     if form is None:
         return _NO_MIXER
     order, coefficients, kind = form
     depth = coefficients.shape[0]
     if kind >= Kind.LOWER_SERIES:
-        return kind, depth, 0, _address(coefficients, torch.float32, (depth, 4), alive), 0
+        return kind, depth, 0, *_floats(coefficients, (depth, 4), alive), 0
     assert order is not None
     at = _address(order, torch.uint8, (depth, width, 2), alive)
-    return kind, depth, at, _address(coefficients, torch.float32, (depth, width - 1), alive), 0
+    return kind, depth, at, *_floats(coefficients, (depth, width - 1), alive), 0
+
+
+def _sparse(values: Tensor, mask: Tensor, inputs: int, outputs: int, alive: list[Tensor]) -> tuple[int, ...]:
+    kept, narrow = values.numel(), values.dtype is torch.bfloat16
+    values_at = _address(values, torch.bfloat16 if narrow else torch.float32, (kept,), alive)
+    mask_at = _address(mask, torch.uint8, (outputs, (inputs + 7) // 8), alive)
+    return kept, narrow, values_at, mask_at, _unpack_from(kept / max(inputs * outputs, 1))
+
+
+def _unpack_from(density: float) -> int:
+    """The tokens from which a sparse core is unpacked, a panel at a time, for a dense product.
+
+    The packed product needs a load for each multiply-add, so it wins only below some density. That is lowest on Intel.
+    """
+    return 64 if density > (0.45 if _is_intel() else 0.75) else 2**62
+
+
+def _low_bit(form: LowBitForm, inputs: int, outputs: int, alive: list[Tensor]) -> tuple[int, ...]:
+    length, outliers = form.codes.numel(), form.outlier_positions.numel()
+    return (
+        length,
+        outliers,
+        _address(form.codes, torch.uint8, (length,), alive),
+        _address(form.widths, torch.uint8, (outputs,), alive),
+        _address(form.scales, torch.uint8, (outputs, (inputs + GROUP - 1) // GROUP), alive),
+        _address(form.outlier_positions, torch.int32, (outliers,), alive),
+        *_floats(form.column_scales, (inputs,), alive),
+        *_floats(form.outlier_values, (outliers,), alive),
+    )
 
 
 def arguments(
     inputs: int,
     outputs: int,
     in_mixer: Form | None = None,
-    core: tuple[Tensor, Tensor] | None = None,
+    core: CoreForm | None = None,
     out_mixer: Form | None = None,
     bias: Tensor | None = None,
     *,
     alive: list[Tensor],
-) -> tuple[int, ...]:
+) -> bytes:
     """The fields of a call that describe a layer's weights."""
-    kept = narrow = values_at = mask_at = 0
-    bias_at = 0 if bias is None else _address(bias, torch.float32, (outputs,), alive)
-    if core is not None:
-        values, mask = core
-        kept, narrow = values.numel(), values.dtype is torch.bfloat16
-        values_at = _address(values, torch.bfloat16 if narrow else torch.float32, (kept,), alive)
-        mask_at = _address(mask, torch.uint8, (outputs, (inputs + 7) // 8), alive)
+    if inputs < 1:
+        raise ValueError("The kernel needs at least one input channel.")
+    if core is None:
+        kind, cores = 0, (*_NO_SPARSE, *_NO_LOW_BIT)
+    elif isinstance(core, LowBitForm):
+        kind, cores = 2, (*_NO_SPARSE, *_low_bit(core, inputs, outputs, alive))
+    else:
+        kind, cores = 1, (*_sparse(*core, inputs, outputs, alive), *_NO_LOW_BIT)
+    biases = (0, 0) if bias is None else _floats(bias, (outputs,), alive)
     mixers = (*_mixer(in_mixer, inputs, alive), *_mixer(out_mixer, outputs, alive))
-    return inputs, outputs, kept, narrow, bias_at, values_at, mask_at, *mixers
+    return _LAYER.pack(inputs, outputs, kind, *biases, *mixers, *cores)
 
 
-def launch(routine: str, x: Tensor | None, y: Tensor, weights: tuple[int, ...], extra: Any = None) -> None:
-    """`x` and `y` are contiguous float32, and `weights` comes from `arguments`."""
-    if x is not None and not x.is_cpu:
-        raise ValueError(f"The kernel needs a CPU tensor here, not one on {x.device}.")
-    tokens, x_at = (0, 0) if x is None else (x.numel() // weights[0], x.data_ptr())
-    call = _CALL.pack(tokens, torch.get_num_threads(), _level(), x_at, y.data_ptr(), *weights)
-    if status := getattr(_library(), routine)(call, extra):
+def launch(routine: str, tokens: int, x_at: int, y: Tensor, weights: bytes, extra: Any = None) -> None:
+    """x and `y` are contiguous and on the CPU, and `weights` comes from `arguments`."""
+    rounded = (_chosen_activations.get() or _default_activations()) == "int8"
+    head = _HEAD.pack(tokens, torch.get_num_threads(), _level(), rounded, TYPES[y.dtype], x_at, y.data_ptr())
+    if status := getattr(_library(), routine)(head + weights, extra):
         error, message = _FAILURES[status]
         raise error(message)
 
 
-def _run(routine: str, x: Tensor | None, y: Tensor, *layer: Any, extra: Any = None) -> None:
+def _run(routine: str, x: Tensor | None, y: Tensor, inputs: int, *layer: Any, extra: Any = None) -> None:
     alive: list[Tensor] = []
-    launch(routine, None if x is None else x.float().contiguous(), y, arguments(*layer, alive=alive), extra)
+    weights = arguments(inputs, *layer, alive=alive)
+    tokens, x_at = (0, 0) if x is None else (x.numel() // inputs, _address(x, y.dtype, x.shape, alive))
+    launch(routine, tokens, x_at, y, weights, extra)
 
 
 def structured_linear(
     x: Tensor,
     in_mixer: Form | None = None,
-    core: tuple[Tensor, Tensor] | None = None,
+    core: CoreForm | None = None,
     out_mixer: Form | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`out_mixer(core(in_mixer(x))) + bias` in one call, with no backward pass. `core` is (values, packed mask)."""
+    """`out_mixer(core(in_mixer(x))) + bias` in one call, with no backward pass."""
     if torch.compiler.is_compiling():
         absent = (None, None, 0)
-        return _operator(x, *(in_mixer or absent), *(core or (None, None)), *(out_mixer or absent), bias)
+        return _operator(x, list(core or ()), *(in_mixer or absent), *(out_mixer or absent), bias)
     *leading, inputs = x.shape
-    outputs = inputs if core is None else core[1].shape[0]
-    y = x.new_empty((*leading, outputs), dtype=torch.float32)
+    outputs = inputs if core is None else rows_of(core)
+    y = x.new_empty((*leading, outputs), dtype=x.dtype if x.dtype in TYPES else torch.float32)
     _run("structured_linear", x, y, inputs, outputs, in_mixer, core, out_mixer, bias)
-    return y if x.dtype is torch.float32 else y.to(x.dtype)
+    return y if x.dtype is y.dtype else y.to(x.dtype)
 
 
 @torch.library.custom_op("structsurgeon::structured_linear", mutates_args=(), device_types="cpu")
 def _operator(
     x: Tensor,
+    core: list[Tensor],
     in_order: Tensor | None,
     in_coefficients: Tensor | None,
     in_kind: int,
-    values: Tensor | None,
-    mask: Tensor | None,
     out_order: Tensor | None,
     out_coefficients: Tensor | None,
     out_kind: int,
@@ -179,13 +266,35 @@ def _operator(
     """The same as one node of a compiled graph. Eager calls go round the dispatcher, which is slow for one token."""
     first = None if in_coefficients is None else Form(in_order, in_coefficients, in_kind)
     last = None if out_coefficients is None else Form(out_order, out_coefficients, out_kind)
-    return structured_linear(x, first, None if values is None or mask is None else (values, mask), last, bias)
+    form = LowBitForm(*core) if len(core) > 2 else (core[0], core[1]) if core else None
+    return structured_linear(x, first, form, last, bias)
 
 
 @_operator.register_fake
-def _operator_shape(x: Tensor, *parts: Any) -> Tensor:
-    mask = parts[4]
-    return x.new_empty((*x.shape[:-1], x.shape[-1] if mask is None else mask.shape[0]))
+def _operator_shape(x: Tensor, core: list[Tensor], *others: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], core[1].shape[0] if core else x.shape[-1]))
+
+
+def decode_rows(form: LowBitForm, rows: Tensor) -> Tensor:
+    """`low_bit.decode_rows`, with no backward pass."""
+    if torch.compiler.is_compiling():
+        return _rows_operator(list(form), rows)
+    alive: list[Tensor] = []
+    (outputs, inputs), count = form.shape, rows.numel()
+    weights, y = arguments(inputs, outputs, core=form, alive=alive), form.column_scales.new_empty((count, inputs))
+    launch("decode_rows", count, _address(rows, torch.int64, (count,), alive), y, weights)
+    return y
+
+
+@torch.library.custom_op("structsurgeon::decode_rows", mutates_args=(), device_types="cpu")
+def _rows_operator(form: list[Tensor], rows: Tensor) -> Tensor:
+    return decode_rows(LowBitForm(*form), rows)
+
+
+@_rows_operator.register_fake
+def _rows_shape(form: list[Tensor], rows: Tensor) -> Tensor:
+    scales = LowBitForm(*form).column_scales
+    return scales.new_empty((rows.shape[0], scales.shape[0]))
 
 
 def apply_paths(x: Tensor, form: Form) -> Tensor:

@@ -99,8 +99,13 @@ def decode_grid(form: LowBitForm, rows: Tensor) -> Tensor:
 
 def decode_rows(form: LowBitForm, rows: Tensor | None = None) -> Tensor:
     """`W[rows]` as (len(rows), columns), in the dtype of the column scales. Rows may repeat; the default is all."""
+    rows = torch.arange(form.shape[0], device=form.codes.device) if rows is None else rows.long()
+    return complete_rows(form, rows, decode_grid(form, rows))
+
+
+def complete_rows(form: LowBitForm, rows: Tensor, grid: Tensor) -> Tensor:
+    """`W[rows]`, from what `decode_grid` gives for them."""
     count, columns = form.shape
-    rows = torch.arange(count, device=form.codes.device) if rows is None else rows.long()
     dtype = torch.promote_types(form.column_scales.dtype, torch.float32)
     # Each outlier goes to the first place of its row among the sorted rows, or to a spare row if it has none.
     ordered = nn.functional.pad(rows.sort().values, (0, 1), value=count)
@@ -109,7 +114,7 @@ def decode_rows(form: LowBitForm, rows: Tensor | None = None) -> Tensor:
     places = torch.where(ordered[places] == positions // columns, places, rows.shape[0])
     outliers = form.outlier_values.new_zeros(ordered.shape[0] * columns)
     outliers = outliers.index_add(0, places * columns + positions % columns, form.outlier_values).view(-1, columns)
-    weight = decode_grid(form, rows).to(dtype) + outliers.index_select(0, torch.searchsorted(ordered, rows))
+    weight = grid.to(dtype) + outliers.index_select(0, torch.searchsorted(ordered, rows))
     return (weight * form.column_scales).to(form.column_scales.dtype)
 
 

@@ -1,11 +1,12 @@
 """Repeat a layer's call of the CPU kernel without checking its weights again.
 
-For one token those checks take a quarter of a layer's time. A shortcut holds addresses, and neither tensors nor their
-contents, so it sees every change to a weight and keeps none alive.
+For one token those checks take as long as a small layer's product. A shortcut holds addresses, and neither tensors nor
+their contents, so it sees every change to a weight and keeps none alive.
 """
 
+import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,43 +15,57 @@ from . import cpu
 from .packing import Form
 
 
-class Shortcut(NamedTuple):
-    layout: list[Any]
-    weights: tuple[int, ...]
+class Shortcut:
+    """Holds while the layer has the same parts, and their tensors begin at the same addresses in the same storages."""
+
+    def __init__(self, layer: nn.Module, inputs: int, outputs: int, weights: bytes) -> None:
+        self.inputs, self.outputs, self.weights, self.layout = inputs, outputs, weights, _layout(layer)
+        self.freed: list[Any] = []  # Once a storage is freed, its address may come back with another size or dtype.
+        self.watched = [weakref.ref(tensor.untyped_storage(), self.freed.append) for tensor in _tensors(layer)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or unpickled layer has none."""
+        return type(None), ()
 
     @classmethod
     def to(
-        cls, layer: nn.Module, x: Tensor, forms: Sequence[Form | None], core: tuple[Tensor, Tensor], bias: Tensor | None
+        cls, layer: nn.Module, x: Tensor, forms: Sequence[Form | None], core: cpu.CoreForm, bias: Tensor | None
     ) -> Self | None:
         """None unless the kernel reads the layer's own tensors, with nothing derived or converted."""
-        used = [*core, bias, *(tensor for form in forms if form for tensor in form[:2])]
-        if not (_is_plain(x) and {id(None), *map(id, _tensors(layer))}.issuperset(map(id, used))):
+        used, own = [*core, bias, *(tensor for form in forms if form for tensor in form[:2])], _tensors(layer)
+        if torch.is_grad_enabled() or not {id(None), *map(id, own)}.issuperset(map(id, used)):
             return None
         copies: list[Tensor] = []
-        weights = cpu.arguments(x.shape[-1], len(core[1]), forms[0], core, forms[1], bias, alive=copies)
-        return None if copies else cls(_layout(layer), weights)
+        sizes = x.shape[-1], cpu.rows_of(core)
+        weights = cpu.arguments(*sizes, forms[0], core, forms[1], bias, alive=copies)
+        return None if copies else cls(layer, *sizes, weights)
 
     def run(self, layer: nn.Module, x: Tensor) -> Tensor | None:
-        """None if a tensor of the layer no longer lies as it did."""
-        if not _is_plain(x) or x.shape[-1] != self.weights[0] or _layout(layer) != self.layout:
+        """None if the kernel cannot take `x` as it is, or a tensor of the layer no longer lies as it did."""
+        if type(x) is not Tensor or torch.is_grad_enabled() or cpu.is_traced() or not x.is_cpu:
             return None
-        y = x.new_empty((*x.shape[:-1], self.weights[1]))
-        cpu.launch("structured_linear", x.contiguous(), y, self.weights)
+        *shape, inputs = x.shape
+        if inputs != self.inputs or x.dtype not in cpu.TYPES or self.freed or _layout(layer) != self.layout:
+            return None
+        x, y = x.contiguous(), x.new_empty(*shape, self.outputs)
+        if type(y) is not Tensor:  # A mode, such as that of fake tensors, made it.
+            return None
+        cpu.launch("structured_linear", x.numel() // inputs, x.data_ptr(), y, self.weights)
         return y
 
 
-def _is_plain(x: Tensor) -> bool:
-    return x.dtype is torch.float32 and not torch.is_grad_enabled() and cpu.supports(x)
-
-
 def _tensors(layer: nn.Module) -> list[Tensor]:
-    """Those of the layer and of its parts. `parameters()` would cost more than a shortcut saves."""
     parts = [part for part in (layer, *layer._modules.values()) if part is not None]
     held = [tensor for part in parts for tensor in (*part._parameters.values(), *part._buffers.values())]
-    return [tensor for tensor in held if tensor is not None]
+    return [tensor for tensor in held if tensor is not None and type(tensor) in cpu.PLAIN]
 
 
-def _layout(layer: nn.Module) -> list[Any]:
-    plain = (tensor for tensor in _tensors(layer) if type(tensor) in cpu.PLAIN)
-    places = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in plain]
-    return [*map(type, layer._modules.values()), *places]
+def _layout(layer: nn.Module) -> list[int]:
+    """Each part's identity and the addresses of its tensors. `parameters()` would cost more than a shortcut saves."""
+    layout, plain = [], cpu.PLAIN
+    for part in (layer, *layer._modules.values()):
+        layout.append(id(part))
+        if part is not None:
+            for tensor in (*part._parameters.values(), *part._buffers.values()):
+                layout.append(tensor.data_ptr() if tensor is not None and type(tensor) in plain else -1)
+    return layout

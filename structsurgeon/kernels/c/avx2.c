@@ -7,10 +7,12 @@
 #define REGISTERS 16
 #define FIRST_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define SECOND_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define NARROW_SUMS 1
+#define SIGNED_BYTES 1
 #include "routines.h"
 
 /* For each mask byte, the packed value that each of its 8 columns takes. A dropped column has its top bit set. */
-static indices EXPAND[256];
+static _Alignas(32) words EXPAND[256];
 
 __attribute__((constructor)) static void fill_expand(void) {
     for (int byte = 0; byte < 256; byte++)
@@ -29,4 +31,20 @@ INLINE float total(vec v) {
     half += _mm_movehl_ps(half, half);
     return half[0] + half[1];
 }
+
+INLINE words widened(const uint8_t *bytes) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)bytes)); }
+
+INLINE words repeated(const uint8_t *bytes, const int size) {
+    if (size == 8) return (words)_mm256_broadcastq_epi64(_mm_loadl_epi64((void *)bytes));
+    return (words)_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)bytes));
+}
+
+/* maddubs would saturate on two unsigned 8-bit codes. So those are signed, and pass their signs on to `x`. */
+INLINE partials add_products(partials partial, words codes, words x, const int width) {
+    __m256i a = (__m256i)codes, b = (__m256i)x;
+    if (width == 8) b = _mm256_sign_epi8(b, a), a = _mm256_abs_epi8(a);
+    return partial + (partials)_mm256_maddubs_epi16(a, b);
+}
+
+INLINE words settled(partials partial) { return (words)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }
 #endif

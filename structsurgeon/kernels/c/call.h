@@ -1,4 +1,5 @@
-/* What the entry points and the routines of each instruction set share. ../cpu.py packs these structures. */
+/* What the entry points and the routines of each instruction set share. ../cpu.py packs `Call`. */
+#pragma once
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -6,37 +7,68 @@
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define ROUND_UP(a, b) (((a) + (b) - 1) / (b) * (b))
+#define DIVIDE_UP(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (DIVIDE_UP(a, b) * (b))
+#define SHARED static inline __attribute__((always_inline))
+#define HIDDEN __attribute__((visibility("hidden")))
 
-enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY };
+enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY, BAD_WIDTHS, BAD_OUTLIERS, BAD_ROW };
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { NO_CORE, SPARSE, LOW_BIT };
 enum { PRODUCT, SOLVE, LOWER_SERIES, UPPER_SERIES };
 enum {
     STRIP = 16,     /* tokens that are mixed together: one cache line for each channel */
-    FEW_TOKENS = 8, /* up to here the product runs along the mask's rows, and not across tokens */
+    FEW_TOKENS = 8, /* up to here the product runs along the core's rows, and not across tokens */
     ROW_BLOCK = 96, /* rows of the core in one job */
     TAPS = 128,     /* the longest Sprugnoli series */
+    GROUP = 64,     /* columns that share a step, among a row's weights and among a token's activations */
+    PANEL = 1024,   /* bytes of each row in a panel, so that the strip that meets it stays in the first-level cache */
 };
+
+/* `prepare` replaces those of another type with a float32 copy. */
+typedef struct {
+    const float *at;
+    int64_t type;
+} Floats;
 
 typedef struct {
     int64_t kind, depth;
-    const uint16_t *order;     /* [depth][width], but none for a series */
-    const float *coefficients; /* [depth][width - 1], or a series' [depth][theta_1, theta_3, h_1, h_3] */
-    float *derived;            /* set by the entry point: a solve's pivots, or a series' taps */
+    const uint16_t *order; /* [depth][width], but none for a series */
+    Floats coefficients;   /* [depth][width - 1], or a series' [depth][theta_1, theta_3, h_1, h_3] */
+    float *derived;        /* set by `prepare`: a solve's pivots, or a series' taps */
 } Mixer;
 
 typedef struct {
+    int64_t kept, bfloat16;
+    const void *values;   /* float32, or bfloat16 */
+    const uint8_t *mask;  /* [outputs][ceil(inputs / 8)] */
+    int64_t unpack_from;  /* the tokens from which a dense product with unpacked panels is the faster */
+} Sparse;
+
+/* ../low_bit.py defines the format. */
+typedef struct {
+    int64_t code_bytes, outliers;
+    const uint8_t *codes, *widths, *scales;
+    const int32_t *positions;
+    Floats column_scales, values;
+} LowBit;
+
+typedef struct {
     int64_t tokens, threads, level;
-    const float *x;
-    float *y;
-    int64_t inputs, outputs, kept, bfloat16;
-    const float *bias;
-    const void *values;  /* float32, or bfloat16 */
-    const uint8_t *mask; /* [outputs][ceil(inputs / 8)], or NULL to run in_mixer alone */
+    int64_t rounded; /* whether a low-bit core rounds the activations to 8 bits */
+    int64_t type;    /* of x and y */
+    const void *x;
+    void *y;
+    int64_t inputs, outputs, core;
+    Floats bias;
     Mixer in_mixer, out_mixer;
+    Sparse sparse;
+    LowBit low_bit;
 } Call;
 
-/* Some of a call's tokens. More than FEW_TOKENS lie as [channel][lane], one token to a lane, so that a mixer's
- * step and a kept weight are both one multiply-add across the lanes. Fewer lie as [token][padded channels]. */
+/* Some of a call's tokens, for the packed sparse core. More than FEW_TOKENS lie as [channel][lane], one token to a
+ * lane, so that a mixer's step and a kept weight are both one multiply-add across the lanes. Fewer lie as
+ * [token][padded channels]. */
 typedef struct {
     const Call *call;
     const int64_t *starts; /* where each row begins in values */
@@ -45,24 +77,70 @@ typedef struct {
     float *in, *out;
 } Tile;
 
+/* One of a few tokens, for the low-bit core. Its arrays are padded with zeros, to whole groups and to whole vectors.
+ * A group is steps * codes, plus steps * FINER * fine_codes if it is among the refined. */
+typedef struct {
+    float *x, *out; /* x is after the mixer and the column scales */
+    int8_t *codes, *fine_codes;
+    float *steps, *sums; /* a sum is that of the group as rounded */
+    int32_t *refined;
+    int64_t refined_count;
+} Token;
+
+/* A group of a strip, rounded: each word holds four consecutive columns of one token. */
+typedef struct {
+    int32_t codes[GROUP / 4][STRIP];
+    float steps[STRIP], sums[STRIP]; /* a sum is that of the codes */
+} Block;
+
+/* STRIP tokens, for a product with unpacked panels. */
+typedef struct {
+    int64_t first_token;
+    float *x, *out; /* [channel][lane]; there is no `out` without an output mixer */
+    Block *coarse, *fine;
+    uint8_t *refined; /* for each group, whether `fine` adds to it */
+} Strip;
+
+/* Rows [first, last) of the core. The rest is for a low-bit one: the first row's codes, and the rows' outliers. */
+typedef struct {
+    int64_t first, last;
+    const uint8_t *codes;
+    int64_t first_outlier, last_outlier;
+} Rows;
+
 /* A `part` of a tile is a strip, or one of a few tokens. `own` is the calling thread's scratch space. */
 typedef struct {
     int most_lanes;
-    void (*derive)(const Mixer *, int64_t width);
-    void (*enter)(const Tile *, int part, float *own);
-    void (*product)(const Tile *, int64_t first_row, int64_t last_row, float *own);
-    void (*leave)(const Tile *, int part, float *own);
-    void (*differentiate)(const Call *, int64_t first_token, float *own, float *sums);
-    void (*count_rows)(const Call *, int64_t *counts, int64_t first_row, int64_t last_row);
+    void (*read_floats)(float *to, const void *from, int64_t first, int64_t count, int64_t type);
     int (*in_range)(const Mixer *, int64_t width);
+    void (*derive)(const Mixer *, int64_t width);
+    void (*differentiate)(const Call *, int64_t first_token, float *own, float *sums);
+
+    void (*count_rows)(const Call *, int64_t *counts, int64_t first_row, int64_t last_row);
+    void (*enter_tile)(const Tile *, int part, float *own);
+    void (*tile_product)(const Tile *, int64_t first_row, int64_t last_row, float *own);
+    void (*leave_tile)(const Tile *, int part, float *own);
+
+    int (*find_blocks)(const Call *, int64_t *starts);
+    void (*decode)(const Call *, const Rows *, int64_t to, float *own);
+    void (*enter_token)(const Call *, Token *, int64_t index, float *own);
+    void (*token_product)(const Call *, const Token *, const Rows *, float *own);
+    void (*leave_token)(const Call *, float *out, int64_t index);
+
+    void (*enter_strip)(const Call *, const Strip *, float *own);
+    void (*strip_product)(const Call *, const Strip *, int64_t count, const Rows *, const int64_t *starts, float *own);
+    void (*leave_strip)(const Call *, float *out, int64_t first_token);
 } Routines;
 
-extern const Routines PORTABLE, WITH_AVX2, WITH_AVX512;
+extern HIDDEN const Routines PORTABLE, WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_NEON;
 
 /* Up to 64 bits of a mask row, from byte `at`. */
-static inline __attribute__((always_inline)) uint64_t mask_word(const uint8_t *row, int64_t at, int64_t row_bytes) {
+SHARED uint64_t mask_word(const uint8_t *row, int64_t at, int64_t row_bytes) {
     uint64_t word = 0;
     if (at + 8 <= row_bytes) memcpy(&word, row + at, 8);
     else for (int64_t b = at; b < row_bytes; b++) word |= (uint64_t)row[b] << 8 * (b - at);
     return word;
 }
+
+/* The floats of scratch space that `strip_product` takes for a panel, before the sums of its strips. */
+enum { PANEL_FLOATS = ROW_BLOCK * (PANEL / 4 + STRIP) };

@@ -5,15 +5,35 @@
 #define REGISTERS 16
 #define FIRST_HALVES 0, 4, 1, 5
 #define SECOND_HALVES 2, 6, 3, 7
+#define NARROW_SUMS 1
+#define SIGNED_BYTES 1
 #include "routines.h"
 
+typedef uint16_t unsigned_halves __attribute__((vector_size(16)));
+
 INLINE vec spread(unsigned bits, const char *values, const int bfloat16) {
-    vec packed;
+    vec packed = {0};
     UNROLLED for (int lane = 0; lane < WIDTH; lane++) {
         uint64_t at = count_bits(bits & ((1 << lane) - 1));
-        packed[lane] = bfloat16 ? widen(((const uint16_t *)values)[at]) : ((const float *)values)[at];
+        packed[lane] = bfloat16 ? from_bfloat16(((const uint16_t *)values)[at]) : ((const float *)values)[at];
     }
-    return (vec)((indices)packed & (((indices){1, 2, 4, 8} & (int32_t)bits) != 0));
+    return (vec)((words)packed & (((words){1, 2, 4, 8} & (int32_t)bits) != 0));
 }
 
 INLINE float total(vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+
+INLINE words widened(const uint8_t *bytes) { return (words){bytes[0], bytes[1], bytes[2], bytes[3]}; }
+
+INLINE words repeated(const uint8_t *bytes, const int size) {
+    uint64_t eight;
+    memcpy(&eight, bytes, 8);
+    return (words)(pairs){eight, eight};
+}
+
+INLINE partials even_bytes(words v) { return (partials)((unsigned_halves)v << 8) >> 8; }
+
+INLINE partials add_products(partials partial, words codes, words x, const int width) {
+    return partial + even_bytes(codes) * even_bytes(x) + ((partials)codes >> 8) * ((partials)x >> 8);
+}
+
+INLINE words settled(partials partial) { return ((words)((unsigned_words)partial << 16) >> 16) + ((words)partial >> 16); }

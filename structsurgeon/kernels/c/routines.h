@@ -3,30 +3,68 @@
  *   NAME, TARGET                 its table of routines, and the attribute of its functions
  *   WIDTH, REGISTERS             floats in a vector, and vector registers
  *   FIRST_HALVES, SECOND_HALVES  the indices that interleave two vectors
+ *   NARROW_SUMS                  whether `add_products` sums in 16 bits
+ *   SIGNED_BYTES                 whether it takes 8-bit codes less 128
  *
- * and after it `spread`, which puts the next packed values at the set bits of a vector, and `total`, its sum.
+ * and after it the functions declared below.
  */
 #include "call.h"
 
 #define INLINE TARGET static inline __attribute__((always_inline))
+#define ROUTINE TARGET static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef float vec __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
-typedef int32_t indices __attribute__((vector_size(4 * WIDTH)));
+typedef int32_t words __attribute__((vector_size(4 * WIDTH), aligned(1), may_alias));
+typedef uint32_t unsigned_words __attribute__((vector_size(4 * WIDTH)));
+typedef uint64_t pairs __attribute__((vector_size(4 * WIDTH)));
+#if NARROW_SUMS
+typedef int16_t partials __attribute__((vector_size(4 * WIDTH)));
+#else
+typedef words partials;
+#endif
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
 #endif
 
+/* Holds a vector in a register here. Else the compiler reorders integer sums or repeats loads, and both cost time. */
+#ifndef KEEP
+#ifdef __x86_64__
+#define KEEP(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define KEEP(vector)
+#endif
+#endif
+
+/* The next packed values, at the set bits of a vector. */
 INLINE vec spread(unsigned bits, const char *values, const int bfloat16);
+/* The sum of the lanes. */
 INLINE float total(vec v);
+/* WIDTH bytes, one to a lane. */
+INLINE words widened(const uint8_t *bytes);
+/* `size` bytes, 8 or a larger part of a vector, again and again. */
+INLINE words repeated(const uint8_t *bytes, const int size);
+/* Adds to each lane the products of its four codes of at most `width` bits with its four signed bytes of `x`. */
+INLINE partials add_products(partials partial, words codes, words x, const int width);
+/* Such sums in 32 bits. */
+INLINE words settled(partials partial);
 
-INLINE float widen(uint16_t bfloat16) {
-    return (union { uint32_t bits; float value; }){(uint32_t)bfloat16 << 16}.value;
-}
+INLINE vec as_floats(words v) { return __builtin_convertvector(v, vec); }
 
+#include "floats.h"
+#include "tokens.h"
 #include "mixing.h"
-#include "product.h"
+#include "sparse.h"
+#include "codes.h"
+#include "activations.h"
+#include "token_product.h"
+#include "strip_product.h"
 
-const Routines NAME = {MOST_VECTORS * WIDTH, derive, enter, product, leave, differentiate, count_rows, in_range};
+const Routines NAME = {
+    MOST_VECTORS * WIDTH, read_floats, in_range, derive, differentiate,
+    count_rows, enter_tile, tile_product, leave_tile,
+    find_blocks, decode, enter_token, token_product, leave_token,
+    enter_strip, strip_product, leave_strip,
+};

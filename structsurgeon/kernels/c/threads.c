@@ -1,0 +1,91 @@
+/* Threads: OpenMP's where the compiler has it, since torch's are the same ones, and else a pool of our own. */
+#include "threads.h"
+
+#include <stdatomic.h>
+
+typedef struct {
+    Job *job;
+    void *work;
+    int64_t count;
+    int threads;
+    _Alignas(64) atomic_llong next;
+} Task;
+
+static void take_jobs(Task *task, int thread) {
+    for (int64_t index; (index = atomic_fetch_add(&task->next, 1)) < task->count;) task->job(task->work, index, thread);
+}
+
+#ifdef _OPENMP
+#include <omp.h>
+
+static void run_together(Task *task) {
+#pragma omp parallel num_threads(task->threads)
+    take_jobs(task, omp_get_thread_num());
+}
+
+#else
+#include <pthread.h>
+#include <sched.h>
+
+/* A worker looks for the next task this often before it sleeps: long enough to span the Python between two layers. */
+enum { LOOKS = 1000 };
+
+static pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER, bed = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static _Atomic(Task *) current;
+static atomic_uint posted, inside;
+static int workers, watching_forks;
+
+static void *serve(void *number) {
+    for (unsigned seen = 0;;) {
+        for (int look = 0; look < LOOKS && posted == seen; look++) sched_yield();
+        if (posted == seen) {
+            pthread_mutex_lock(&bed);
+            while (posted == seen) pthread_cond_wait(&wake, &bed);
+            pthread_mutex_unlock(&bed);
+        }
+        seen = posted;
+        inside++; /* before it reads `current`, so that the task outlives its use here */
+        Task *task = current;
+        if (task && (intptr_t)number < task->threads) take_jobs(task, (intptr_t)number);
+        inside--;
+    }
+    return 0;
+}
+
+/* A forked child has none of the workers. */
+static void start_afresh(void) {
+    pthread_mutex_init(&owner, 0);
+    pthread_mutex_init(&bed, 0);
+    pthread_cond_init(&wake, 0);
+    current = 0, inside = 0, workers = 0;
+}
+
+/* The caller works too, and never waits for a worker to wake. A second caller works alone. */
+static void run_together(Task *task) {
+    if (pthread_mutex_trylock(&owner)) {
+        take_jobs(task, 0);
+        return;
+    }
+    if (!watching_forks) watching_forks = !pthread_atfork(0, 0, start_afresh);
+    for (pthread_t worker; workers + 1 < task->threads; workers++) {
+        if (pthread_create(&worker, 0, serve, (void *)(intptr_t)(workers + 1))) break;
+        pthread_detach(worker);
+    }
+    current = task;
+    pthread_mutex_lock(&bed);
+    posted++;
+    pthread_cond_broadcast(&wake);
+    pthread_mutex_unlock(&bed);
+    take_jobs(task, 0);
+    current = 0;
+    while (inside) sched_yield();
+    pthread_mutex_unlock(&owner);
+}
+#endif
+
+void share(int threads, int64_t count, Job *job, void *work) {
+    Task task = {job, work, count, threads, 0};
+    if (threads > 1 && count > 1) run_together(&task);
+    else take_jobs(&task, 0);
+}

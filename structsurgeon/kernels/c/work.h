@@ -1,0 +1,44 @@
+/* What the entry points keep while a call runs. */
+#pragma once
+#include <stdatomic.h>
+
+#include "call.h"
+#include "threads.h"
+
+/* One allocation, cut into pieces. Its user lays it out twice: with no memory to measure it, and then with. */
+typedef struct {
+    char *memory;
+    int64_t used;
+} Space;
+
+typedef struct {
+    Call call;
+    const Routines *run;
+    int64_t *starts; /* where each sparse row begins in values, or each ROW_BLOCK of low-bit rows in codes */
+    float *own;      /* [threads][own_floats] */
+    int64_t own_floats;
+    atomic_int status;
+} Work;
+
+SHARED void *take(Space *space, int64_t bytes) {
+    void *piece = space->memory ? space->memory + space->used : NULL;
+    space->used += ROUND_UP(bytes, 64);
+    return piece;
+}
+
+SHARED float *take_floats(Space *space, int64_t count) { return take(space, count * sizeof(float)); }
+
+SHARED float *own_space(const Work *work, int thread) { return work->own + thread * ROUND_UP(work->own_floats, STRIP); }
+
+/* A way to run a call, as the first member of its own structure. `lay_out` takes its pieces and sets `own_floats`. */
+typedef void LayOut(Work *, Space *);
+typedef void Steps(Work *);
+
+/* Checks and prepares what every call has, runs `steps` and returns the status. */
+HIDDEN int perform(Work *, const Call *, LayOut *, Steps *);
+
+HIDDEN void count_block(void *work, int64_t block, int thread);
+HIDDEN int accumulate_counts(Work *);
+HIDDEN int find_rows(Work *, Rows *, int64_t first, int64_t last);
+
+HIDDEN int by_tiles(const Call *), by_tokens(const Call *), by_strips(const Call *);
