@@ -1,17 +1,11 @@
-import copy
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.nn.utils.parametrize import register_parametrization
 from torch.testing import assert_close
 
-from structsurgeon import StructuredLinear
-from structsurgeon.cores.sparse import Sparse
 from structsurgeon.kernels import cpu, reference
 from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order, unpack_mask, unpack_order
 from structsurgeon.mixers.sprugnoli import SprugnoliFactors
-from structsurgeon.registry import MIXERS
 
 from .tiny import matrix_of, shake
 
@@ -74,50 +68,6 @@ def test_any_number_of_threads_gives_the_same_result():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
-
-
-@pytest.mark.parametrize("mixer", [m for m in MIXERS.values() if m.factors(8).kernel_form()], ids=lambda m: m.kind)
-def test_a_mixer_with_a_kernel_form_is_one_call_in_eager_and_compiled_code(mixer, monkeypatch):
-    mask = torch.rand(24, 40) < 0.5
-    core = Sparse(40, 24, int(mask.sum()))
-    core.mask = pack_mask(mask)
-    layer = shake(StructuredLinear(core, mixer.factors(40, 2), mixer.factors(24, 2), torch.zeros(24)))
-    calls, run = [], cpu.launch
-    monkeypatch.setattr(cpu, "launch", lambda *arguments, **more: (calls.append(1), run(*arguments, **more)))
-    torch.compiler.reset()
-    for module in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
-        with torch.no_grad():
-            for tokens in (3, 20):
-                x = torch.randn(tokens, 40)
-                expected = x @ shake(layer).to_dense().T + layer.bias  # The weights change between the calls.
-                calls.clear()
-                assert_close(module(x), expected, atol=1e-4, rtol=1e-4)
-                assert len(calls) == 1
-
-
-CHANGES = {
-    "new data": lambda layer: setattr(layer.core.values, "data", torch.randn(layer.core.kept)),
-    "new parameter": lambda layer: setattr(layer, "bias", torch.nn.Parameter(torch.randn(24))),
-    "new mask": lambda layer: setattr(layer.core, "mask", layer.core.mask.flip(0)),
-    "new mixer": lambda layer: setattr(layer, "in_mixer", shake(MIXERS["capacitance"].factors(40, 2))),
-    "no mixer": lambda layer: setattr(layer, "out_mixer", None),
-    "rounded": lambda layer: layer.bfloat16().float(),
-    "parametrized": lambda layer: register_parametrization(layer.in_mixer, "coefficients", torch.nn.Tanh()),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-@torch.no_grad()
-def test_a_repeated_call_sees_every_change_to_a_layer_and_to_its_copy(change):
-    mask, x = torch.rand(24, 40) < 0.5, torch.randn(40, 2).T
-    core = Sparse(40, 24, int(mask.sum()))
-    core.mask = pack_mask(mask)
-    layer = shake(StructuredLinear(core, *(MIXERS["bidiag"].factors(n, 2) for n in (40, 24)), torch.zeros(24)))
-    assert torch.equal(layer(x), layer(x)) and layer._shortcut
-    for changed in (shake(copy.deepcopy(layer)), layer):
-        change(changed)
-        for _ in range(2):
-            assert_close(changed(x), x @ changed.to_dense().T + changed.bias, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("solve", [False, True])

@@ -43,6 +43,7 @@ _FAILURES = {
     5: (ValueError, "The low-bit core's outlier positions do not rise within its weights."),
     6: (IndexError, "A row of the low-bit core was asked for that it does not have."),
 }
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _chosen_activations: ContextVar[str | None] = ContextVar("activations", default=None)
 
 
@@ -99,10 +100,11 @@ def _is_built() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether torch.export, torch.jit or a transform such as vmap is at work. Those need plain torch."""
+    """Whether torch.export, torch.jit, fake tensors or a transform such as vmap is at work. Those need plain torch."""
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    faked = torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+    return faked or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def supports(*tensors: Tensor | None, gradients: bool = False) -> bool:
@@ -243,7 +245,8 @@ def structured_linear(
     """`out_mixer(core(in_mixer(x))) + bias` in one call, with no backward pass."""
     if torch.compiler.is_compiling():
         absent = (None, None, 0)
-        return _operator(x, list(core or ()), *(in_mixer or absent), *(out_mixer or absent), bias)
+        parts = list(core or ()), *(in_mixer or absent), *(out_mixer or absent), bias
+        return torch.ops.structsurgeon.structured_linear(x, *parts)
     *leading, inputs = x.shape
     outputs = inputs if core is None else rows_of(core)
     y = x.new_empty((*leading, outputs), dtype=x.dtype if x.dtype in TYPES else torch.float32)
@@ -251,7 +254,6 @@ def structured_linear(
     return y if x.dtype is y.dtype else y.to(x.dtype)
 
 
-@torch.library.custom_op("structsurgeon::structured_linear", mutates_args=(), device_types="cpu")
 def _operator(
     x: Tensor,
     core: list[Tensor],
@@ -270,9 +272,15 @@ def _operator(
     return structured_linear(x, first, form, last, bias)
 
 
-@_operator.register_fake
 def _operator_shape(x: Tensor, core: list[Tensor], *others: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], core[1].shape[0] if core else x.shape[-1]))
+
+
+# `torch.library.custom_op` would wrap each call in checks that take as long as a small layer's product.
+_OPERATORS = torch.library.Library("structsurgeon", "FRAGMENT")
+_OPERATORS.define(torch.library.infer_schema(_operator, mutates_args=(), op_name="structured_linear"))
+_OPERATORS.impl("structured_linear", _operator, "CPU")
+torch.library.register_fake("structsurgeon::structured_linear", _operator_shape, lib=_OPERATORS)
 
 
 def decode_rows(form: LowBitForm, rows: Tensor) -> Tensor:

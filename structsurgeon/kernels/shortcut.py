@@ -48,8 +48,6 @@ class Shortcut:
         if inputs != self.inputs or x.dtype not in cpu.TYPES or self.freed or _layout(layer) != self.layout:
             return None
         x, y = x.contiguous(), x.new_empty(*shape, self.outputs)
-        if type(y) is not Tensor:  # A mode, such as that of fake tensors, made it.
-            return None
         cpu.launch("structured_linear", x.numel() // inputs, x.data_ptr(), y, self.weights)
         return y
 
