@@ -1,0 +1,30 @@
+"""Random values in random places, which cost what fitted ones do."""
+
+import torch
+
+from structsurgeon.kernels.low_bit import GROUP, LowBitForm, pack_codes
+from structsurgeon.kernels.packing import pack_order
+from structsurgeon.mixers import MIXERS
+
+WIDTH_SHARES = {2: 0.05, 3: 0.3, 4: 0.5, 5: 0.1, 6: 0.04, 8: 0.01}  # With scales and outliers, 4 bits a weight.
+OUTLIER_SHARE = 0.001
+
+
+def random_low_bit(rows, columns, dtype=torch.float32):
+    picks = torch.multinomial(torch.tensor([*WIDTH_SHARES.values()]), rows, replacement=True)
+    widths = torch.tensor([*WIDTH_SHARES], dtype=torch.uint8)[picks]
+    codes = torch.randint(256, (rows, columns), dtype=torch.uint8) >> 8 - widths[:, None]
+    scales = torch.randint(192, 208, (rows, -(-columns // GROUP)), dtype=torch.uint8) - 8 * widths[:, None]
+    positions = torch.randint(rows * columns, (int(OUTLIER_SHARE * rows * columns),)).unique().int()
+    column_scales, values = (torch.rand(columns) + 0.5) / columns**0.5, torch.randn(len(positions))
+    return LowBitForm(pack_codes(codes, widths), widths, scales, column_scales.to(dtype), positions, values.to(dtype))
+
+
+@torch.no_grad()
+def random_mixer(name, width, depth):
+    mixer = MIXERS[name].factors(width, depth)
+    if hasattr(mixer, "order"):
+        mixer.order = pack_order(torch.stack([torch.randperm(width) for _ in range(mixer.depth)]))
+    for parameter in mixer.parameters():
+        parameter.normal_(0, 0.05)
+    return mixer
