@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import structsurgeon
-from structsurgeon.mixers import MIXERS
+from structsurgeon.registry import MIXERS
 
 from .tiny import build, dense_equivalent, example, outputs, processor_for, reads
 

@@ -8,11 +8,13 @@ import torch
 from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
-from structsurgeon.cores import Sparse, TwoFour
+from structsurgeon.cores.sparse import Sparse
+from structsurgeon.cores.two_four import TwoFour
 from structsurgeon.kernels import cpu, gpu, reference
 from structsurgeon.kernels.low_bit import WIDTHS, LowBitForm
 from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order
-from structsurgeon.mixers import MIXERS
+from structsurgeon.registry import MIXERS
+from structsurgeon.size import Budget
 
 from .low_bit_forms import random_form
 from .tiny import shake
@@ -36,7 +38,7 @@ def switched_on(monkeypatch):
 
 
 def random_core(kind, rows, columns):
-    core = kind.sized(columns, rows, rows * columns // 3)
+    core = kind.sized(columns, rows, Budget(rows * columns // 3))
     core.mask = pack_mask(core.select(torch.rand(rows, columns)))
     return shake(core)
 

@@ -13,9 +13,11 @@ import torch
 from random_weights import random_low_bit, random_mixer
 from torch.nn.functional import linear
 
-from structsurgeon.cores import Sparse, TwoFour
+from structsurgeon.cores.sparse import Sparse
+from structsurgeon.cores.two_four import TwoFour
 from structsurgeon.kernels import gpu, low_bit, reference
 from structsurgeon.kernels.packing import Form, pack_mask
+from structsurgeon.size import Budget
 
 COPIED_BYTES = 200_000_000
 
@@ -28,7 +30,7 @@ def copies(function, *tensors):
 
 def contenders(rows, columns, depth, dtype):
     def half_of(kind):
-        core = kind.sized(columns, rows, rows * columns // 2)
+        core = kind.sized(columns, rows, Budget(rows * columns // 2))
         return torch.randn(core.kept).to(dtype), pack_mask(core.select(torch.rand(rows, columns)))
 
     def unpacked(values, mask):

@@ -4,7 +4,7 @@ import torch
 
 from structsurgeon.kernels.low_bit import GROUP, LowBitForm, pack_codes
 from structsurgeon.kernels.packing import pack_order
-from structsurgeon.mixers import MIXERS
+from structsurgeon.registry import MIXERS
 
 WIDTH_SHARES = {2: 0.05, 3: 0.3, 4: 0.5, 5: 0.1, 6: 0.04, 8: 0.01}  # With scales and outliers, 4 bits a weight.
 OUTLIER_SHARE = 0.001
