@@ -62,28 +62,39 @@ def assert_rounds_to(found, wanted, dtype):
 @pytest.mark.parametrize("mixer", MIXERS)
 @torch.no_grad()
 def test_a_layer_equals_its_matrix(mixer, dtype, monkeypatch):
-    sides = [shake(MIXERS[mixer].factors(width, 2)) for width in (75, 70)]
+    sides = [shake(MIXERS[mixer].factors(width, 2)) for width in (27, 18)]
     for side in sides:
         if hasattr(side, "order"):
             side.order = pack_order(torch.stack([torch.randperm(side.width) for _ in range(2)]))
-    layer = StructuredLinear(random_core(Sparse, 70, 75), *sides, torch.randn(70)).to(dtype)
+    layer = StructuredLinear(random_core(Sparse, 18, 27), *sides, torch.randn(18)).to(dtype)
     exact = copy.deepcopy(layer).double()
     weight = exact.to_dense()
     monkeypatch.delattr(Sparse, "to_dense")
-    for shape in ((0,), (1,), (2, 9), (140,)):
-        x = torch.randn(*shape, 75).to(dtype)
+    for shape in ((0,), (1, 3)):
+        x = torch.randn(*shape, 27).to(dtype)
         assert_rounds_to(layer.to(DEVICE)(x.to(DEVICE)), x.double() @ weight.T + exact.bias, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "columns"), [(18, 601), pytest.param(2048, 4096, marks=needs_gpu)])
+@torch.no_grad()
+def test_a_sparse_core_multiplies_few_tokens_and_many(rows, columns, dtype):
+    core = random_core(Sparse, rows, columns).to(dtype)
+    dense = core.to_dense().double()
+    for tokens in (1, 9, 140):
+        x = torch.randn(tokens, columns).to(dtype)
+        assert_rounds_to(core.to(DEVICE)(x.to(DEVICE)), x.double() @ dense.T, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "columns", "widths", "outliers"),
     [
-        (37, 640, WIDTHS, 0.01),
-        (21, 150, WIDTHS, 0.01),
+        (19, 640, WIDTHS, 0.01),
+        (13, 150, WIDTHS, 0.01),
         (5, 1, WIDTHS, 0.3),
         (1, 64, (3,), 0),
-        (9, 320, (8,), 0.9),
+        (5, 320, (8,), 0.9),
         pytest.param(4096, 4096, WIDTHS, 0.001, marks=needs_gpu),
         pytest.param(50257, 768, WIDTHS, 0.005, marks=needs_gpu),
         pytest.param(3000, 1003, WIDTHS, 0.001, marks=needs_gpu),
@@ -102,10 +113,10 @@ def test_a_low_bit_matrix_multiplies_and_gives_its_rows(rows, columns, widths, o
 def test_a_tall_low_bit_matrix_is_shared_among_few_programs_and_panels(monkeypatch):
     monkeypatch.setattr(triton_low_bit, "_PROGRAMS", 2)
     monkeypatch.setattr(triton_low_bit, "PANEL", 1)
-    form, dense = random_form(150, 64, outliers=0.1)
+    form, dense = random_form(70, 64, dtype=torch.float16, outliers=0.1)
     for tokens in (1, 5, 140):
-        x = torch.randn(tokens, 64)
-        assert_rounds_to(gpu.low_bit_product(x.to(DEVICE), moved(form)), x.double() @ dense.T, torch.float32)
+        x = torch.randn(tokens, 64).half()
+        assert_rounds_to(gpu.low_bit_product(x.to(DEVICE), moved(form)), x.double() @ dense.T, torch.float16)
 
 
 def test_what_does_not_fit_a_low_bit_matrix_reads_nothing():

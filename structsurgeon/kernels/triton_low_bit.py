@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from .low_bit import LowBitForm
-from .triton_tiles import Tiling, add_tile, no_sums, store_sums
+from .triton_tiles import Tiling, add_tile, no_sums, store_sums, tiling_for
 
 TILINGS = {2: Tiling(1, 4, 512, 4), 16: Tiling(16, 16, 256, 4), 64: Tiling(32, 32, 128, 4)}
 """By the most tokens that each serves. For more, unpacking panels for torch's dense product is faster."""
@@ -225,7 +225,7 @@ def product(x: Tensor, form: LowBitForm) -> Tensor:
     (rows, columns), tokens = form.shape, x.shape[:-1].numel()
     if not tokens:
         return x.new_empty(*x.shape[:-1], rows)
-    tiling = next((tiling for most, tiling in TILINGS.items() if tokens <= most), None)
+    tiling = tiling_for(TILINGS, tokens, x.dtype)
     if tiling is None:
         return _by_panels(x, form)
     blocks, y = math.ceil(rows / (tiling.rows * _PROGRAMS)), x.new_empty(*x.shape[:-1], rows)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from .triton_tiles import Tiling, add_tile, no_sums, store_sums
+from .triton_tiles import Tiling, add_tile, no_sums, store_sums, tiling_for
 
 TILINGS = {2: Tiling(1, 4, 512, 4), 32: Tiling(16, 16, 256, 8)}
 """By the most tokens that each serves. For more, unpacking once for torch's dense product is faster."""
@@ -78,7 +78,7 @@ def product(x: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     rows, columns, tokens = mask.shape[0], x.shape[-1], x.shape[:-1].numel()
     if not tokens:
         return x.new_empty(*x.shape[:-1], rows)
-    tiling = next((tiling for most, tiling in TILINGS.items() if tokens <= most), None)
+    tiling = tiling_for(TILINGS, tokens, x.dtype)
     mask, counts = mask.contiguous(), mask.new_empty(rows, dtype=torch.int64)
     row_blocks, sizes = (math.ceil(rows / UNPACKING.rows),), (rows, columns, UNPACKING.rows, UNPACKING.columns)
     with torch.cuda.device_of(x):

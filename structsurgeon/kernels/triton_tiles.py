@@ -6,6 +6,7 @@ Triton reads a kernel's annotations as types of its own, so in all these files t
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -17,6 +18,12 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     warps: int
+
+
+def tiling_for(tilings: dict[int, Tiling], tokens: int, dtype: torch.dtype) -> Tiling | None:
+    """The first that serves so many tokens. A tile of several takes the matrix units, which would round float32."""
+    usable = (tiling for most, tiling in tilings.items() if tokens <= most)
+    return next((tiling for tiling in usable if tiling.tokens == 1 or dtype != torch.float32), None)
 
 
 @triton.jit
@@ -33,7 +40,7 @@ def add_tile(sums, weights, x, token, tokens, column, COLUMNS: tl.constexpr):
     if token.shape[0] == 1:
         sums += weights.to(tl.float32) * inputs.to(tl.float32)
     else:
-        sums = tl.dot(weights.to(inputs.dtype), tl.trans(inputs), sums, input_precision="ieee")
+        sums = tl.dot(weights.to(inputs.dtype), tl.trans(inputs), sums)
     return sums
 
 
