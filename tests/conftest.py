@@ -21,6 +21,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
 
 from structsurgeon.cli.main import main
 from structsurgeon.effort import EFFORTS, Effort
+from structsurgeon.kernels import cpu
 
 from .hub import TOKEN, Hub
 from .tiny import VOCABULARY, build
@@ -38,6 +39,13 @@ def little_effort(monkeypatch, request):
         return
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
     monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256, weighted=True))
+
+
+@pytest.fixture
+def float_activations():
+    """For comparing a low-bit core with its matrix, exactly."""
+    with cpu.activations("float"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -14,12 +14,14 @@ from torch.utils._pytree import tree_leaves
 from structsurgeon import StructuredLinear
 from structsurgeon.effort import Effort
 from structsurgeon.fitting.matrix import fit_matrix
-from structsurgeon.fitting.statistics import Moments
+from structsurgeon.fitting.moments import Moments
 from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.size import Budget
 
 from .test_capacitance import capacitance_matrix
 from .tiny import shake
+
+pytestmark = pytest.mark.usefixtures("float_activations")
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 SHAPES = [(24, 24), (42, 18), (18, 42)]

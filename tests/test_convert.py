@@ -15,6 +15,7 @@ from structsurgeon.registry import CORES, MIXERS
 from .tiny import IMAGE, TEXT, build, example, outputs, same_weights
 
 
+@pytest.mark.usefixtures("float_activations")
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("mixer", [*MIXERS, "none"])
 def test_every_mixer_and_core_converts_reloads_and_learns(mixer, core, text, tokenizer, tmp_path):

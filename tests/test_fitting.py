@@ -14,7 +14,8 @@ from structsurgeon.data.tasks import Outputs
 from structsurgeon.effort import EFFORTS, Effort
 from structsurgeon.fitting.budget import share
 from structsurgeon.fitting.matrix import fit_matrix
-from structsurgeon.fitting.statistics import Moments, Statistics
+from structsurgeon.fitting.moments import Moments
+from structsurgeon.fitting.statistics import Statistics
 from structsurgeon.mixers.sweeps import heaviest_path
 from structsurgeon.pipeline.calibrate import _probe
 from structsurgeon.registry import MIXERS

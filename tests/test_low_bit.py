@@ -32,11 +32,6 @@ def file_size(folder):
     return Path(folder, "model.safetensors").stat().st_size
 
 
-@pytest.fixture
-def float_activations():
-    yield
-
-
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("models") / "wide"

@@ -33,6 +33,7 @@ RECIPES = {
 FOLDERS = sorted(STORED.glob("v*/*"))
 
 
+@pytest.mark.usefixtures("float_activations")
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 @torch.no_grad()
 def test_it_opens_and_gives_its_outputs(folder):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..effort import Effort
 from ..errors import UserError
-from ..kernels import low_bit
+from ..kernels import gpu, low_bit, low_bit_ops
 from ..kernels.low_bit import GROUP, WIDTHS, LowBitForm
 from ..mixers.base import Mixer
 from ..size import Budget
@@ -50,20 +50,26 @@ class LowBit(Core):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "total_width": self.total_width, "outliers": len(self.outlier_values)}
 
-    @property
-    def form(self) -> LowBitForm:
+    def kernel_form(self) -> LowBitForm:
         return LowBitForm(
             self.codes, self.widths, self.scales, self.column_scales, self.outlier_positions, self.outlier_values
         )
 
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] == self.in_features and gpu.supports(x, self.column_scales, self.outlier_values):
+            return gpu.low_bit_product(x, self.kernel_form())
+        return low_bit_ops.product(x, self.kernel_form())
+
     def rows(self, indices: Tensor) -> Tensor:
-        return low_bit.decode_rows(self.form, indices)
+        if gpu.supports(indices, self.column_scales, self.outlier_values):
+            return gpu.low_bit_rows(self.kernel_form(), indices)
+        return low_bit_ops.decode_rows(self.kernel_form(), indices)
 
     def to_dense(self) -> Tensor:
-        return low_bit.decode_rows(self.form)
+        return low_bit_ops.decode_rows(self.kernel_form())
 
     def check(self) -> None:
-        low_bit.check(self.form)
+        low_bit.check(self.kernel_form())
         if self._saved_checksum not in (None, self._checksum()):
             raise UserError("the core's codes, widths, scales and outlier positions do not have their checksum")
 
