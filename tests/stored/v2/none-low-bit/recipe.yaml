@@ -1,0 +1,8 @@
+# To convert again: structsurgeon convert ORIGINAL --patch THIS_FILE
+version: 2
+mixer: none
+core: low-bit
+effort: default
+seed: 0
+dtype: auto
+bits: 6.0
