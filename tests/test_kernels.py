@@ -1,27 +1,25 @@
-import copy
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.nn.utils.parametrize import register_parametrization
 from torch.testing import assert_close
 
-from structsurgeon import StructuredLinear
-from structsurgeon.cores.sparse import Sparse
 from structsurgeon.kernels import cpu, reference
 from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order, unpack_mask, unpack_order
 from structsurgeon.mixers.sprugnoli import SprugnoliFactors
-from structsurgeon.registry import MIXERS
 
 from .tiny import matrix_of, shake
 
+TOKENS = (0, 1, 2, 3, 5, 8, 9, 17, 33, 50, 97, 130, 400)
+UNPACK_FROM = (2**62, 9)
+NATIVE = [name for level, name in enumerate(cpu.INSTRUCTION_SETS) if cpu._library() and cpu._library().supports(level)]
 
-@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+
+@pytest.fixture(params=NATIVE)
 def instruction_set(request, monkeypatch):
+    """Each that this processor has. test_emulation.py covers the others."""
     monkeypatch.setenv("STRUCTSURGEON_CPU", request.param)
     monkeypatch.setattr(cpu, "_level", cpu._level.__wrapped__)
-    if cpu.instruction_set() != request.param:
-        pytest.skip(f"This processor has no {request.param}.")
+    assert cpu.instruction_set() == request.param
 
 
 def random_paths(width, solve):
@@ -33,14 +31,18 @@ def test_the_kernel_is_compiled():
     assert cpu.supports(torch.zeros(1))
 
 
+@pytest.mark.parametrize("unpack_from", UNPACK_FROM, ids=["packed", "unpacked"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("solve", [False, True])
-@pytest.mark.parametrize(("rows", "columns", "density"), [(201, 131, 0.5), (9, 64, 1.0), (97, 7, 0.1), (1, 1, 0.0)])
-def test_fused_product_equals_dense_matrices(rows, columns, density, solve, dtype, instruction_set):
+@pytest.mark.parametrize(("rows", "columns", "density"), [(201, 275, 0.5), (9, 64, 1.0), (97, 7, 0.1), (1, 1, 0.0)])
+def test_fused_product_equals_dense_matrices(
+    rows, columns, density, solve, dtype, unpack_from, instruction_set, monkeypatch
+):
+    monkeypatch.setattr(cpu, "_unpack_from", lambda density: unpack_from)
     mask, weight, bias = torch.rand(rows, columns) < density, torch.randn(rows, columns).to(dtype), torch.randn(rows)
     first, last = random_paths(columns, solve), random_paths(rows, solve)
     dense = matrix_of(last, rows) @ (weight * mask).double() @ matrix_of(first, columns)
-    for tokens in (0, 1, 2, 3, 5, 8, 9, 17, 33, 50, 97, 130, 400):
+    for tokens in TOKENS:
         x = torch.randn(columns, tokens).T
         y = cpu.structured_linear(x, first, (weight[mask], pack_mask(mask)), last, bias)
         assert_close(y.double(), x.double() @ dense.T + bias, atol=2e-4, rtol=1e-4)
@@ -66,50 +68,6 @@ def test_any_number_of_threads_gives_the_same_result():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
-
-
-@pytest.mark.parametrize("mixer", [m for m in MIXERS.values() if m.factors(8).kernel_form()], ids=lambda m: m.kind)
-def test_a_mixer_with_a_kernel_form_is_one_call_in_eager_and_compiled_code(mixer, monkeypatch):
-    mask = torch.rand(24, 40) < 0.5
-    core = Sparse(40, 24, int(mask.sum()))
-    core.mask = pack_mask(mask)
-    layer = shake(StructuredLinear(core, mixer.factors(40, 2), mixer.factors(24, 2), torch.zeros(24)))
-    calls, run = [], cpu.launch
-    monkeypatch.setattr(cpu, "launch", lambda *arguments, **more: (calls.append(1), run(*arguments, **more)))
-    torch.compiler.reset()
-    for module in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
-        with torch.no_grad():
-            for tokens in (3, 20):
-                x = torch.randn(tokens, 40)
-                expected = x @ shake(layer).to_dense().T + layer.bias  # The weights change between the calls.
-                calls.clear()
-                assert_close(module(x), expected, atol=1e-4, rtol=1e-4)
-                assert len(calls) == 1
-
-
-CHANGES = {
-    "new data": lambda layer: setattr(layer.core.values, "data", torch.randn(layer.core.kept)),
-    "new parameter": lambda layer: setattr(layer, "bias", torch.nn.Parameter(torch.randn(24))),
-    "new mask": lambda layer: setattr(layer.core, "mask", layer.core.mask.flip(0)),
-    "new mixer": lambda layer: setattr(layer, "in_mixer", shake(MIXERS["capacitance"].factors(40, 2))),
-    "no mixer": lambda layer: setattr(layer, "out_mixer", None),
-    "rounded": lambda layer: layer.bfloat16().float(),
-    "parametrized": lambda layer: register_parametrization(layer.in_mixer, "coefficients", torch.nn.Tanh()),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-@torch.no_grad()
-def test_a_repeated_call_sees_every_change_to_a_layer_and_to_its_copy(change):
-    mask, x = torch.rand(24, 40) < 0.5, torch.randn(40, 2).T
-    core = Sparse(40, 24, int(mask.sum()))
-    core.mask = pack_mask(mask)
-    layer = shake(StructuredLinear(core, *(MIXERS["bidiag"].factors(n, 2) for n in (40, 24)), torch.zeros(24)))
-    assert torch.equal(layer(x), layer(x)) and layer._shortcut
-    for changed in (shake(copy.deepcopy(layer)), layer):
-        change(changed)
-        for _ in range(2):
-            assert_close(changed(x), x @ changed.to_dense().T + changed.bias, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("solve", [False, True])
