@@ -41,10 +41,10 @@ def least_bytes(rows: int, columns: int, itemsize: int) -> int:
 @torch.no_grad()
 def error_curve(problem: Problem, itemsize: int) -> tuple[Tensor, Tensor]:
     """Rising bytes, from the least to all rows at the widest codes, and about the error that `round_matrix` leaves."""
-    upgrades = _survey(problem, itemsize).upgrades
+    (rows, columns), upgrades = problem.weight.shape, _survey(problem, itemsize).upgrades
     points = torch.linspace(0, len(upgrades.rows), min(_CURVE_POINTS, len(upgrades.sizes)), dtype=torch.float64)
-    sizes, errors = (curve.cpu()[points.round().long()] for curve in (upgrades.sizes, upgrades.errors))
-    return sizes - sizes[0] + least_bytes(*problem.weight.shape, itemsize), errors
+    sizes, errors = (curve[points.round().long()] for curve in (upgrades.sizes, upgrades.errors))
+    return sizes - sizes[0] + least_bytes(rows, columns, itemsize), errors
 
 
 @torch.no_grad()
@@ -55,7 +55,7 @@ def round_matrix(problem: Problem, budget_bytes: int, itemsize: int) -> LowBitFo
     if (spare := budget_bytes - least_bytes(height, width, itemsize)) < 0:
         raise ValueError(f"A {height} x {width} matrix needs {budget_bytes - spare} bytes, not {budget_bytes}.")
     survey = _survey(problem, itemsize)
-    options = survey.upgrades.within(int(survey.upgrades.sizes[0]) + spare, height)
+    options = survey.upgrades.within(int(survey.upgrades.sizes[0]) + spare, height).to(weight.device)
     widths = options.new_tensor(WIDTHS)[options % len(WIDTHS)].to(torch.uint8)
     limits = survey.typical * weight.new_tensor(_THRESHOLDS)[options // len(WIDTHS)]
     parts = []
@@ -109,7 +109,7 @@ def _survey(problem: Problem, itemsize: int) -> Survey:
     typical, outliers, errors = (torch.cat(part) for part in zip(*parts, strict=True))
     rows = row_pivots(problem.output_metric, typical)
     sizes = outliers.new_tensor(WIDTHS) * math.ceil(weight.shape[1] / 8) + (4 + itemsize) * outliers[:, :, None]
-    upgrades = Upgrades.among(sizes.flatten(1), errors.flatten(1).double() * rows.values[:, None])
+    upgrades = Upgrades.among(sizes.flatten(1).cpu(), errors.flatten(1).cpu().double() * rows.values[:, None].cpu())
     return Survey(rows, columns, column_scales, typical, upgrades)
 
 

@@ -30,7 +30,7 @@ def peel_mixers(
     `budget_bytes` is for all three, so the core gets what the mixers leave of it. A table has no B.
     """
     weight, output_metric, input_metric = problem
-    spare = budget_bytes - least_bytes(*weight.shape, itemsize)
+    spare = budget_bytes - least_bytes(len(weight), weight.shape[1], itemsize)
     out_mixer = None
     if in_mixer := _peel_side(weight, family, spare, most_depth, itemsize):
         weight, input_metric = _moved_out(in_mixer, weight, input_metric)

@@ -38,7 +38,7 @@ class Moments(NamedTuple):
     inputs: Tensor | None = None  # (in, in), the covariance
     gradients: Tensor | None = None  # (out, out)
     firsts: Tensor | None = None  # (sequences, in), the inputs at the first position of some sequences
-    count: int = 1  # of the gradients
+    tokens: int = 1  # that had gradients
     table: TableMoments | None = None
 
     def problem(self, weight: Tensor, *, has_bias: bool, low_bit: bool = False, table: bool = False) -> Problem:
@@ -64,7 +64,7 @@ class Moments(NamedTuple):
             firsts = (self.firsts - self.mean * has_bias).to(weight)
             inputs.addmm_(firsts.T, firsts, alpha=_FIRST_SHARE / len(firsts))
         outputs = _damped(self.gradients, _ROUNDING_GRADIENTS, weight.shape[0], weight)
-        return Problem(weight, outputs.mul_(self.count if _is_live(self.gradients) else _unit(weight, inputs)), inputs)
+        return Problem(weight, outputs.mul_(self.tokens if _is_live(self.gradients) else _unit(weight, inputs)), inputs)
 
     def _table_problem(self, weight: Tensor, inputs: Tensor | None) -> Problem:
         """A token is looked up about as often as it is predicted, so one weight for each row serves both uses."""
