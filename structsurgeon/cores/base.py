@@ -23,10 +23,9 @@ class Problem(NamedTuple):
     input_metric: Tensor  # H: (in, in)
 
     def energy(self, matrix: Tensor) -> Tensor:
-        metric = self.output_metric
-        return (
-            (metric @ matrix if metric.ndim == 2 else metric[:, None] * matrix) * (matrix @ self.input_metric)
-        ).sum()
+        if self.output_metric.ndim == 2:
+            return ((self.output_metric @ matrix) * (matrix @ self.input_metric)).sum()
+        return (matrix @ self.input_metric).mul_(matrix).sum(1) @ self.output_metric
 
     def error(self, matrix: Tensor) -> float:
         return float(self.energy(self.weight - matrix))

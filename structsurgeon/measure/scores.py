@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from ..data.tasks import IGNORED, Batch, Outputs, Task
 from ..progress import progress
 
+_CHUNK = 64  # predictions that are scored together
+
 Variant = Callable[[], AbstractContextManager[PreTrainedModel]]
 """Gives a model for a while. In a conversion, the original and the result share all but their swapped layers."""
 
@@ -45,9 +47,11 @@ def collect(
             rows = torch.arange(count) if own.labels is None else (own.labels != IGNORED).nonzero()[:, 0].cpu()
             parts["group"].append(groups + group[rows])
             groups += int(group[-1]) + 1
-            for chunk in rows.split(64):
-                for name, score in _score(own, other, chunk).items():
-                    parts[name].append(score.cpu())
+            for at in range(0, len(rows), _CHUNK):
+                for name, score in _score(own, other, rows[at : at + _CHUNK]).items():
+                    if not at:  # One tensor for the batch: small ones between the chunks would fragment the heap.
+                        parts[name].append(torch.empty(len(rows), dtype=score.dtype))
+                    parts[name][-1][at : at + _CHUNK] = score
             bar.update(batch.tokens)
     return {name: torch.cat(chunks) for name, chunks in parts.items()}
 

@@ -95,6 +95,7 @@ def _fit_target(
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise UserError(f"The fitted values of {slot.name} overflow {budget.dtype}. Pass --dtype float32.")
     notes: dict[str, Any] = {"layer": layer.describe(), "error": float(problem.energy(residual)) / whole}
+    del residual
     if ablate:
         bare = problem.error(fit_matrix(problem, None, *choices).to_dense()) / whole if any(layer.depths) else 0
         notes["ratio"] = notes["error"] / bare if bare > 1e-12 else 1.0
