@@ -49,28 +49,48 @@ def test_rounding_is_within_half_a_step_of_each_output(script):
     assert 0.45 / 127 < errors.max() < 0.501 / 127
 
 
+def test_hqq_is_counted_with_its_scales_and_all_that_it_leaves(script):
+    pytest.importorskip("hqq")
+    original, whole = weight_of(build("gpt2")), size_of(build("gpt2"))
+    model, size = script("rivals").by_hqq(build("gpt2"), 4)
+    assert 0.03 < np.linalg.norm(weight_of(model) - original) / np.linalg.norm(original) < 0.12
+    assert len(np.unique(weight_of(model).T.flatten()[:64])) <= 16
+    header = size.bytes - 2 * (whole.values - TARGETED) - TARGETED * 4.5 / 8
+    assert 0 < header < 20_000
+
+
 def test_points_are_measured_once_and_drawn(script, monkeypatch, tmp_path, source, checkpoint, text_file, tokenizer):
     frontier, table = script("frontier"), tmp_path / "points.csv"
     monkeypatch.setattr(frontier, "WINDOW", 32)
     common = [source, *(f"--{name}={text_file}" for name in ("train", "wiki", "web")), "--table", table, "--keep", 0.5]
-    for more in (["--methods", "svd"], ["--methods", "svd", "int8", "none", "--also", "a <b>", checkpoint]):
+    given = ["--given", "a peer", "Q4", 0.02, 1.5, 2]
+    for more in (
+        ["--methods", "svd", *given],
+        ["--methods", "svd", "int8", "none", "--also", "a <b>", checkpoint, *given],
+    ):
         monkeypatch.setattr(sys, "argv", ["frontier", *map(str, common + more)])
         frontier.main()
     rows = frontier.read(table)
-    assert [(row["method"], row["keep"]) for row in rows] == [
+    assert [(row["method"], row["setting"]) for row in rows] == [
         ("original", ""),
         ("svd", "0.5"),
+        ("a peer", "Q4"),
         ("a <b>", "0.3"),
         ("int8", ""),
         ("none", "0.5"),
     ]
-    assert int(rows[0]["values"]) - int(rows[4]["values"]) == TARGETED / 2
-    assert int(rows[2]["bytes"]) == pytest.approx((checkpoint / "model.safetensors").stat().st_size, abs=2000)
+    assert int(rows[0]["values"]) - int(rows[5]["values"]) == TARGETED / 2
+    assert int(rows[3]["bytes"]) == (checkpoint / "model.safetensors").stat().st_size
+    assert (rows[2]["bytes"], float(rows[2]["web"])) == ("20000", 2 * float(rows[0]["web"]))
     windows = frontier.spaced_windows(tokenizer, text_file, 32, 12)
     logits = build("gpt2", initializer_range=0.1)(windows).logits.detach()
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, windows[:, 1:])
     assert float(rows[0]["wiki"]) == pytest.approx(math.exp(loss), abs=0.01)
-    assert {"a <b>", "truncated SVD, no data"} <= {*ElementTree.parse(table.with_suffix(".svg")).getroot().itertext()}
+    by_bytes, by_values = (
+        {*ElementTree.parse(tmp_path / f"points{end}.svg").getroot().itertext()} for end in ("", "-values")
+    )
+    assert {"a <b>", "truncated SVD, no data"} <= by_bytes & by_values
+    assert {"a peer", "8-bit weights, no data"} <= by_bytes - by_values
     monkeypatch.setattr(frontier, "WINDOW", 16)
     with pytest.raises(SystemExit, match="other texts"):
         frontier.main()

@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
-from structsurgeon.checkpoint.size import Size, size_of
+from structsurgeon.checkpoint.size import Size, saved_tensors, size_of
 from structsurgeon.models.walk import find_projections
 
 
@@ -51,6 +51,24 @@ def by_sparsegpt(model, keep, tokenizer, windows, python):
         subprocess.run([python, script, folder, str(keep), *(each.name for each in _targets(model))], check=True)
         weights = load_file(Path(folder, "pruned.safetensors"))
         return _shrunk(model, lambda name, _: _pruned(weights[name]))
+
+
+def by_hqq(model, bits):
+    """The `hqq` package at its defaults. It leaves all else in float16, and its size is that of the whole file."""
+    from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
+
+    values, stored = size_of(model).values, saved_tensors(model.half())
+    settings, weights = BaseQuantizeConfig(nbits=bits), {}
+    for target in _targets(model):
+        layer = HQQLinear.from_weights(target.weight.contiguous(), None, settings, device="cpu")
+        del stored[f"{target.name}.weight"]
+        stored |= {f"{target.name}.{name}": tensor for name, tensor in layer.state_dict().items()}
+        weights[target.name] = layer.dequantize()
+        values += layer.meta["scale"].numel() + layer.meta["zero"].numel()
+    size = len(save({name: tensor.detach().contiguous() for name, tensor in stored.items()}))
+    for target in _targets(model.float()):
+        target.weight.copy_(weights[target.name])
+    return model, Size(values, size)
 
 
 def _dropped(weight, keep):
