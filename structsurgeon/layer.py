@@ -1,18 +1,17 @@
 """The layer that replaces a Linear."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .cores.base import Core, Factorization
 from .errors import UserError
 from .kernels import cpu
 from .kernels.shortcut import Shortcut
+from .lazy_weight import LazyWeight
 from .mixers.base import Mixer
-from .size import count_values
+from .size import count_bytes, count_values
 
 
 class LowRank(nn.Module):
@@ -53,11 +52,12 @@ class StructuredLinear(nn.Module):
         self.low_rank: LowRank | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.in_features:
-            raise ValueError(f"This layer takes {self.in_features} channels, but its input has {x.shape[-1]}.")
-        y, low_rank = self._fused(x), self.low_rank
-        y = self._part_by_part(x) if y is None else y
-        return y if low_rank is None else y + low_rank(x)
+        if torch.compiler.is_compiling() or self._shortcut is None or (y := self._shortcut.run(self, x)) is None:
+            if x.shape[-1] != self.in_features:
+                raise ValueError(f"This layer takes {self.in_features} channels, but its input has {x.shape[-1]}.")
+            y = self._fused(x)
+            y = self._part_by_part(x) if y is None else y
+        return y if self.low_rank is None else y + self.low_rank(x)
 
     def _part_by_part(self, x: Tensor) -> Tensor:
         if self.in_mixer is not None:
@@ -69,13 +69,10 @@ class StructuredLinear(nn.Module):
 
     def _fused(self, x: Tensor) -> Tensor | None:
         """The whole layer in one call of the CPU kernel, where that can serve every part."""
-        eager = not torch.compiler.is_compiling()
-        if eager and self._shortcut and (y := self._shortcut.run(self, x)) is not None:
-            return y
         packed, bias = self.core.kernel_form(), self.bias
         if packed is None or not x.is_cpu:
             return None
-        tensors, forms = [x, packed[0], bias], []
+        tensors, forms = [x, *cpu.floats_of(packed), bias], []
         for mixer in (self.in_mixer, self.out_mixer):
             form = None
             if mixer is not None:
@@ -85,7 +82,7 @@ class StructuredLinear(nn.Module):
             forms.append(form)
         if not cpu.supports(*tensors):
             return None
-        if eager:
+        if not torch.compiler.is_compiling():
             vars(self)["_shortcut"] = Shortcut.to(self, x, forms, packed, bias)  # A module's setattr is slow.
         return cpu.structured_linear(x, forms[0], packed, forms[1], bias)
 
@@ -110,12 +107,19 @@ class StructuredLinear(nn.Module):
     @property
     def weight_values(self) -> int:
         """All its values but the bias."""
-        return sum(map(count_values, self.children()))
+        return count_values(self) - (0 if self.bias is None else self.bias.numel())
+
+    @property
+    def bits(self) -> float:
+        """For each weight that it replaces, with all but the bias counted."""
+        dtype = self.weight.dtype
+        size = count_bytes(self, dtype) - (0 if self.bias is None else self.bias.numel() * dtype.itemsize)
+        return 8 * size / (self.in_features * self.out_features)
 
     @property
     def weight(self) -> Tensor:
         """The dense weight as the replaced layer held it, for parents that read it. Writing to it changes nothing."""
-        return _LazyWeight(self)
+        return LazyWeight(self)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
@@ -141,35 +145,3 @@ class StructuredLinear(nn.Module):
         if rank := description.get("low_rank"):
             layer.add_low_rank(torch.zeros(core.out_features, rank), torch.zeros(rank, core.in_features))
         return layer
-
-
-class _LazyWeight(Tensor):
-    """Knows its shape, dtype and device, and builds the matrix only when something computes with it.
-
-    Many model families look at `child.weight.dtype` on every call.
-    """
-
-    layer: StructuredLinear
-    _is_hf_initialized = True  # Tells transformers' initialisers to pass it by.
-    _FREE = frozenset(
-        [getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape", "ndim", "is_cuda", "is_meta")]
-        + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
-    )
-
-    def __new__(cls, layer: StructuredLinear) -> Self:
-        shape = (layer.out_features, layer.in_features)
-        stand_in = next(layer.core.parameters()).new_empty(()).expand(shape[::-1] if layer.transposed else shape)
-        weight = stand_in.as_subclass(cls)
-        weight.layer = layer
-        return weight
-
-    def _build(self) -> Tensor:
-        dense = self.layer.to_dense()
-        return dense.T if self.layer.transposed else dense
-
-    @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in cls._FREE:
-            return super().__torch_function__(func, types, args, kwargs)
-        args, kwargs = tree_map_only(cls, cls._build, (args, kwargs or {}))
-        return func(*args, **kwargs)
