@@ -11,29 +11,25 @@ import time
 import warnings
 
 import torch
+from random_weights import random_low_bit_layer, random_mixer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from structsurgeon import StructuredLinear
-from structsurgeon.kernels.packing import pack_mask, pack_order
-from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.kernels.packing import pack_mask
+from structsurgeon.registry import CORES
 from structsurgeon.report.screen import table
-from structsurgeon.size import Budget, count_values
+from structsurgeon.size import Budget
 
 
 def structured(rows, columns, keep, options):
-    """Random values in random places, which cost what fitted ones do."""
-    sides = [MIXERS[options.mixer].factors(width, options.depth) for width in (columns, rows)]
-    core = CORES[options.core].sized(columns, rows, Budget(int(keep * rows * columns) - sum(map(count_values, sides))))
+    sides = [random_mixer(options.mixer, width, options.depth) for width in (columns, rows)]
+    core = CORES[options.core].sized(columns, rows, Budget(int(keep * rows * columns)).less(*sides))
     if hasattr(core, "mask"):
         core.mask = pack_mask(core.select(torch.rand(rows, columns)))
-    for side in sides:
-        if hasattr(side, "order"):
-            side.order = pack_order(torch.stack([torch.randperm(side.width) for _ in range(side.depth)]))
-    layer = StructuredLinear(core, *sides, torch.zeros(rows))
-    for parameter in layer.parameters():
+    for parameter in core.parameters():
         parameter.normal_(0, 0.05)
-    return layer
+    return StructuredLinear(core, *sides, torch.zeros(rows))
 
 
 def contenders(options):
@@ -45,8 +41,10 @@ def contenders(options):
         return [copy.deepcopy(module).to(options.device, dtype) for _ in range(count)]
 
     found = {"Linear": copies(nn.Linear(columns, rows)), "Conv1D": copies(Conv1D(rows, columns))}
-    for keep in options.keep:
-        found[f"ours at {keep}"] = copies(structured(rows, columns, keep, options))
+    if options.core == "low-bit":
+        found["ours at 4 bits"] = copies(random_low_bit_layer(rows, columns, options.depth, torch.zeros(rows)))
+    else:
+        found |= {f"ours at {keep}": copies(structured(rows, columns, keep, options)) for keep in options.keep}
     if options.rivals:
         compiled = torch.compile(nn.functional.linear, dynamic=False)
         found["torch.compile"] = [lambda x, m=m: compiled(x, m.weight, m.bias) for m in found["Linear"]]

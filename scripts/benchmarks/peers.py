@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from limits import Limits
 from other_runtimes import MatMulNBits, llama_seconds
-from random_weights import random_low_bit_layer
+from random_weights import make_low_bit, random_low_bit_layer
 from torch import nn
 from transformers import CompileConfig
 from transformers.pytorch_utils import Conv1D
@@ -39,10 +39,11 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", nargs="?", help="a causal model from `convert --bits` (default: the layer alone)")
     parser.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
+    parser.add_argument("--random", action="store_true", help="the checkpoint is dense: time random 4-bit weights")
     parser.add_argument("--llama", nargs=2, metavar=("LLAMA_BENCH", "GGUF"), help="that program, and the model's file")
     parser.add_argument("--compile", action="store_true", help="also generate with a static cache, compiled")
     parser.add_argument("--no-layer", action="store_true", help="leave out the large layer")
-    parser.add_argument("--depth", type=int, default=4, help="the factors in each of the large layer's mixers")
+    parser.add_argument("--depth", type=int, default=4, help="the factors in each mixer of random weights")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     return parser.parse_args()
@@ -96,10 +97,8 @@ def loaded(source):
 
 def products_of(model):
     """Each product that one token passes through, the head included, with its input."""
-    calls, head = [], model.get_output_embeddings()
-    layers = [
-        each for each in model.modules() if each is head or isinstance(each, StructuredLinear | nn.Linear | Conv1D)
-    ]
+    calls = []
+    layers = [each for each in model.modules() if isinstance(each, StructuredLinear | nn.Linear | Conv1D)]
     hooks = [
         layer.register_forward_pre_hook(lambda layer, inputs: calls.append((layer, inputs[0]))) for layer in layers
     ]
@@ -115,7 +114,10 @@ def repeated(work, count):
 
 def whole_model(options, limits):
     source = Source(options.checkpoint, dtype="float32")
-    models = {OURS: loaded(source), DENSE: loaded(source.original(options.against))}
+    if options.random:
+        models = {OURS: make_low_bit(loaded(source), options.depth), DENSE: loaded(source)}
+    else:
+        models = {OURS: loaded(source), DENSE: loaded(source.original(options.against))}
     ids = torch.randint(models[DENSE].config.vocab_size, (1, PROMPT_TOKENS))
     prompt = {name: timed(functools.partial(generate, model, ids, 1)) for name, model in models.items()}
     start = functools.partial(generate, ids=ids[:, :1], new_tokens=NEW_TOKENS)
@@ -144,7 +146,7 @@ def whole_model(options, limits):
 
 def large_layer(options, limits):
     shape = LAYER_WIDTH, LAYER_WIDTH
-    layers = {OURS: random_low_bit_layer(*shape, options.depth), DENSE: nn.Linear(*shape)}
+    layers = {OURS: random_low_bit_layer(*shape, options.depth, torch.zeros(LAYER_WIDTH)), DENSE: nn.Linear(*shape)}
     read = {name: bytes_of([layer]) for name, layer in layers.items()}
     copies = {name: [copy.deepcopy(layers[name]) for _ in range(COPIED_BYTES // size)] for name, size in read.items()}
     for tokens in (1, PROMPT_TOKENS):

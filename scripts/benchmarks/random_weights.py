@@ -1,10 +1,15 @@
 """Random values in random places, which cost what fitted ones do."""
 
 import torch
+from torch import nn
 
+from structsurgeon import StructuredLinear
+from structsurgeon.cores.low_bit import LowBit
 from structsurgeon.kernels.low_bit import GROUP, LowBitForm, pack_codes
 from structsurgeon.kernels.packing import pack_order
+from structsurgeon.models.walk import find_projections
 from structsurgeon.registry import MIXERS
+from structsurgeon.table import StructuredTable, table_readers
 
 WIDTH_SHARES = {2: 0.05, 3: 0.3, 4: 0.5, 5: 0.1, 6: 0.04, 8: 0.01}  # With scales and outliers, 4 bits a weight.
 OUTLIER_SHARE = 0.001
@@ -28,3 +33,28 @@ def random_mixer(name, width, depth):
     for parameter in mixer.parameters():
         parameter.normal_(0, 0.05)
     return mixer
+
+
+def random_low_bit_layer(rows, columns, depth, bias=None, dtype=torch.float32):
+    form = random_low_bit(rows, columns, dtype)
+    core = LowBit(columns, rows, int(form.widths.sum()), len(form.outlier_values))
+    core.load_state_dict(form._asdict(), assign=True)
+    mixers = [random_mixer("bidiag", width, depth).to(dtype) if depth else None for width in (columns, rows)]
+    return StructuredLinear(core, *mixers, bias)
+
+
+def make_low_bit(model, depth):
+    """Gives a dense causal model random low-bit projections and tables, in place."""
+    for each in find_projections(model):
+        if each.block:
+            model.set_submodule(each.name, random_low_bit_layer(*each.weight.shape, depth, each.bias, model.dtype))
+    sharing, head = {}, model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if module is head or isinstance(module, nn.Embedding):
+            sharing.setdefault(module.weight, {})[name] = module
+    for weight, modules in sharing.items():
+        layer = random_low_bit_layer(*weight.shape, depth, dtype=model.dtype)
+        table = StructuredTable(layer.core, layer.in_mixer, weight.detach().mean(0))
+        for name, reader in table_readers(modules, table).items():
+            model.set_submodule(name, reader)
+    return model
