@@ -21,6 +21,7 @@ LABELS = {
     "svd": "truncated SVD, no data",
 }
 NOTES = {"llama.cpp": "* Measured through dense equivalents, with float activations."}
+_PLAIN = {"color": "black", "markerfacecolor": "white", "linestyle": ":"}  # once the colours have run out
 TEXTS = {"wiki": "WikiText-2", "web": "Web text"}
 
 
@@ -74,8 +75,8 @@ def _shown(rows, plot, original):
 
 def _styles():
     """A method has the same in both plots."""
-    for at, marker in enumerate(itertools.cycle("osv^<DP*Xh>")):
-        yield {"marker": marker, "color": f"C{at % 10}"}
+    for at, marker in enumerate(itertools.cycle("osv^<DP*Xh")):
+        yield {"marker": marker, "color": f"C{at}"} if at < 10 else {"marker": marker, **_PLAIN}
 
 
 def _height(ratios):
