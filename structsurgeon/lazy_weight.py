@@ -36,7 +36,7 @@ class LazyWeight(Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in cls._FREE:
             return super().__torch_function__(func, types, args, kwargs)
-        layer = next((each.layer for each in args[:2] if isinstance(each, cls)), None)
+        layer: Any = next((each.layer for each in args[:2] if isinstance(each, cls)), None)
         if hasattr(layer, "lookup"):  # A table is never built for the sake of some rows.
             if func is nn.functional.embedding:
                 return layer.lookup(args[0])

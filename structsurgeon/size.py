@@ -1,6 +1,6 @@
 """A module's size in values and in bytes, and a budget in either."""
 
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -8,7 +8,7 @@ from torch import nn
 
 def count_values(module: nn.Module) -> int:
     """The module's parameters, a shared one once, or the weights that codes stand for. Masks and orders are none."""
-    coded = [part for part in module.modules() if hasattr(part, "coded_values")]
+    coded: list[Any] = [part for part in module.modules() if hasattr(part, "coded_values")]
     parameters = {*module.parameters()}.difference(*(part.parameters() for part in coded))
     return sum(parameter.numel() for parameter in parameters) + sum(part.coded_values for part in coded)
 

@@ -70,7 +70,7 @@ class TableReader(nn.Module):
         return self.table.weight
 
 
-class TableEmbedding(TableReader, nn.Embedding):
+class TableEmbedding(TableReader, nn.Embedding):  # type: ignore[override]
     """Stands between an embedding's own class and `nn.Embedding`, so all that the subclass adds still happens."""
 
     dense_class: type[nn.Embedding]

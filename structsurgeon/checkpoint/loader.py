@@ -85,7 +85,7 @@ class SurgeryLoader(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config = self.quantization_config
         with _declared():
-            layers = {}
+            layers: dict[str, nn.Module] = {}
             for name, saved in _located(model, config.layers).items():
                 layers |= _rebuilt(model, name, saved)
             hosts = _located(model, config.insertions)

@@ -107,7 +107,7 @@ class LowBit(Core):
         in_mixer, out_mixer, inner = peel_mixers(problem, mixer.factors, budget.amount, effort.depth, itemsize)
         mixers = [each for each in (in_mixer, out_mixer) if each is not None]
         left = budget.less(*mixers).amount - budget.header * sum(len(each.state_dict()) for each in mixers)
-        if left < least_bytes(*problem.weight.shape, itemsize):
+        if left < least_bytes(len(inner.weight), len(inner.input_metric), itemsize):
             return Factorization(cls.fit(problem, budget, effort))
         return Factorization(cls.fit(inner, budget._replace(amount=left), effort), in_mixer, out_mixer)
 
