@@ -150,6 +150,48 @@ def test_a_lookup_keeps_the_subclass_and_the_padding_and_builds_no_table(monkeyp
         embedding(torch.tensor([120]))
 
 
+@pytest.mark.parametrize("exclude", [None, "head", "embeddings"])
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_head_stays_apart_where_the_config_calls_it_tied(family, exclude, tmp_path):
+    """As in Flan-T5."""
+    model = build(family)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    structsurgeon.convert(model, bits=6, exclude=exclude)
+    model.save_pretrained(tmp_path / "small")
+    assert torch.equal(outputs(type(model).from_pretrained(tmp_path / "small")), outputs(model))
+    assert main(["export", str(tmp_path / "small"), f"--out={tmp_path}/dense"]) == 0
+    assert (outputs(type(model).from_pretrained(tmp_path / "dense")) - outputs(model)).norm() < 0.05 * outputs(
+        model
+    ).norm()
+
+
+def test_a_base_model_loads_under_a_tied_head_with_a_bias(tmp_path):
+    model = build("bert-encoder")
+    structsurgeon.convert(model, bits=6)
+    model.save_pretrained(tmp_path)
+    masked = transformers.BertForMaskedLM.from_pretrained(tmp_path)
+    head = masked.get_output_embeddings()
+    assert head.table is masked.get_input_embeddings().table and not head.bias.any()
+    assert outputs(masked).isfinite().all()
+
+
+def test_a_size_counts_the_header_of_split_experts(run):
+    build("qwen3-moe", num_experts=64).bfloat16().save_pretrained("experts")
+    size = int(run("inspect", "experts", "--bits=7", "--json")["bytes"]["after"])
+    report = run("convert", "experts", "--size", size, "--out=out", "--json")
+    assert 0.98 * size <= file_size("out") <= size and not any("--size" in each for each in report["warnings"])
+    assert "No row takes more than 8 bits" in run("convert", "experts", "--size=1GB")
+
+
+def test_an_offloaded_embedding_is_refused(low_bit, tmp_path):
+    places = {
+        "transformer.wpe": "disk",
+        **dict.fromkeys(("transformer.wte", "transformer.h", "transformer.ln_f", "lm_head"), "cpu"),
+    }
+    with pytest.raises(UserError, match="cannot be offloaded"):
+        load(low_bit, device_map=places, offload_folder=tmp_path)
+
+
 def test_resizing_is_refused_unless_the_tables_were_left(low_bit):
     assert load(low_bit).resize_token_embeddings(120).num_embeddings == 120
     with pytest.raises(UserError, match="cannot be resized"):
@@ -239,7 +281,7 @@ def test_a_report_on_kept_values_ends_with_the_size_at_four_bits(run, wide, low_
         ("--size large", "such as 60MB"),
         ("--bits 4 --insert before-mlp", "replaces nothing"),
         ("--bits 4 --max-perplexity-ratio 1.1", "leave out --bits, and give --core low-bit"),
-        ("--targets embeddings", "Only --bits and --size"),
+        ("--targets embeddings", "needs --bits or --size"),
     ],
 )
 def test_mistakes(run, source, options, message):

@@ -6,7 +6,7 @@ quantizer of that name before it loads any weights, whatever the architecture, a
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,10 +23,9 @@ from ..registry import METHOD, WIDEST
 from ..report.schema import Report
 from ..structure import Structure
 from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
-from ..surgery.swap import swap
+from ..surgery.swap import guards, swap
 from ..surgery.ties import release_ties
-from ..table import StructuredTable, TableReader, table_readers
-from .size import guards
+from ..table import StructuredTable, TableEmbedding, TableReader, table_readers
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
 
@@ -55,7 +54,13 @@ class SurgeryConfig(QuantizationConfigMixin):
         tables = [(name, module.table) for name, module in modules if isinstance(module, TableReader)]
         for name, table in tables:
             if f"{name}.table" in dict(modules):
-                self.layers[name] = {**table.describe(), "readers": [other for other, each in tables if each is table]}
+                readers = [other for other, each in tables if each is table]
+                alike = (other for other, each in modules if _is_table_like(each, table.weight.shape))
+                self.layers[name] = {
+                    **table.describe(),
+                    "readers": readers,
+                    "untied": [each for each in alike if each not in readers],
+                }
         self.format_version = FORMAT_VERSION if any(isinstance(module, LowBit) for _, module in modules) else 1
         self.insertions = {
             name.removesuffix(f".{CHILD}"): module.mixer.describe()
@@ -85,8 +90,8 @@ class SurgeryLoader(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config = self.quantization_config
         with _declared():
-            layers: dict[str, nn.Module] = {}
-            for name, saved in _located(model, config.layers).items():
+            layers, declared = dict[str, nn.Module](), _located(model, config.layers)
+            for name, saved in declared.items():
                 layers |= _rebuilt(model, name, saved)
             hosts = _located(model, config.insertions)
             insertions = {name: _reinserted(model, name, saved) for name, saved in hosts.items()}
@@ -102,7 +107,7 @@ class SurgeryLoader(HfQuantizer):
 
         def require_complete(loading_info: Any) -> None:
             del model._adjust_missing_and_unexpected_keys
-            ours = (*(f"{name}." for name in layers), *(f"{name}.{CHILD}." for name in hosts))
+            ours = (*(f"{name}." for name in declared), *(f"{name}.{CHILD}." for name in hosts))
             if absent := sorted(key for key in loading_info.missing_and_mismatched() if key.startswith(ours)):
                 loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
@@ -123,6 +128,8 @@ class SurgeryLoader(HfQuantizer):
                 raise UserError("The first block that holds an inserted mixer cannot be offloaded.")
             guard.data = guard.data[..., 0]
         for name, module in model.named_modules():
+            if isinstance(module, TableEmbedding) and any(each.is_meta for each in module.table.parameters()):
+                raise UserError(f"A low-bit embedding cannot be offloaded. Give {name} a device in `device_map`.")
             if isinstance(module, Structure) and not any(tensor.is_meta for tensor in module.state_dict().values()):
                 try:
                     module.check()
@@ -190,16 +197,19 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[s
         raise UserError(f"it declares sizes for {name} that do not fit that {rows} x {columns} layer")
     if "readers" not in saved:
         return {name: StructuredLinear.rebuild(saved)}
-    # This model's class may tie a head to the table that the saved one did not have.
+    # This class may tie a head to the table that the saved one did not have. One that was saved untied stays so.
     ties = [{each.removesuffix(".weight") for each in pair} for pair in model.all_tied_weights_keys.items()]
     names = {name, *_located(model, dict.fromkeys(saved["readers"]))}
     names = names.union(*(pair for pair in ties if pair & names))
+    names -= _located(model, dict.fromkeys(saved.get("untied", ()))).keys() - {name}
     readers = {each: model.get_submodule(each) for each in (name, *sorted(names - {name}))}
-    if not all(
-        isinstance(each, nn.Embedding | nn.Linear) and each.weight.shape == (rows, columns) for each in readers.values()
-    ):
+    if not all(_is_table_like(each, (rows, columns)) for each in readers.values()):
         raise UserError(f"not all the layers that share the table {name} are {rows} x {columns} embeddings or heads")
     return table_readers(readers, StructuredTable.rebuild(saved))
+
+
+def _is_table_like(module: nn.Module, shape: Sequence[int]) -> bool:
+    return isinstance(module, nn.Embedding | nn.Linear | TableReader) and module.weight.shape == shape
 
 
 def _reinserted(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> Insertion:

@@ -28,6 +28,10 @@ def save_checkpoint(
             shutil.copytree(adapter, folder / "adapter")
         if "bytes" in report:
             set_bytes(report, report["bytes"]["before"], stored_bytes(folder))
+            size, stored = report["recipe"].get("size"), report["bytes"]["after"]
+            if size and not 0.98 * size <= stored <= size and not report.keys() & {"exported", "training"}:
+                cause = " No row takes more than 8 bits." * (stored < size)
+                report["warnings"].append(f"The weight files take {stored:,} bytes, for a --size of {size:,}.{cause}")
         write_recipe(folder, report["recipe"])
         write_card(folder, report, out.resolve().name)
         write_report(folder, report)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from ..cores.low_bit import LowBit
-from ..layer import StructuredLinear
 from ..size import count_values
+from ..surgery.swap import guards
 
 
 class Size(NamedTuple):
@@ -25,21 +26,17 @@ def saved_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def size_of(model: Any) -> Size:
-    """The size that `save_pretrained` would write. The bytes of the file's header are an estimate."""
+    """The size that `save_pretrained` would write. The bytes of the file's header are a close upper bound."""
     tensors, coded = saved_tensors(model), [part for part in model.modules() if isinstance(part, LowBit)]
     values = sum(tensor.numel() for tensor in tensors.values() if tensor.is_floating_point())
     values += sum(count_values(core) - sum(each.numel() for each in core.parameters()) for core in coded)
-    header, offset = dict[str, Any](__metadata__={"format": "pt"}), 0
-    for name, tensor in (tensors | guards(model)).items():
-        start, offset = offset, offset + tensor.nbytes
-        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": (start, offset)}
-    return Size(values, offset + len(json.dumps(header, separators=(",", ":"))))
-
-
-def guards(model: Any) -> dict[str, Tensor]:
-    """An empty tensor for each replaced weight, which stops transformers where this package is not imported."""
-    names = (name for name, module in model.named_modules() if isinstance(module, StructuredLinear))
-    return {f"{name.removesuffix('.table')}.weight": torch.empty(0, 0, dtype=model.dtype) for name in names}
+    # transformers saves some tensors under older names, and splits fused experts.
+    shapes = {name: torch.empty_like(tensor, device="meta") for name, tensor in (tensors | guards(model)).items()}
+    saved, total = revert_weight_conversion(model, shapes), sum(tensor.nbytes for tensor in tensors.values())
+    header = {
+        name: {"dtype": "BF16", "shape": each.shape, "data_offsets": (total, total)} for name, each in saved.items()
+    }
+    return Size(values, total + len(json.dumps({"__metadata__": {"format": "pt"}, **header}, separators=(",", ":"))))
 
 
 def stored_bytes(folder: Path) -> int:

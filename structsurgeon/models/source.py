@@ -60,8 +60,14 @@ class Source:
         model_class = self._model_class(config)
         with self._opening(), torch.device("meta"):
             if hasattr(model_class, "from_config"):
-                return model_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
-            return model_class._from_config(config, dtype=dtype)
+                model = model_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            else:
+                model = model_class._from_config(config, dtype=dtype)
+            # T5's config class ties the head whatever the file says, and loading then finds the two weights apart.
+            stated = PreTrainedConfig.get_config_dict(self.name, revision=self.revision)[0].get("tie_word_embeddings")
+            if stated is False and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+                head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+        return model
 
     def model(self, device: str = "cpu") -> PreTrainedModel:
         return self.model_and_leftovers()[0].to(device)

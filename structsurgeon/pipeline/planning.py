@@ -32,6 +32,8 @@ def plan_conversion(model: PreTrainedModel, recipe: Recipe) -> Plan:
         if recipe.size < least:
             enough = f"{math.ceil(least / 1e5) / 10}MB" if least > 1e6 else f"{math.ceil(least / 100) / 10}kB"
             raise UserError(f"--size {show_bytes(recipe.size)} cannot be reached: the least is {enough}.")
+        if None not in pools:
+            raise UserError("The recipe's rules give every layer its bits, which leaves nothing for `size` to choose.")
         spares[None] = recipe.size - least
     targets = [
         _given(target, spares[target.pool] * _weights([target]) // _weights(pools[target.pool]), recipe)
@@ -56,10 +58,10 @@ def _spare_for_bits(targets: Sequence[Target]) -> int:
 
 
 def _file_size(model: PreTrainedModel, plan: Plan) -> int:
-    """With room for the header to grow: offsets get longer, and transformers saves some tensors under older names."""
+    """With room for the header to grow: its numbers get longer with the tensors."""
     with swapped(model, plan.replacements(plan.empty_layers())):
         size = size_of(model).bytes
-        return size + min(size // 80, 32 * len(model.state_dict()))
+        return size + min(size // 150, 32 * len(model.state_dict()))
 
 
 def _given(target: Target, spare: int, recipe: Recipe) -> Target:

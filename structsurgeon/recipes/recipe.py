@@ -73,7 +73,7 @@ class Recipe(Inputs):
                 raise UserError("--insert replaces nothing, so --core, --keep, --bits, --size and rules do not apply.")
         for rule in self.rules:
             if self.for_rule(rule).is_low_bit != self.is_low_bit:  # This checks its other choices too.
-                raise UserError(f"A recipe's layers are all {LOW_BIT}, with `bits` or `size` at its top, or none is.")
+                raise UserError(f"the layers are all {LOW_BIT}, with `bits` or `size` at its top, or none is.")
 
     @property
     def is_low_bit(self) -> bool:
@@ -147,7 +147,7 @@ def _completed(choices: dict[str, Any]) -> dict[str, Any]:
 
 def parse_size(size: Any) -> Any:
     """`60MB` or `1.5 GiB` as bytes. Anything else is left for `check_value`."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d*)?) ?([kmgt]i?)?b?", str(size).strip().lower())
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) ?([kmgt]i?)?b?", str(size).strip().lower())
     return int(float(found[1]) * _UNITS[found[2] or ""]) if found else size
 
 

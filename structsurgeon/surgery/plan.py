@@ -17,7 +17,7 @@ from ..registry import CORES, MIXERS, WIDEST
 from ..size import Budget
 from ..table import StructuredTable
 
-_LEAST_WIDTH = 8
+_LEAST_WIDTH, _LEAST_TABLE_WIDTH = 8, 16
 
 
 class Target(NamedTuple):
@@ -112,7 +112,7 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
                 if pattern in (EMBEDDINGS, HEAD) and option == "--exclude":
                     continue
                 if pattern == EMBEDDINGS and not recipe.is_low_bit:
-                    raise UserError("Only --bits and --size replace embeddings.")
+                    raise UserError(f"{option} {pattern!r} needs --bits or --size: only they replace embeddings.")
                 parts = [slot.name.split(".") for slot in slots]
                 names = [".".join(part[-length:]) for part in parts for length in (1, 2, len(part))]
                 hint = suggest(pattern, [*names, *PATTERNS]) or " `structsurgeon inspect` lists the layers."
@@ -121,10 +121,15 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
 
 def why_not_chosen(slot: Slot, recipe: Recipe) -> str | None:
     if _matches(slot, *recipe.exclude):
-        return "matched by --exclude"
+        tied = isinstance(slot, Table) and len(slot.modules) > 1
+        return "it or a layer that is tied to it is matched by --exclude" if tied else "matched by --exclude"
     if recipe.targets:
         return None if _matches(slot, *recipe.targets) else "not among --targets"
-    if slot.block is None and not isinstance(slot, Table):
+    if isinstance(slot, Table):  # A narrow one, or one inside a block, holds attention biases: few, and sensitive.
+        return (
+            "a narrow table, or one inside a block" if slot.block or slot.weight.shape[1] < _LEAST_TABLE_WIDTH else None
+        )
+    if slot.block is None:
         return _why_unfit(slot) or "outside the repeated blocks"
     return None
 

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from ..layer import StructuredLinear
 
 
 def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
@@ -21,3 +25,9 @@ def swapped(model: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[nn.Mo
         yield model
     finally:
         swap(model, previous)
+
+
+def guards(model: Any) -> dict[str, Tensor]:
+    """An empty tensor for each replaced weight, which stops transformers where this package is not imported."""
+    names = (name for name, module in model.named_modules() if isinstance(module, StructuredLinear))
+    return {f"{name.removesuffix('.table')}.weight": torch.empty(0, 0, dtype=model.dtype) for name in names}

@@ -19,7 +19,9 @@ def release_ties(model: nn.Module) -> None:
             for name, each in part.named_modules(remove_duplicate=False)
             if isinstance(each, TableReader)
         }
-        ties = {target: source for target, source in part.all_tied_weights_keys.items() if target not in readers}
+        ties = {
+            target: source for target, source in part.all_tied_weights_keys.items() if not readers & {target, source}
+        }
         part._dense_ties = part._tied_weights_keys, part.all_tied_weights_keys
         part._tied_weights_keys, part.all_tied_weights_keys = ties, dict(ties)
         if any(isinstance(each, TableReader) for each in _vocabulary_layers(part)):
