@@ -23,11 +23,6 @@ from .low_bit_forms import random_form
 from .tiny import build, shake
 
 
-class FusedLowBit(LowBit):
-    def kernel_form(self):
-        return self.form
-
-
 def sparse(rows, columns):
     mask = torch.rand(rows, columns) < 0.5
     core = Sparse(columns, rows, int(mask.sum()))
@@ -37,7 +32,7 @@ def sparse(rows, columns):
 
 def low_bit(rows, columns):
     form, _ = random_form(rows, columns)
-    core = FusedLowBit(columns, rows, int(form.widths.sum()), len(form.outlier_values))
+    core = LowBit(columns, rows, int(form.widths.sum()), len(form.outlier_values))
     core.load_state_dict(form._asdict())
     return core
 
@@ -117,11 +112,14 @@ def test_a_repeated_call_sees_every_change_to_a_layer_and_to_its_copies(change, 
             assert_close(changed(x), x @ changed.to_dense().T + changed.bias, atol=1e-4, rtol=1e-4)
 
 
-def test_an_address_that_comes_back_with_another_dtype_is_not_taken_for_the_old_tensor():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_address_that_comes_back_with_another_dtype_is_not_taken_for_the_old_tensor(compiled):
     layer, x, memory = layer_of(low_bit), torch.zeros(1, 40), bytearray(96)
+    torch.compiler.reset()
+    run = torch.compile(layer, backend="eager") if compiled else layer
     for dtype in (torch.float32, torch.bfloat16):
         layer.bias.data = torch.frombuffer(memory, dtype=dtype, count=24).normal_()
-        assert torch.equal(layer(x)[0], layer.bias.float())
+        assert torch.equal(run(x)[0], layer.bias.float())
 
 
 def test_a_shortcut_keeps_no_weight_alive_and_gives_way_to_gradients_and_transforms():

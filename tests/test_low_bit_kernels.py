@@ -209,7 +209,7 @@ def test_torch_compile_sees_one_operator_for_each_and_export_and_vmap_see_plain_
 
     with cpu.activations("float"):
         assert_close(torch.compile(Both(), backend=backend, fullgraph=True)(x, rows), expected)
-    assert calls == ["structsurgeon.structured_linear", "structsurgeon.decode_rows.default"]
+    assert calls == ["structsurgeon.structured_linear", "structsurgeon.decode_rows"]
     exported = torch.export.export(Both(), (x, rows))
     assert not any("structsurgeon" in str(node.target) for node in exported.graph.nodes)
     assert_close(exported.module()(x, rows), expected)

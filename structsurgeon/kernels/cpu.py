@@ -1,5 +1,6 @@
 """The compiled CPU routines in c/. They keep no state, so they always see the weights as they are now.
 
+Under torch.compile they are the operators of operators.py.
 `arguments` checks a layer's tensors and `launch` runs a routine. They are apart so that shortcut.py can skip the first.
 """
 
@@ -178,7 +179,7 @@ def _unpack_from(density: float) -> int:
 
     The packed product needs a load for each multiply-add, so it wins only below some density. That is lowest on Intel.
     """
-    return 64 if density > (0.45 if _is_intel() else 0.75) else 2**62
+    return 128 if density > (0.5 if _is_intel() else 0.7) else 2**62
 
 
 def _low_bit(form: LowBitForm, inputs: int, outputs: int, alive: list[Tensor]) -> tuple[int, ...]:
@@ -254,55 +255,15 @@ def structured_linear(
     return y if x.dtype is y.dtype else y.to(x.dtype)
 
 
-def _operator(
-    x: Tensor,
-    core: list[Tensor],
-    in_order: Tensor | None,
-    in_coefficients: Tensor | None,
-    in_kind: int,
-    out_order: Tensor | None,
-    out_coefficients: Tensor | None,
-    out_kind: int,
-    bias: Tensor | None,
-) -> Tensor:
-    """The same as one node of a compiled graph. Eager calls go round the dispatcher, which is slow for one token."""
-    first = None if in_coefficients is None else Form(in_order, in_coefficients, in_kind)
-    last = None if out_coefficients is None else Form(out_order, out_coefficients, out_kind)
-    form = LowBitForm(*core) if len(core) > 2 else (core[0], core[1]) if core else None
-    return structured_linear(x, first, form, last, bias)
-
-
-def _operator_shape(x: Tensor, core: list[Tensor], *others: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], core[1].shape[0] if core else x.shape[-1]))
-
-
-# `torch.library.custom_op` would wrap each call in checks that take as long as a small layer's product.
-_OPERATORS = torch.library.Library("structsurgeon", "FRAGMENT")
-_OPERATORS.define(torch.library.infer_schema(_operator, mutates_args=(), op_name="structured_linear"))
-_OPERATORS.impl("structured_linear", _operator, "CPU")
-torch.library.register_fake("structsurgeon::structured_linear", _operator_shape, lib=_OPERATORS)
-
-
 def decode_rows(form: LowBitForm, rows: Tensor) -> Tensor:
     """`low_bit.decode_rows`, with no backward pass."""
     if torch.compiler.is_compiling():
-        return _rows_operator(list(form), rows)
+        return torch.ops.structsurgeon.decode_rows(list(form), rows)
     alive: list[Tensor] = []
     (outputs, inputs), count = form.shape, rows.numel()
     weights, y = arguments(inputs, outputs, core=form, alive=alive), form.column_scales.new_empty((count, inputs))
     launch("decode_rows", count, _address(rows, torch.int64, (count,), alive), y, weights)
     return y
-
-
-@torch.library.custom_op("structsurgeon::decode_rows", mutates_args=(), device_types="cpu")
-def _rows_operator(form: list[Tensor], rows: Tensor) -> Tensor:
-    return decode_rows(LowBitForm(*form), rows)
-
-
-@_rows_operator.register_fake
-def _rows_shape(form: list[Tensor], rows: Tensor) -> Tensor:
-    scales = LowBitForm(*form).column_scales
-    return scales.new_empty((rows.shape[0], scales.shape[0]))
 
 
 def apply_paths(x: Tensor, form: Form) -> Tensor:

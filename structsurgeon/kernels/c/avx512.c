@@ -8,7 +8,10 @@
 /* maddubs would saturate on two unsigned 8-bit codes. So those are signed, and pass their signs on to `x`. */
 INLINE partials add_products(partials partial, words codes, words x, const int width) {
     __m512i a = (__m512i)codes, b = (__m512i)x;
-    if (width == 8) b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b), a = _mm512_abs_epi8(a);
+    if (width == 8) {
+        b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b);
+        a = _mm512_abs_epi8(a);
+    }
     return partial + (partials)_mm512_maddubs_epi16(a, b);
 }
 

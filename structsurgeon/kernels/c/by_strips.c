@@ -35,8 +35,8 @@ static void multiply(void *given, int64_t job, int thread) {
     int64_t m = work->call.outputs, blocks = DIVIDE_UP(m, ROW_BLOCK), first = job % blocks * ROW_BLOCK;
     int64_t strip = job / blocks * strips->job_strips, count = MIN(strips->job_strips, strips->count - strip);
     Rows rows;
-    if (find_rows(work, &rows, first, MIN(first + ROW_BLOCK, m)))
-        work->run->strip_product(&work->call, strips->strips + strip, count, &rows, work->starts, own_space(work, thread));
+    if (!find_rows(work, &rows, first, MIN(first + ROW_BLOCK, m))) return;
+    work->run->strip_product(&work->call, strips->strips + strip, count, &rows, work->starts, own_space(work, thread));
 }
 
 static void leave(void *given, int64_t index, int thread) {

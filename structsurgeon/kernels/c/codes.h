@@ -103,7 +103,8 @@ INLINE void decode_run(
         Planes planes = any_group(row, line, group, spare, width);
         float step = from_bits(STEP_BITS(scales[group])), offset = -centre_of(width) * step;
         UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) ((words *)codes)[v] = codes_vector(planes, v, width);
-        UNROLLED for (int j = 0; j < GROUP; j += WIDTH) *(vec *)(to + j) = as_floats(widened(codes + j)) * step + offset;
+        UNROLLED for (int j = 0; j < GROUP; j += WIDTH)
+            *(vec *)(to + j) = as_floats(widened(codes + j)) * step + offset;
     }
 }
 

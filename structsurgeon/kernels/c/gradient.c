@@ -21,4 +21,6 @@ static void differentiate(void *given, int64_t part, int thread) {
 static void steps(Work *work) { share(work->call.threads, work->call.threads, differentiate, work); }
 
 /* `sums` is [threads][depth][inputs - 1], zeroed. Each part has its own tokens, so the result is repeatable. */
-int paths_gradient(const Call *call, float *sums) { return perform(&(Gradient){.sums = sums}.work, call, lay_out, steps); }
+int paths_gradient(const Call *call, float *sums) {
+    return perform(&(Gradient){.sums = sums}.work, call, lay_out, steps);
+}

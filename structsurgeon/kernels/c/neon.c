@@ -45,7 +45,9 @@ INLINE words widened(const uint8_t *bytes) {
     return (words)vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(four)))));
 }
 
-INLINE words repeated(const uint8_t *bytes, const int size) { return (words)vcombine_u8(vld1_u8(bytes), vld1_u8(bytes)); }
+INLINE words repeated(const uint8_t *bytes, const int size) {
+    return (words)vcombine_u8(vld1_u8(bytes), vld1_u8(bytes));
+}
 
 /* In assembly, since clang before 16 declares the intrinsic only where the whole file may use it. */
 INLINE partials add_products(partials partial, words codes, words x, const int width) {

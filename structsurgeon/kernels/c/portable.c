@@ -36,4 +36,6 @@ INLINE partials add_products(partials partial, words codes, words x, const int w
     return partial + even_bytes(codes) * even_bytes(x) + ((partials)codes >> 8) * ((partials)x >> 8);
 }
 
-INLINE words settled(partials partial) { return ((words)((unsigned_words)partial << 16) >> 16) + ((words)partial >> 16); }
+INLINE words settled(partials partial) {
+    return ((words)((unsigned_words)partial << 16) >> 16) + ((words)partial >> 16);
+}

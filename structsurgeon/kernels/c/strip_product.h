@@ -7,6 +7,7 @@ enum {
     STRIP_VECTORS = STRIP / WIDTH,
     BYTE_BAND = REGISTERS / 2 / STRIP_VECTORS > 8 ? 8 : REGISTERS / 2 / STRIP_VECTORS,
     FLOAT_BAND = 12 / STRIP_VECTORS,
+    FLOAT_STRIPS = STRIP_VECTORS == 1 ? 2 : 1, /* so that a weight, once loaded, serves two vectors */
     FLOAT_STRIDE = PANEL / 4 + STRIP,
 };
 
@@ -55,7 +56,9 @@ INLINE void sort_rows(const Call *call, const Rows *rows, Sorted *sorted) {
         sorted->places[k] = k, sorted->widths[k] = sorted->widths[count - 1], sorted->centres[k] = 0;
 }
 
-INLINE void unpack_row(Band *bands, int r, const uint8_t *row, int64_t line, int64_t first, int64_t last, const int width) {
+INLINE void unpack_row(
+    Band *bands, int r, const uint8_t *row, int64_t line, int64_t first, int64_t last, const int width
+) {
     for (int64_t group = first; group < last; group++, bands++) {
         uint8_t spare[GROUP];
         Planes planes = any_group(row, line, group, spare, width);
@@ -124,7 +127,9 @@ INLINE void add_band(
 }
 
 /* `sums` is [strip][ROW_BLOCK][STRIP], zeroed. */
-ROUTINE void byte_panels(const Call *call, const Strip *strips, int64_t count, const Rows *rows, float *sums, void *panel) {
+ROUTINE void byte_panels(
+    const Call *call, const Strip *strips, int64_t count, const Rows *rows, float *sums, void *panel
+) {
     int64_t groups = DIVIDE_UP(call->inputs, GROUP), each = DIVIDE_UP(groups, DIVIDE_UP(groups, PANEL / GROUP));
     Sorted sorted;
     sort_rows(call, rows, &sorted);
@@ -150,15 +155,27 @@ ROUTINE void byte_panels(const Call *call, const Strip *strips, int64_t count, c
     }
 }
 
-INLINE void add_float_band(float *out, const float *weights, const float *x, int64_t columns) {
-    vec sums[FLOAT_BAND][STRIP_VECTORS] = {{{0}}};
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < columns; j++)
+INLINE void add_float_band(
+    float *out, const float *weights, const Strip *strips, int64_t first, int64_t last, const int count
+) {
+    vec sums[FLOAT_BAND][FLOAT_STRIPS][STRIP_VECTORS] = {{{{0}}}};
+    for (int64_t j = first; j < last; j++, weights++)
         UNROLLED for (int r = 0; r < FLOAT_BAND; r++)
-            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
-                sums[r][v] += weights[r * FLOAT_STRIDE + j] * ((const vec *)(x + j * STRIP))[v];
+            UNROLLED for (int s = 0; s < count; s++)
+                UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
+                    sums[r][s][v] += weights[r * FLOAT_STRIDE] * ((const vec *)(strips[s].x + j * STRIP))[v];
     UNROLLED for (int r = 0; r < FLOAT_BAND; r++)
-        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) ((vec *)(out + r * STRIP))[v] += sums[r][v];
+        UNROLLED for (int s = 0; s < count; s++)
+            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++)
+                ((vec *)(out + (s * ROW_BLOCK + r) * STRIP))[v] += sums[r][s][v];
+}
+
+/* Columns [first, last) of a band, times the next of `left` strips. Inlined, it would be short of registers. */
+ROUTINE void float_band(
+    float *out, const float *weights, const Strip *strips, int64_t left, int64_t first, int64_t last
+) {
+    if (left >= FLOAT_STRIPS) add_float_band(out, weights, strips, first, last, FLOAT_STRIPS);
+    else add_float_band(out, weights, strips, first, last, 1);
 }
 
 /* The same in float, for either core. `starts` is where each row of a sparse one begins. */
@@ -180,10 +197,10 @@ ROUTINE void float_panels(
             decode_groups(call, panel + r * FLOAT_STRIDE, i, row, first / GROUP, DIVIDE_UP(last, GROUP));
             row += call->low_bit.widths[i] * DIVIDE_UP(n, 8);
         }
-        for (int64_t s = 0; s < count; s++)
+        for (int64_t s = 0; s < count; s += FLOAT_STRIPS)
             for (int64_t r = 0; r < height; r += FLOAT_BAND)
-                add_float_band(sums + (s * ROW_BLOCK + r) * STRIP, panel + r * FLOAT_STRIDE,
-                               strips[s].x + first * STRIP, last - first);
+                float_band(sums + (s * ROW_BLOCK + r) * STRIP, panel + r * FLOAT_STRIDE, strips + s, count - s,
+                           first, last);
     }
 }
 
@@ -197,7 +214,8 @@ ROUTINE void strip_product(
     for (int64_t k = rows->first_outlier; k < rows->last_outlier; k++) {
         int64_t r = core->positions[k] / call->inputs - rows->first, j = core->positions[k] % call->inputs;
         float value = float_at(&core->values, k);
-        for (int64_t s = 0; s < count; s++) step(sums + (s * ROW_BLOCK + r) * STRIP, strips[s].x + j * STRIP, value, 1, STRIP);
+        for (int64_t s = 0; s < count; s++)
+            step(sums + (s * ROW_BLOCK + r) * STRIP, strips[s].x + j * STRIP, value, 1, STRIP);
     }
     for (int64_t s = 0; s < count; s++, sums += ROW_BLOCK * STRIP) {
         if (strips[s].out) memcpy(strips[s].out + rows->first * STRIP, sums, ROW_BLOCK * STRIP * sizeof(float));

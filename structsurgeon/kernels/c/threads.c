@@ -26,6 +26,7 @@ static void run_together(Task *task) {
 #else
 #include <pthread.h>
 #include <sched.h>
+#include <stddef.h>
 
 /* A worker looks for the next task this often before it sleeps: long enough to span the Python between two layers. */
 enum { LOOKS = 1000 };
@@ -58,7 +59,7 @@ static void start_afresh(void) {
     pthread_mutex_init(&owner, 0);
     pthread_mutex_init(&bed, 0);
     pthread_cond_init(&wake, 0);
-    current = 0, inside = 0, workers = 0;
+    current = NULL, inside = 0, workers = 0;
 }
 
 /* The caller works too, and never waits for a worker to wake. A second caller works alone. */
@@ -78,7 +79,7 @@ static void run_together(Task *task) {
     pthread_cond_broadcast(&wake);
     pthread_mutex_unlock(&bed);
     take_jobs(task, 0);
-    current = 0;
+    current = NULL;
     while (inside) sched_yield();
     pthread_mutex_unlock(&owner);
 }

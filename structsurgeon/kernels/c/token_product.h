@@ -97,18 +97,26 @@ INLINE void float_rows(const Call *call, const Token *tokens, const Rows *rows, 
     }
 }
 
+INLINE void add_outliers(const Call *call, const Token *token, const Rows *rows) {
+    const Floats values = call->low_bit.values;
+    const int32_t *positions = call->low_bit.positions;
+    const uint32_t n = call->inputs;
+    for (int64_t k = rows->first_outlier; k < rows->last_outlier; k++)
+        token->out[positions[k] / n] += float_at(&values, k) * token->x[positions[k] % n];
+}
+
 ROUTINE void token_product(const Call *call, const Token *tokens, const Rows *rows, float *own) {
-    const LowBit *core = &call->low_bit;
-    int64_t count = call->tokens, n = call->inputs;
+    const Floats *values = &call->low_bit.values;
+    int64_t count = call->tokens;
+    for (int64_t k = rows->first_outlier; k < rows->last_outlier; k += 16)
+        __builtin_prefetch((const char *)values->at + k * (values->type == FLOAT32 ? 4 : 2), 0, 2);
     if (call->rounded) {
         for (int64_t t = 0; t + 4 <= count; t += 4) rounded_rows(call, tokens + t, rows, own, 4);
         if (count & 2) rounded_rows(call, tokens + (count & ~3), rows, own, 2);
         if (count & 1) rounded_rows(call, tokens + count - 1, rows, own, 1);
     } else float_rows(call, tokens, rows, own);
-    for (int64_t k = rows->first_outlier; k < rows->last_outlier; k++) {
-        int64_t i = core->positions[k] / n, j = core->positions[k] % n;
-        for (int64_t t = 0; t < count; t++) tokens[t].out[i] += float_at(&core->values, k) * tokens[t].x[j];
+    for (int64_t t = 0; t < count; t++) {
+        add_outliers(call, tokens + t, rows);
+        if (!call->out_mixer.depth) write_token(call, tokens[t].out + rows->first, t, rows->first, rows->last);
     }
-    for (int64_t t = 0; !call->out_mixer.depth && t < count; t++)
-        write_token(call, tokens[t].out + rows->first, t, rows->first, rows->last);
 }
