@@ -1,6 +1,6 @@
 """Time the statistics and the fit of one random 11008 x 4096 layer, and estimate a 7B Llama's conversion from that.
 
-Usage: large_layer.py EFFORT
+Usage: large_layer.py EFFORT [BITS]. With BITS the core is low-bit, and otherwise sparse with half of the values.
 """
 
 import resource
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from structsurgeon.cores.low_bit import LowBit
 from structsurgeon.cores.sparse import Sparse
 from structsurgeon.effort import EFFORTS
 from structsurgeon.fitting.matrix import fit_matrix
@@ -21,6 +22,10 @@ from structsurgeon.size import Budget
 
 WIDE, NARROW, BLOCKS, EFFORT = 11008, 4096, 32, EFFORTS[sys.argv[1]]
 BLOCK = [(NARROW, NARROW)] * 4 + [(WIDE, NARROW)] * 3
+BITS = float(sys.argv[2]) if sys.argv[2:] else None
+CORE, BUDGET = (
+    (LowBit, Budget(int(BITS * WIDE * NARROW / 8), "bytes")) if BITS else (Sparse, Budget(WIDE * NARROW // 2))
+)
 
 
 def correlated(rows, columns):
@@ -43,8 +48,8 @@ with tempfile.TemporaryDirectory() as scratch, quick_products(exact=False):
         for _ in range(2):
             _, sums = timed(lambda: (statistics.add_inputs("layer", x), statistics.add_gradients("layer", gradient)))
     _, product = timed(lambda: x @ weight.T)
-    problem = statistics.moments("layer", weight.shape).problem(weight, has_bias=False)
-    layer, fit = timed(lambda: fit_matrix(problem, Bidiag, Sparse, Budget(weight.numel() // 2), EFFORT))
+    problem = statistics.moments("layer", weight.shape).problem(weight, has_bias=False, low_bit=bool(BITS))
+    layer, fit = timed(lambda: fit_matrix(problem, Bidiag, CORE, BUDGET, EFFORT))
 
 batches = EFFORT.tokens / 1024
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
