@@ -17,7 +17,10 @@ import structsurgeon
 from structsurgeon.checkpoint.loader import unmark_converted
 from structsurgeon.cli.main import main
 from structsurgeon.cores.low_bit import LowBit
+from structsurgeon.data.tasks import task_for
 from structsurgeon.errors import UserError
+from structsurgeon.measure.scores import as_is
+from structsurgeon.measure.timing import compare_speed
 from structsurgeon.registry import MIXERS
 from structsurgeon.surgery.densify import densify
 from structsurgeon.table import StructuredTable
@@ -317,3 +320,17 @@ def test_damage_is_refused_at_loading(tmp_path, name, damage):
     save_file({**tensors, key: damage(tensors[key])}, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(UserError, match="damaged"):
         load(tmp_path)
+
+
+def test_compiled_generation_is_one_graph_for_each_model(low_bit, wide, tokenizer, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(sum("structsurgeon" in str(node.target) for node in graph.graph.nodes))
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compile_with(call, fullgraph=True, backend=backend))
+    torch.compiler.reset()
+    original, converted = load(wide), load(low_bit)
+    speed = compare_speed(as_is(original), as_is(converted), task_for(original, tokenizer), 2, compiled=True)
+    assert graphs == [0, 9 + 2] and speed["compiled"].keys() == {"before", "after"}  # The products, and the lookups.

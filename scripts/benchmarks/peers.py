@@ -19,12 +19,12 @@ from limits import Limits
 from other_runtimes import MatMulNBits, llama_seconds
 from random_weights import make_low_bit, random_low_bit_layer
 from torch import nn
-from transformers import CompileConfig
 from transformers.pytorch_utils import Conv1D
 
 from structsurgeon import StructuredLinear
 from structsurgeon.data.sampling import generate
 from structsurgeon.kernels import cpu
+from structsurgeon.measure.timing import compiling
 from structsurgeon.models.source import Source
 from structsurgeon.report.screen import table
 
@@ -123,9 +123,7 @@ def whole_model(options, limits):
     start = functools.partial(generate, ids=ids[:, :1], new_tokens=NEW_TOKENS)
     token = {name: timed(functools.partial(start, model), NEW_TOKENS) for name, model in models.items()}
     if options.compile:
-        config = CompileConfig(fullgraph=True, mode="default")
-        config._compile_all_devices = True  # transformers compiles only for accelerators otherwise.
-        compiled = functools.partial(start, models[OURS], cache_implementation="static", compile_config=config)
+        compiled = functools.partial(start, models[OURS], **compiling())
         token[COMPILED] = timed(compiled, NEW_TOKENS)
 
     calls = {name: products_of(model) for name, model in models.items()}

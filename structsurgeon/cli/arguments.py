@@ -50,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "time a converted model against its original")
     bench.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
+    bench.add_argument("--compile", action="store_true", help="also time each new token compiled, with a static cache")
     _output_options(command("export", "save a converted model as a plain dense checkpoint"), default=None)
     push = command("push", "upload a checkpoint folder to the Hub")
     push.add_argument("repo", metavar="REPO", help="such as your-name/gpt2-bidiag")

@@ -92,7 +92,7 @@ def _evaluate(arguments: Namespace) -> Outcome:
 
 
 def _bench(arguments: Namespace) -> Outcome:
-    result = bench(_source(arguments), arguments.against, arguments.device)
+    result = bench(_source(arguments), arguments.against, arguments.device, compiled=arguments.compile)
     return Outcome(result, bench_table(result))
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.size import saved_tensors
 from ..data.corpus import AUDIO, IMAGE, Corpus
-from ..data.tasks import Task, task_for
+from ..data.tasks import Task, is_causal, task_for
 from ..errors import UserError
 from ..measure.scores import as_is
 from ..measure.timing import compare_speed, seconds, workloads_for
@@ -21,11 +21,18 @@ from ..models.placement import require_device
 from ..models.source import Source, require_alike
 
 
-def bench(checkpoint: Source, against: str | None = None, device: str = "cpu") -> dict[str, Any]:
+def bench(
+    checkpoint: Source, against: str | None = None, device: str = "cpu", *, compiled: bool = False
+) -> dict[str, Any]:
     require_device(device)
     if (source := checkpoint.original(against)) is None:
         raise UserError(f"{checkpoint} does not name an original. Pass --against MODEL.")
-    require_alike(*(each.skeleton() for each in (checkpoint, source)))
+    skeletons = [each.skeleton() for each in (checkpoint, source)]
+    require_alike(*skeletons)
+    if compiled and not (is_causal(skeletons[0]) and skeletons[0]._can_compile_fullgraph):
+        raise UserError(
+            f"--compile times generation with a static cache, which {type(skeletons[0]).__name__} does not support."
+        )
     # Each in a fresh process, and before this one grows, since a child starts from its parent's peak.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         before, after = pool.map(_memory, (source, checkpoint), [device] * 2)
@@ -34,7 +41,7 @@ def bench(checkpoint: Source, against: str | None = None, device: str = "cpu") -
         # Some files, GPT-2's among them, map their weights unaligned, which would slow the original unfairly.
         parameter.data = parameter.data.clone()
     task = _task(converted, checkpoint.processor())
-    speed = compare_speed(as_is(original), as_is(converted), task, rounds=9, batch=True)
+    speed = compare_speed(as_is(original), as_is(converted), task, rounds=9, batch=True, compiled=compiled)
     limit = None
     if "token" in speed:
         read = {"before": _bytes_per_token(original), "after": _bytes_per_token(converted)}

@@ -11,7 +11,7 @@ from typing import Any
 import soundfile
 import torch
 from PIL import Image
-from transformers import PreTrainedModel
+from transformers import CompileConfig, PreTrainedModel
 
 from ..data.corpus import AUDIO, Example
 from ..data.sampling import generate
@@ -28,10 +28,13 @@ Workloads = dict[str, tuple[Callable[[PreTrainedModel], Any], int]]
 
 @torch.no_grad()
 def compare_speed(
-    original: Variant, converted: Variant, task: Task, rounds: int, *, batch: bool = False
+    original: Variant, converted: Variant, task: Task, rounds: int, *, batch: bool = False, compiled: bool = False
 ) -> dict[str, Any]:
     """Median seconds for a long prompt and, where the model is causal, for each new token."""
     tokens, workloads = workloads_for(task, batch)
+    if compiled:  # The first round compiles, and the median leaves it out.
+        work, steps = workloads["token"]
+        workloads["compiled"] = functools.partial(work, **compiling()), steps
     with original() as model:
         speed: dict[str, Any] = {"device": model.device.type, "dtype": str(model.dtype).removeprefix("torch.")}
     speed |= {"threads": torch.get_num_threads(), "kernels": cpu.instruction_set()}
@@ -45,6 +48,13 @@ def compare_speed(
             before, after = map(statistics.median, zip(*times, strict=True))
             speed[name] = {"before": before, "after": after}
     return speed
+
+
+def compiling() -> dict[str, Any]:
+    """The settings with which `generate` compiles its step as one graph."""
+    config = CompileConfig(fullgraph=True, mode="default")
+    config._compile_all_devices = True  # transformers otherwise compiles only for accelerators.
+    return {"cache_implementation": "static", "compile_config": config}
 
 
 def workloads_for(task: Task, with_batch: bool) -> tuple[int | None, Workloads]:

@@ -8,7 +8,7 @@ from typing import Any
 from ..recipes.recipe import DEFAULT_BITS, LOW_BIT
 from .schema import Report
 
-TIMED = ("prompt", "token", "batch")
+TIMED = ("prompt", "token", "batch", "compiled")
 
 
 def summarize(report: Report) -> str:
@@ -65,7 +65,8 @@ def speed_rows(speed: dict[str, Any] | None) -> list[tuple[str, str, str, str]]:
     if speed is None:
         return []
     prompt = f"Time for {speed['prompt_tokens']} tokens in" if speed["prompt_tokens"] else "Time for one input"
-    labels = prompt, "Time per new token", f"Time {'per new token, ' if 'token' in speed else 'for a '}batch of 8"
+    batch = f"Time {'per new token, ' if 'token' in speed else 'for a '}batch of 8"
+    labels = prompt, "Time per new token", batch, "Time per new token, compiled"
     return [
         change_row(label, speed[key], show_milliseconds)
         for key, label in zip(TIMED, labels, strict=True)
