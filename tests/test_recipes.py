@@ -74,7 +74,7 @@ def test_attention_output_is_found_in_any_family(family, names):
         ("a: &a [x]\nb: [*a, *a]", "no aliases"),
         pytest.param("rules: " + "[" * 30000, "nests at most", id="deep"),
         pytest.param("#" * 70000, "too large", id="large"),
-        ("future: 1\nversion: 2", "Upgrade structsurgeon"),
+        ("future: 1\nversion: 3", "Upgrade structsurgeon"),
         ("mixer: [bidiag", "line 1"),
         ("- mixer", "expected keys"),
         ("# nothing", "empty"),
