@@ -16,7 +16,7 @@ import pytest
 from structsurgeon import UserError
 from structsurgeon.data.columns import Columns
 from structsurgeon.data.corpus import Example
-from structsurgeon.data.reading import read_corpus
+from structsurgeon.data.reading import read_corpus, read_inputs
 from structsurgeon.recipes.recipe import Inputs
 
 ROWS = [Example('"Good" film; fine, too', "1"), Example("NA", "0"), Example("007", "1")]
@@ -160,7 +160,7 @@ def test_an_archive_is_its_folder(image_folder, tmp_path, form):
 def test_a_folder_keeps_its_splits_apart(tmp_path):
     for split in ("train", "test"):
         (tmp_path / f"{split}-0.jsonl").write_text(json.dumps({"text": split}))
-    assert [corpus.rows for corpus in Inputs(str(tmp_path), eval_split="test").read(99)] == [
+    assert [corpus.rows for corpus in read_inputs(Inputs(str(tmp_path), eval_split="test"), 99)] == [
         [Example("train")],
         [Example("test")],
     ]
@@ -192,7 +192,7 @@ def test_a_hub_data_set_is_streamed_by_config_and_split(hub, monkeypatch, tmp_pa
     configs = [{"config_name": "huge", "data_files": "huge.parquet"}, {"config_name": "small", "data_files": splits}]
     files["README.md"] = f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()
     hub.repos["datasets/tests/words"] = {"private": False, "sha": "3" * 40, "files": files}
-    data, held_out = Inputs("tests/words", data_config="small", eval_split="test").read(99)
+    data, held_out = read_inputs(Inputs("tests/words", data_config="small", eval_split="test"), 99)
     assert (data.rows, held_out.rows, held_out.name) == (ROWS[:1], ROWS, "tests/words (small, test)")
     assert len(read_corpus("tests/words", config="huge", limit=9990).rows) == 10 and hub.sent < 0.75 * len(huge)
     for options, message in [({}, "--data-config"), ({"config": "small", "split": "dev"}, "only train, test")]:
