@@ -13,6 +13,9 @@ class Example(NamedTuple):
     media: str | bytes | None = None  # a file's path, or its contents
     messages: tuple[tuple[str, str], ...] = ()  # a conversation's (role, content) turns
     other_texts: tuple[tuple[str, str], ...] = ()  # (name, text), by the tokenizer's names, such as `text_pair`
+    answers: tuple[tuple[int, str], ...] | None = None  # A question's, as (character in `text_pair`, text).
+    words: tuple[str, ...] = ()  # `text`, as its labeller split it
+    tags: tuple[str, ...] = ()  # one for each of the words
 
     @property
     def texts(self) -> dict[str, str]:
