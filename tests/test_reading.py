@@ -89,7 +89,7 @@ def test_tables(read, name):
         ("a.csv", "tweet,source\nhello,web", "--text-column"),
         ("a.csv", "id,kind,words\n1,news,x\n2,review,y\n3,news,z", r"\['id', 'kind', 'words'\]"),
         ("a.jsonl", '{"messages": [{"role": "user", "says": "x"}]}', "no message has any"),
-        ("a.csv", "text_a,text_b,label\nx,y,1", "Choose one with --text-column"),
+        ("a.csv", "body,review,label\nx,y,1", "Choose one with --text-column"),
         ("a.csv", "text,label\nx,1\ny,\n", "Line 3 .* column label"),
         ("a.csv", "text,label\nx,y,1\nz,w,0\n", "Line 2 .* 3 cells"),
         ("a.csv", 'text,label\nx,1\n"y,0\nz,1\n', "Line 3 .* stray quote"),

@@ -1,17 +1,17 @@
 """From a table's rows to examples: which column holds what."""
 
 import itertools
-import json
 import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..errors import UserError, suggest
-from .corpus import AUDIO, IMAGE, Example
+from ..recipes.recipe import Inputs
+from .cells import answers, conversation, is_empty, nested, tagged, text
+from .corpus import AUDIO, IMAGE, PAIR, Corpus, Example
 
 logger = logging.getLogger(__name__)
 
@@ -27,16 +27,36 @@ _TEXTS = (
 _ANSWERS = {"output", "completion", "response", "answer", "summary", "highlights"}
 _LABELS = ({"label", "labels", "class", "target"}, _ANSWERS, {"category", "sentiment"})
 _MEDIA = {"image": IMAGE, "img": IMAGE, "audio": AUDIO, "file_name": None}
-_KNOWN = {"source", "input", *_MEDIA}.union(*_TEXTS, *_LABELS)
-_ROLES = {"human": "user", "gpt": "assistant"}
+_PAIRS = (
+    *((f"{stem}{a}", f"{stem}{b}") for stem in ("sentence", "text", "question") for a, b in ("12", ("_1", "_2"))),
+    *((f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")),
+    *itertools.product(("question", "query"), ("context", "passage", "document", "sentence", "positive")),
+    *(("text", PAIR), ("premise", "hypothesis"), ("anchor", "positive"), ("query", "text")),
+)
+_PAIR_LABELS = ({"gold_label", "is_duplicate", "score", "similarity", "similarity_score", "relevance"},)
+_WORDS = ({"tokens"}, {"words"})
+_TAGS = ({"ner_tags"}, {"tags", "ner", "ner_labels"}, {"labels", "label"}, {"pos_tags", "upos"})
+_KNOWN = {"source", "input", "tokens", "ner_tags", *_MEDIA}.union(*_TEXTS, *_LABELS, *_PAIRS) - {"positive"}
 
 Row = tuple[str, dict[str, Any]]
 """Where a row stands, for messages, and its cells."""
 
 
 class Columns(NamedTuple):
+    """Those that the user named."""
+
     text: str | None = None
     label: str | None = None
+    pair: str | None = None
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> Self:
+        given = inputs.text_column
+        texts: list[Any] = [given] if isinstance(given, str) else list(given or ())
+        if len(texts) > 2 or len(set(texts)) < len(texts):
+            raise UserError(f"--text-column names one column, or the two of a pair, and not {texts}.")
+        first, second = [*texts, None, None][:2]
+        return cls(first, inputs.label_column, second)
 
     def recognises(self, cell: str) -> bool:
         return _plain(cell) in _KNOWN or _plain(cell) in {_plain(name) for name in self if name}
@@ -51,124 +71,177 @@ class Table(NamedTuple):
 
 class Reading(NamedTuple):
     examples: Iterator[Example]
-    media: str | None = None  # None also for a `file_name` column, whose files' suffixes tell.
-    classes: tuple[str, ...] = ()
-    labels_are_answers: bool = False
+    corpus: Corpus = Corpus("", [])  # What is known of them. For a `file_name` column, only the files tell the media.
 
 
 def read_examples(table: Table, columns: Columns) -> Reading:
     """A row that lacks some of the chosen columns is an error. Those that lack all are counted, and left out."""
-    rows = (row for row in table.rows if not all(map(_is_empty, row[1].values())))
+    rows = (row for row in _flattened(table.rows) if not all(map(is_empty, row[1].values())))
     if (first := next(rows, None)) is None:
         return Reading(iter(()))
     chosen = _choose_all(table, first[1], columns)
+    if any(_holds_words(cell) for name, cell in first[1].items() if name not in chosen.values()):
+        logger.warning("From %s only the columns %s are read.", table.name, [*dict.fromkeys(chosen.values())])
     label, media = chosen.get("label", ""), chosen.get("media")
-    answers = _plain(label) in _ANSWERS
-    instructs = _plain(chosen.get("text", "")) == "instruction"
-    context = [name for name in first[1] if instructs and _plain(name) in ("input", "context")]
-    if any(_holds_words(cell) for name, cell in first[1].items() if name not in (*chosen.values(), *context)):
-        logger.warning("From %s only the columns %s are read.", table.name, [*chosen.values(), *context])
+    usual = [role for role in ("text", PAIR) if any(_plain(chosen.get(role, "")) in names for names in _TEXTS)]
+    corpus = Corpus(
+        table.name,
+        [],
+        _MEDIA[_plain(media)] if media else None,
+        tuple((table.classes or {}).get(chosen.get("tags", label), ())),
+        labels_are_answers=_plain(label) in _ANSWERS,
+        labels_are_of_pairs=PAIR in chosen and columns.label is None and _plain(label) in _PAIR_LABELS[0],
+        main_text=_main_text(chosen, usual) if PAIR in chosen and columns.pair is None else None,
+    )
+    optional = {"input", "context", "answers", "answer_start"}
+    optional |= {"text", PAIR} - {corpus.main_text} if corpus.main_text else set()
+    needed = [name for role, name in chosen.items() if role not in optional]
 
     def examples() -> Iterator[Example]:
-        blank = 0
+        blank = halves = 0
         for place, row in itertools.chain([first], rows):
-            empty = [name for name in chosen.values() if _is_empty(row.get(name))]
-            if len(empty) == len(chosen):
+            empty = [name for name in needed if is_empty(row.get(name))]
+            if len(empty) == len(needed):
                 blank += 1
             elif empty:
                 raise UserError(f"{place} of {table.name} has nothing in the column {empty[0]}.")
             else:
-                cells = {role: row[name] for role, name in chosen.items()}
-                example = _example(cells, f"{place} of {table.name}", table.folder, answers)
-                more = (str(row[name]) for name in context if not _is_empty(row.get(name)))
-                yield example._replace(text="\n".join([example.text, *more]))
+                cells = {role: row.get(name) for role, name in chosen.items()}
+                halves += PAIR in cells and (is_empty(cells["text"]) or is_empty(cells[PAIR]))
+                yield _example(cells, f"{place} of {table.name}", table.folder, corpus.labels_are_answers)
         if blank:
-            logger.warning("%d rows of %s have nothing in %s, and are left out.", blank, table.name, [*chosen.values()])
+            logger.warning("%d rows of %s have nothing in %s, and are left out.", blank, table.name, needed)
+        if halves:
+            logger.warning("%d rows of %s have only one of %s.", halves, table.name, [chosen["text"], chosen[PAIR]])
 
-    classes = tuple((table.classes or {}).get(label, ()))
-    return Reading(examples(), _MEDIA[_plain(media)] if media else None, classes, answers)
+    return Reading(examples(), corpus)
+
+
+def _main_text(chosen: dict[str, str], usual: list[str]) -> str | None:
+    """The half of a pair that has a text's usual name, where only one has, or one has the better name."""
+    best = [role for role in usual if _plain(chosen[role]) == "text"] or usual
+    return best[0] if len(best) == 1 else None
+
+
+def _flattened(rows: Iterable[Row]) -> Iterator[Row]:
+    """SQuAD's articles hold paragraphs, and those hold questions. Each question becomes a row."""
+    for place, row in rows:
+        key = next((key for key in ("paragraphs", "qas") if isinstance(row.get(key), list)), "")
+        if key and all(isinstance(part, dict) and part.keys() & {"qas", "question"} for part in row[key]):
+            shared = {"context": row["context"]} if "context" in row else {}
+            word = "question" if key == "qas" else "paragraph"
+            yield from _flattened((f"{place}, {word} {at}", shared | part) for at, part in enumerate(row[key], 1))
+        else:
+            yield place, row
 
 
 def _choose_all(table: Table, cells: dict[str, Any], columns: Columns) -> dict[str, str]:
-    """The column for each of text, label and media that the table has, judged by its first row."""
-    media = next((name for name in cells if _plain(name) in _MEDIA and _is_media(cells[name], table)), None)
-    label = _choose(table, cells, "--label-column", columns.label, _LABELS, taken=columns.text)
-    text = _choose(table, cells, "--text-column", columns.text, _TEXTS, taken=label)
-    if text is None and media is None:
-        wordy = [name for name, cell in cells.items() if name != label and _holds_words(cell)]
+    """The column for each role that the table has, judged by its first row."""
+
+    def choose(flag: str, asked: str | None, usual: Sequence[set[str]], among: Iterable[str] = cells) -> str | None:
+        return _choose(table, [name for name in among if name not in chosen.values()], flag, asked, usual)
+
+    chosen: dict[str, str | None] = {}
+    named = {_plain(name): name for name in cells}
+    chosen["media"] = next((name for name in cells if _plain(name) in _MEDIA and _is_media(cells[name], table)), None)
+    lists = [name for name, cell in cells.items() if _is_flat_list(nested(cell))]
+    asked = Columns(*(name and _choose(table, [*cells], "", name, ()) for name in columns))
+    if asked.text in (None, *lists) and not asked.pair:
+        chosen["words"] = choose("--text-column", asked.text, _WORDS, lists)
+    if words := chosen.get("words"):
+        chosen["tags"] = choose("--label-column", asked.label if asked.label in lists else None, _TAGS, lists)
+        if chosen["tags"] or _plain(words) in set.union(*_WORDS):
+            asked = Columns(None, None if asked.label in lists else asked.label)
+        else:
+            del chosen["words"]
+    if asked.pair:
+        chosen["text"], chosen[PAIR] = asked.text, asked.pair
+    elif asked.text:
+        chosen["text"] = asked.text
+    elif not any(chosen.values()):
+        chosen |= _pair({name: cell for name, cell in cells.items() if name != asked.label})
+    chosen["label"] = choose("--label-column", asked.label, _LABELS + _PAIR_LABELS * (PAIR in chosen))
+    chosen["text"] = chosen.get("text") or choose("--text-column", None, _TEXTS)
+    if not (chosen["text"] or chosen["media"] or chosen.get("words")):
+        wordy = [name for name, cell in cells.items() if name != chosen["label"] and _holds_words(cell)]
         if any(len(name.split()) > 2 or re.fullmatch(r"[-\d. ]+", name) for name in cells):
             raise UserError(f"{table.name} starts with {[*cells]}. Add a header, or name its text with --text-column.")
         if len(wordy) != 1:
             raise UserError(f"{table.name} has the columns {[*cells]}. Say which holds the text with --text-column.")
-        text = wordy[0]
-    return {role: name for role, name in {"text": text, "label": label, "media": media}.items() if name is not None}
+        chosen["text"] = wordy[0]
+    if PAIR in chosen:
+        spans = cells.get(named.get("answers", ""))
+        if nested(spans) == [] or "answer_start" in str(spans):
+            chosen["answers"] = named["answers"]
+        elif "answer_start" in named:
+            chosen["answers"] = named.get("answer") or named.get("answer_text")
+            chosen["answer_start"] = chosen["answers"] and named["answer_start"]
+    elif _plain(chosen["text"] or "") == "instruction":
+        chosen |= {role: named.get(role) for role in ("input", "context")}
+    return {role: name for role, name in chosen.items() if name is not None}
 
 
-def _choose(
-    table: Table, names: Iterable[str], flag: str, asked: str | None, usual: Sequence[set[str]], taken: str | None
-) -> str | None:
-    free = [name for name in names if _plain(name) != _plain(taken or "")]
-    if asked in free:
+def _pair(cells: dict[str, Any]) -> dict[str, str]:
+    """Two columns with a pair's usual names, unless a third is more plainly the text."""
+    named = {_plain(name): name for name, cell in cells.items() if not isinstance(cell, list | dict)}
+    texts = next((found for names in _TEXTS if (found := names & {*map(_plain, cells)})), set())
+    for first, second in _PAIRS:
+        if first in named and second in named and texts <= {first, second}:
+            return {"text": named[first], PAIR: named[second]}
+    return {}
+
+
+def _choose(table: Table, names: list[str], flag: str, asked: str | None, usual: Sequence[set[str]]) -> str | None:
+    if asked in names:
         return asked
     for wanted in usual if asked is None else [{_plain(asked)}]:
-        found = [name for name in free if _plain(name) in wanted]
+        found = [name for name in names if _plain(name) in wanted]
         if len(found) > 1:
-            raise UserError(f"{table.name} has the columns {found}. Choose one with {flag}.")
+            raise UserError(f"{table.name} has the columns {found}. Choose one with {flag or 'its exact name'}.")
         if found:
             return found[0]
     if asked is not None:
-        raise UserError(f"{table.name} has no column {asked!r}, only {[*names]}.{suggest(asked, names)}")
+        raise UserError(f"{table.name} has no column {asked!r}, only {names}.{suggest(asked, names)}")
     return None
 
 
-def _example(cells: dict[str, Any], place: str, folder: Path, answers: bool) -> Example:
-    text, label, media = (cells.get(role) for role in ("text", "label", "media"))
+def _example(cells: dict[str, Any], place: str, folder: Path, answered: bool) -> Example:
+    first, second, label, media = (cells.get(role) for role in ("text", PAIR, "label", "media"))
     if isinstance(media, dict):
         media = media.get("bytes") or media.get("path")
     if isinstance(media, str):
         media = str(folder.absolute() / media.strip())
     if "media" in cells and not isinstance(media, str | bytes):
         raise UserError(f"{place} holds its image or sound neither as a file's name nor as its contents.")
-    if isinstance(text, str) and re.match(r'\[\s*\{\s*"(role|content|from)"', text):  # Messages in a CSV cell.
-        with suppress(ValueError):
-            text = json.loads(text)
-    if isinstance(text, list | dict):
-        answer = [{"role": "assistant", "content": label}] if isinstance(label, str) and answers else []
-        return Example(
-            media=media, messages=conversation([*text, *(label if isinstance(label, list) else answer)], place)
-        )
+    if isinstance(first, str) and re.match(r"""\[\s*\{\s*["'](role|content|from)["']""", first):
+        first = nested(first)
+    if isinstance(first, list | dict) and PAIR not in cells:
+        answer = [{"role": "assistant", "content": label}] if isinstance(label, str) and answered else []
+        turns = [*first, *(label if isinstance(label, list) else answer)]
+        return Example(media=media, messages=conversation(turns, place))
     if isinstance(label, list | dict):
         raise UserError(f"{place} holds a list or an object as its label. Choose another --label-column.")
-    return Example("" if text is None else _text(text), None if label is None else _text(label), media)
-
-
-def conversation(turns: Any, place: str) -> tuple[tuple[str, str], ...]:
-    """From messages with a `role` and `content` or, as ShareGPT names them, `from` and `value`."""
-    found = []
-    for turn in turns:
-        turn = turn if isinstance(turn, dict) else {}
-        role = turn.get("role") or turn.get("from")
-        content = turn.get("content") or turn.get("value") or turn.get("text") or ""
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-            content = "".join(part["text"] for part in content)
-        if not (isinstance(role, str) and isinstance(content, str)):
-            raise UserError(f"{place} is neither a text nor a list of messages that each have a role and a text.")
-        found.append((_ROLES.get(role, role), content))
-    if not any(content for _, content in found):
-        raise UserError(f"{place} is a conversation in which no message has any `content`.")
-    return tuple(found)
-
-
-def _text(cell: Any) -> str:
-    return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
+    if isinstance(first, list | dict) or isinstance(second, list | dict):
+        raise UserError(f"{place} holds a list or an object as one of its two texts.")
+    more = [str(cells[role]) for role in ("input", "context") if not is_empty(cells.get(role))]
+    example = Example("\n".join([text(first), *more]), None if label is None else text(label), media)
+    if "words" in cells:
+        words, tags = tagged(cells["words"], cells.get("tags"), place)
+        return example._replace(text=example.text or " ".join(words), words=words, tags=tags)
+    if "answers" in cells:
+        context, spans = second if isinstance(second, str) else text(second), cells["answers"]
+        if "answer_start" in cells:
+            spans = {"text": spans, "answer_start": cells["answer_start"]}
+        return example._replace(other_texts=((PAIR, context),), answers=answers(spans, context, place))
+    return example._replace(other_texts=((PAIR, text(second)),)) if PAIR in cells else example
 
 
 def _plain(name: str) -> str:
     return name.strip().lower()
 
 
-def _is_empty(cell: Any) -> bool:
-    return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
+def _is_flat_list(cell: Any) -> bool:
+    return isinstance(cell, list) and not any(isinstance(each, list | dict) for each in cell)
 
 
 def _holds_words(cell: Any) -> bool:

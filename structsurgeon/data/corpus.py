@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 IMAGE, AUDIO = "image", "audio"
+PAIR = "text_pair"
 _PASSAGE = 800  # characters, or about 200 tokens
 
 
@@ -32,9 +33,25 @@ class Corpus(NamedTuple):
     name: str
     rows: list[Example]
     media: str | None = None  # IMAGE or AUDIO
-    classes: tuple[str, ...] = ()  # The data's own names for its numbered labels.
+    classes: tuple[str, ...] = ()  # The data's own names for its numbered labels or tags.
     labels_are_folders: bool = False
     labels_are_answers: bool = False
+    labels_are_of_pairs: bool = False  # such as scores, which say nothing of one text
+    main_text: str | None = None  # Of a pair that was found by name, the half that can stand alone.
+
+    def unpaired(self) -> "Corpus":
+        """For a model that reads one text: a pair's main text or, where it has none, both on a line each."""
+        if not (self.rows and self.rows[0].other_texts):
+            return self
+        rows = [
+            Example(
+                row.texts[self.main_text].strip() if self.main_text else "\n".join(row.texts.values()),
+                None if self.labels_are_of_pairs else row.label,
+                row.media,
+            )
+            for row in self.rows
+        ]
+        return self._replace(rows=rows)
 
     def without(self, other: "Corpus") -> "Corpus":
         taken = {row._replace(label=None) for row in other.rows}

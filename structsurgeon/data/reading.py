@@ -10,15 +10,18 @@ import tarfile
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_line
 from ..recipes.recipe import Inputs
-from .columns import Columns, Reading, conversation, read_examples
-from .corpus import AUDIO, IMAGE, Corpus, Example
-from .tables import TABLES, file_table, hub_table, open_text, suffix
+from . import conll
+from .cells import conversation
+from .columns import Columns, Reading, Row, Table, read_examples
+from .corpus import AUDIO, IMAGE, PAIR, Corpus, Example
+from .tables import TABLES, as_cells, file_table, hub_table, open_text, streamed, suffix
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ SAMPLE, WHOLE = 16_000_000, 200_000_000  # The characters read to calibrate on, 
 _KINDS = {
     **dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"), IMAGE),
     **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff"), AUDIO),
-    **dict.fromkeys((".txt", ".md", ".raw"), "text"),
+    **dict.fromkeys((".txt", ".md", ".raw", *conll.SUFFIXES), "text"),
     **dict.fromkeys(TABLES, "table"),
 }
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
@@ -42,7 +45,7 @@ _UNREADABLE = {".arrow", ".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf", ".7z"
 
 
 def read_inputs(inputs: Inputs, limit: int) -> Corpora:
-    columns, other = Columns(inputs.text_column, inputs.label_column), inputs.eval_data
+    columns, other = Columns.of(inputs), inputs.eval_data
     if other is None and inputs.eval_split:
         other = inputs.data
     if (inputs.data is None and inputs.split) or (
@@ -67,7 +70,7 @@ def read_corpus(
     """A path, a Hub data set, or texts or conversations. Reading stops after `limit` characters, and says so."""
     columns, folders = columns or Columns(), False
     if not isinstance(data, str | os.PathLike):
-        name, reading = "the given texts", Reading(_given(data))
+        name, reading = "the given texts", _given(data, columns)
     elif not os.path.exists(path := Path(os.path.expanduser(data))):
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(data)) or suffix(path) in {*_KINDS, *_UNREADABLE, ".zip"}:
             raise UserError(f"Cannot read {str(data)[:200]}: No such file or folder.")
@@ -92,29 +95,65 @@ def read_corpus(
             logger.warning("%s is large, so only its start is read: about %s characters.", name, f"{limit:,}")
             name = f"the start of {name}"
             break
-    media = reading.media
+    media = reading.corpus.media
     if rows and media is None and isinstance(rows[0].media, str):
         media = AUDIO if _KINDS.get(suffix(Path(rows[0].media))) == AUDIO else IMAGE
     if not any(row.media or row.messages or row.text.strip() for row in rows):
         raise UserError(f"There is no text in {name}.")
-    if len({(bool(row.messages), row.label is None, row.media is None) for row in rows}) > 1:
-        raise UserError(f"The rows of {name} are not alike: only some are conversations, have labels or name files.")
-    return Corpus(name, rows, media, reading.classes, folders, reading.labels_are_answers)
+    for trait in ("messages", "other_texts", "label", "media", "words", "tags", "answers"):
+        if len({getattr(row, trait) == Example._field_defaults[trait] for row in rows}) > 1:
+            what = {"other_texts": "a second text", "label": "a label", "media": "a file"}.get(trait, trait)
+            raise UserError(f"The rows of {name} are not alike: only some have {what}.")
+    return reading.corpus._replace(name=name, rows=rows, media=media, labels_are_folders=folders)
 
 
-def _given(items: Iterable[Any]) -> Iterator[Example]:
-    for number, item in enumerate(items, 1):
-        if not isinstance(item, str | list | tuple):
-            raise UserError("Data must be a path, or a list of strings or of conversations.")
-        yield Example(item) if isinstance(item, str) else Example(messages=conversation(item, f"Item {number}"))
+def _given(data: Iterable[Any], columns: Columns) -> Reading:
+    """Texts, pairs, conversations, or the rows of a table."""
+
+    def example(place: str, item: Any) -> Example:
+        match item:
+            case str():
+                return Example(item)
+            case [str(first), str(second)]:
+                return Example(first, other_texts=((PAIR, second),))
+            case [str(first), str(second), str() | Real() as label]:
+                return Example(first, str(label), other_texts=((PAIR, second),))
+            case [dict(), *_]:
+                return Example(messages=conversation(item, place))
+        raise UserError(f"Data must be a path, or a list of strings, pairs, conversations or dicts. {place} is none.")
+
+    if hasattr(data, "features") and hasattr(data, "with_format"):
+        return read_examples(streamed("the given texts", data), columns)
+    if not isinstance(data, Iterable) or isinstance(data, Mapping) or hasattr(data, "columns"):  # These give names.
+        raise UserError(f"Data must be a path, or a list of strings or of rows, and not a {type(data).__name__}.")
+    items = ((f"Item {number}", item) for number, item in enumerate(data, 1))
+    head = list(itertools.islice(items, 1))
+    if head and isinstance(head[0][1], dict):
+        rows = ((place, as_cells(item)) for place, item in itertools.chain(head, items))
+        return read_examples(Table("the given texts", rows), columns)
+    return Reading(itertools.starmap(example, itertools.chain(head, items)))
+
+
+def _is_conll(file: Path) -> bool:
+    if suffix(file) in conll.SUFFIXES:
+        return True
+    with open_text(file) as stream:
+        return conll.is_conll(stream.read(2**16).split("\n")[:-1])
+
+
+def _conll(file: Path, column: str | None) -> Iterator[Row]:
+    with open_text(file) as stream:
+        yield from conll.conll_rows(stream, file.name, column)
 
 
 def _read_file(file: Path, columns: Columns, limit: int) -> Reading:
     kind = _KINDS.get(suffix(file))
+    if (kind in ("text", None) or suffix(file) == ".tsv") and suffix(file) not in _UNREADABLE and _is_conll(file):
+        return read_examples(Table(file.name, _conll(file, columns.label)), Columns())
     if kind == "table":
         return read_examples(file_table(file, columns), columns)
     if kind in (IMAGE, AUDIO):
-        return Reading(iter([Example(media=str(file.absolute()))]), kind)
+        return Reading(iter([Example(media=str(file.absolute()))]), Corpus("", [], kind))
     if suffix(file) in _UNREADABLE:
         raise UserError(f"A {suffix(file)} file cannot be read. Save {file.name} as text, CSV, JSON Lines or WAV.")
     if any(columns):
@@ -157,7 +196,7 @@ def _read_files(files: list[Path], name: str, columns: Columns, limit: int) -> t
 
     if kind in (IMAGE, AUDIO) and not metadata:
         labelled = len({file.parent.name for file in chosen}) > 1
-        return Reading((bare(file, labelled) for file in chosen), kind), True
+        return Reading((bare(file, labelled) for file in chosen), Corpus("", [], kind)), True
     readings = (_read_file(file, columns, limit) for file in metadata or chosen)
     first = next(readings)
     examples = itertools.chain(first.examples, (row for reading in readings for row in reading.examples))

@@ -56,7 +56,7 @@ def file_table(file: Path, columns: Columns) -> Table:
 
     with _reading(file.name), tempfile.TemporaryDirectory() as scratch:
         stream = datasets.IterableDataset.from_parquet(glob.escape(str(file.absolute())), cache_dir=scratch)
-        return _streamed(file.name, stream)._replace(folder=file.parent)
+        return streamed(file.name, stream)._replace(folder=file.parent)
 
 
 def hub_table(name: str, config: str | None, split: str | None) -> Table:
@@ -70,10 +70,10 @@ def hub_table(name: str, config: str | None, split: str | None) -> Table:
     split = split or ("train" if len(splits) > 1 else next(iter(splits)))
     if split not in splits:
         raise UserError(f"{name} has no split {split!r}, only {', '.join(splits)}.")
-    return _streamed(f"{name} ({', '.join(filter(None, (config, split)))})", splits[split])
+    return streamed(f"{name} ({', '.join(filter(None, (config, split)))})", splits[split])
 
 
-def _streamed(name: str, stream: Any) -> Table:
+def streamed(name: str, stream: Any) -> Table:
     features = stream.features or {}
 
     def rows() -> Iterator[Row]:
@@ -83,7 +83,8 @@ def _streamed(name: str, stream: Any) -> Table:
             for number, row in enumerate(itertools.chain.from_iterable(batches), 1):
                 yield f"Row {number}", row
 
-    return Table(name, rows(), {column: kind.names for column, kind in features.items() if hasattr(kind, "names")})
+    kinds = {column: getattr(kind, "feature", kind) for column, kind in features.items()}  # Tags are lists of classes.
+    return Table(name, rows(), {column: kind.names for column, kind in kinds.items() if hasattr(kind, "names")})
 
 
 def _reading(name: str) -> AbstractContextManager[None]:
@@ -106,16 +107,16 @@ def _json(file: Path) -> Iterator[Row]:
             if isinstance(value, dict) and suffix(file) == ".json":
                 value = next((value[key] for key in _WRAPPERS if isinstance(value.get(key), list)), value)
             if isinstance(value, list) and listed:
-                yield from ((f"Row {at}", _cells(item)) for at, item in enumerate(value, 1))
+                yield from ((f"Row {at}", as_cells(item)) for at, item in enumerate(value, 1))
             elif isinstance(value, dict) and value and all(isinstance(cell, dict) for cell in value.values()):
                 raise UserError(
                     f"{file.name} holds objects in an object. Save it as a list, with one object for each row."
                 )
             else:
-                yield f"Line {number}", _cells(value)
+                yield f"Line {number}", as_cells(value)
 
 
-def _cells(value: Any) -> dict[str, Any]:
+def as_cells(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"text": value}
 
 
