@@ -24,6 +24,7 @@ class Budget(NamedTuple):
     unit: Literal["values", "bytes"] = "values"
     dtype: torch.dtype = torch.float32  # in which the result is saved
     header: int = 0  # the bytes that each further tensor adds to a file whose whole size counts
+    widths: tuple[int, ...] | None = None  # the only ones that a low-bit core's rows may have
 
     def cost(self, *modules: nn.Module) -> int:
         return sum(count_values(each) if self.unit == "values" else count_bytes(each, self.dtype) for each in modules)

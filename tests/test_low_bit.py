@@ -334,3 +334,19 @@ def test_compiled_generation_is_one_graph_for_each_model(low_bit, wide, tokenize
     original, converted = load(wide), load(low_bit)
     speed = compare_speed(as_is(original), as_is(converted), task_for(original, tokenizer), 2, compiled=True)
     assert graphs == [0, 9 + 2] and speed["compiled"].keys() == {"before", "after"}  # The products, and the lookups.
+
+
+def test_a_runtime_holds_the_rows_to_its_widths(run, wide, low_bit, text_file):
+    options = ["--bits=4", "--effort=fast", "--calibration-tokens=1024", f"--data={text_file}"]
+    report = run("convert", wide, *options, "--runtime=onnx", "--out=held", "--json")
+
+    def widths(folder):
+        tensors = load_file(Path(folder, "model.safetensors"))
+        return {width for name, each in tensors.items() if name.endswith(".widths") for width in each.tolist()}
+
+    assert {2, 4} <= widths("held") <= {2, 4, 8} and 3 in widths(low_bit)
+    assert file_size("held") == pytest.approx(file_size(low_bit), rel=0.02)
+    assert run("inspect", wide, "--patch=held", "--json")["recipe"] == report["recipe"]
+    assert "runtime" not in run("inspect", wide, "--patch=held", "--keep=0.5", "--json")["recipe"]
+    assert "needs --bits or --size" in run("inspect", wide, "--runtime=onnx", status=2)
+    assert "onnx" in run("inspect", wide, "--bits=4", "--runtime=tflite", status=2)

@@ -48,10 +48,12 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--max-tokens", type=int, metavar="N", help="stop after about N tokens (default: use all)")
     _reading_options(evaluate, held_out=False)
 
-    bench = command("bench", "time a converted model against its original")
+    bench = command("bench", "time a converted model, or its ONNX export, against the original")
     bench.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
     bench.add_argument("--compile", action="store_true", help="also time each new token compiled, with a static cache")
-    _output_options(command("export", "save a converted model as a plain dense checkpoint"), default=None)
+    export = command("export", "save a converted model as a plain dense checkpoint, or as ONNX")
+    export.add_argument("--format", default="dense", help="dense or onnx (default: dense)")
+    _output_options(export, default=None)
     push = command("push", "upload a checkpoint folder to the Hub")
     push.add_argument("repo", metavar="REPO", help="such as your-name/gpt2-bidiag")
     push.add_argument("--private", action="store_true", help="create the repository as private")
@@ -121,6 +123,7 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     add("--keep", type=float, help=f"the fraction of the targeted layers' values that remains (default: {Recipe.keep})")
     add("--bits", type=float, metavar="B", help="in place of --keep: the mean bits for each weight, up to 8, such as 4")
     add("--size", metavar="SIZE", help="in place of --keep: the most that the weight files may take, such as 60MB")
+    add("--runtime", help="with --bits or --size: use only the widths of code that this runtime has: onnx")
     add("--depth", type=int, metavar="N", help="the most factors in one mixer (default: set by --effort)")
     add(
         "--targets",

@@ -95,7 +95,7 @@ class LowBit(Core):
 
     @classmethod
     def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
-        form = round_matrix(problem, budget.amount, budget.dtype.itemsize)
+        form = round_matrix(problem, budget.amount, budget.dtype.itemsize, budget.widths or WIDTHS)
         core = cls(form.shape[1], form.shape[0], int(form.widths.sum()), len(form.outlier_values))
         core.load_state_dict(form._asdict(), assign=True)
         return core
@@ -104,7 +104,9 @@ class LowBit(Core):
     def factorize(cls, problem: Problem, mixer: type[Mixer], budget: Budget, effort: Effort) -> Factorization:
         """A side has a mixer only where that gains more than its bytes would as codes."""
         itemsize = budget.dtype.itemsize
-        in_mixer, out_mixer, inner = peel_mixers(problem, mixer.factors, budget.amount, effort.depth, itemsize)
+        in_mixer, out_mixer, inner = peel_mixers(
+            problem, mixer.factors, budget.amount, effort.depth, itemsize, budget.widths or WIDTHS
+        )
         mixers = [each for each in (in_mixer, out_mixer) if each is not None]
         left = budget.less(*mixers).amount - budget.header * sum(len(each.state_dict()) for each in mixers)
         if left < least_bytes(len(inner.weight), len(inner.input_metric), itemsize):
@@ -117,4 +119,4 @@ class LowBit(Core):
 
     @classmethod
     def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
-        return error_curve(problem, budget.dtype.itemsize)
+        return error_curve(problem, budget.dtype.itemsize, budget.widths or WIDTHS)

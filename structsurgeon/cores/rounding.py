@@ -5,7 +5,7 @@ For a table, the problem's `output_metric` is the (rows,) diagonal alone.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class Survey(NamedTuple):
     columns: Pivots  # of the weight over its column scales
     column_scales: Tensor  # (columns,)
     typical: Tensor  # (rows,): the size of an entry, over its column's scale
-    upgrades: Upgrades  # An option is `threshold * len(WIDTHS) + width`, by their places.
+    upgrades: Upgrades  # An option is `threshold * len(allowed) + width`, by their places.
 
 
 def least_bytes(rows: int, columns: int, itemsize: int) -> int:
@@ -39,25 +39,28 @@ def least_bytes(rows: int, columns: int, itemsize: int) -> int:
 
 
 @torch.no_grad()
-def error_curve(problem: Problem, itemsize: int) -> tuple[Tensor, Tensor]:
+def error_curve(problem: Problem, itemsize: int, allowed: Sequence[int] = WIDTHS) -> tuple[Tensor, Tensor]:
     """Rising bytes, from the least to all rows at the widest codes, and about the error that `round_matrix` leaves."""
-    (rows, columns), upgrades = problem.weight.shape, _survey(problem, itemsize).upgrades
+    (rows, columns), upgrades = problem.weight.shape, _survey(problem, itemsize, allowed).upgrades
     points = torch.linspace(0, len(upgrades.rows), min(_CURVE_POINTS, len(upgrades.sizes)), dtype=torch.float64)
     sizes, errors = (curve[points.round().long()] for curve in (upgrades.sizes, upgrades.errors))
     return sizes - sizes[0] + least_bytes(rows, columns, itemsize), errors
 
 
 @torch.no_grad()
-def round_matrix(problem: Problem, budget_bytes: int, itemsize: int) -> LowBitForm:
-    """The form's floats are float32, with values that bfloat16 and float16 both hold exactly."""
+def round_matrix(problem: Problem, budget_bytes: int, itemsize: int, allowed: Sequence[int] = WIDTHS) -> LowBitForm:
+    """The form's floats are float32, with values that bfloat16 and float16 both hold exactly.
+
+    The `allowed` widths rise, from the narrowest of WIDTHS.
+    """
     weight = problem.weight
     height, width = weight.shape
     if (spare := budget_bytes - least_bytes(height, width, itemsize)) < 0:
         raise ValueError(f"A {height} x {width} matrix needs {budget_bytes - spare} bytes, not {budget_bytes}.")
-    survey = _survey(problem, itemsize)
+    survey = _survey(problem, itemsize, allowed)
     options = survey.upgrades.within(int(survey.upgrades.sizes[0]) + spare, height).to(weight.device)
-    widths = options.new_tensor(WIDTHS)[options % len(WIDTHS)].to(torch.uint8)
-    limits = survey.typical * weight.new_tensor(_THRESHOLDS)[options // len(WIDTHS)]
+    widths = options.new_tensor(allowed)[options % len(allowed)].to(torch.uint8)
+    limits = survey.typical * weight.new_tensor(_THRESHOLDS)[options // len(allowed)]
     parts = []
     for panel in _panels(weight) if survey.rows.feedback is None else [slice(0, height)]:
         scaled = weight[panel] / survey.column_scales
@@ -93,7 +96,7 @@ def _round_panel(weight: Tensor, widths: Tensor, rows: Pivots, columns: Pivots) 
     return codes, scales
 
 
-def _survey(problem: Problem, itemsize: int) -> Survey:
+def _survey(problem: Problem, itemsize: int, allowed: Sequence[int]) -> Survey:
     weight = problem.weight
     sample = weight[:: math.ceil(weight.numel() / _PANEL_VALUES)]
     sizes = typical_sizes((sample / typical_sizes(sample)[:, None]).T).clamp_min(1e-3)
@@ -108,7 +111,8 @@ def _survey(problem: Problem, itemsize: int) -> Survey:
     parts = [_estimate(weight[panel] / column_scales, columns.values) for panel in _panels(weight)]
     typical, outliers, errors = (torch.cat(part) for part in zip(*parts, strict=True))
     rows = row_pivots(problem.output_metric, typical)
-    sizes = outliers.new_tensor(WIDTHS) * math.ceil(weight.shape[1] / 8) + (4 + itemsize) * outliers[:, :, None]
+    errors = errors[:, :, [WIDTHS.index(width) for width in allowed]]
+    sizes = outliers.new_tensor(allowed) * math.ceil(weight.shape[1] / 8) + (4 + itemsize) * outliers[:, :, None]
     upgrades = Upgrades.among(sizes.flatten(1).cpu(), errors.flatten(1).cpu().double() * rows.values[:, None].cpu())
     return Survey(rows, columns, column_scales, typical, upgrades)
 

@@ -5,10 +5,12 @@ shrinking the remainder, and each halving of a channel saves one bit for each of
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..kernels.low_bit import WIDTHS
 from ..mixers.base import Factors
 from ..size import count_bytes
 from .base import Problem
@@ -23,7 +25,12 @@ _SOFTNESS = 2.0  # times a typical entry. Below it the sweeps fit by least squar
 
 @torch.no_grad()
 def peel_mixers(
-    problem: Problem, family: type[Factors], budget_bytes: int, most_depth: int, itemsize: int
+    problem: Problem,
+    family: type[Factors],
+    budget_bytes: int,
+    most_depth: int,
+    itemsize: int,
+    allowed: Sequence[int] = WIDTHS,
 ) -> tuple[Factors | None, Factors | None, Problem]:
     """The input mixer A, the output mixer B and the core's problem, whose weight R has `weight == B @ R @ A`.
 
@@ -41,7 +48,8 @@ def peel_mixers(
     if taken := _bytes(in_mixer, itemsize) + _bytes(out_mixer, itemsize):
         # The savings hold for rows whose widths can still move, so the full estimate has the last word.
         inner = Problem(weight.contiguous(), output_metric, input_metric)
-        if _error_at(inner, budget_bytes - taken, itemsize) < _error_at(problem, budget_bytes, itemsize):
+        mixed = _error_at(inner, budget_bytes - taken, itemsize, allowed)
+        if mixed < _error_at(problem, budget_bytes, itemsize, allowed):
             return in_mixer, out_mixer, inner
     return None, None, problem
 
@@ -90,6 +98,6 @@ def _moved_out(mixer: Factors, weight: Tensor, metric: Tensor) -> tuple[Tensor, 
     return torch.linalg.solve(mixer.to_dense(), weight, left=False), mixer(mixer(metric).T)
 
 
-def _error_at(problem: Problem, size: int, itemsize: int) -> float:
-    sizes, errors = error_curve(problem, itemsize)
+def _error_at(problem: Problem, size: int, itemsize: int, allowed: Sequence[int]) -> float:
+    sizes, errors = error_curve(problem, itemsize, allowed)
     return float(errors[sizes <= size][-1])

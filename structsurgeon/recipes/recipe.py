@@ -16,6 +16,7 @@ INSERTIONS = (BEFORE_MLP, "sequence")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 PER_LAYER = ("mixer", "core", "keep", "depth", "bits")
 LOW_BIT, DEFAULT_BITS = "low-bit", 4.0  # The core whose budget is in bytes.
+RUNTIME_WIDTHS = {"onnx": (2, 4, 8)}  # the codes that each runtime multiplies by
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -61,11 +62,14 @@ class Recipe(Inputs):
     dtype: str = "auto"
     bits: float | None = None
     size: int | None = None  # bytes
+    runtime: str | None = None
 
     def __post_init__(self) -> None:
-        for name in (*PER_LAYER, "size", "insert", "effort", "calibration_tokens", "seed", "dtype"):
+        for name in (*PER_LAYER, "size", "insert", "effort", "calibration_tokens", "seed", "dtype", "runtime"):
             check_value(name, getattr(self, name), f"--{name.replace('_', '-')}")
         CORES[self.core].resolve_keep(self.keep)
+        if self.runtime is not None and not self.is_low_bit:
+            raise UserError("--runtime chooses the widths of low-bit codes, so it needs --bits or --size.")
         if self.insert is not None:
             able = [name for name, mixer in MIXERS.items() if self.insert == BEFORE_MLP or mixer.along_sequence]
             require_choice(f"With --insert {self.insert}, --mixer", self.mixer, able)
@@ -113,6 +117,8 @@ class Recipe(Inputs):
         sizes: dict[str, Any] = {"bits": None, "size": None}
         if core == LOW_BIT and not choices.keys() & sizes.keys():
             sizes = {} if self.is_low_bit else {"bits": DEFAULT_BITS}
+        if core != LOW_BIT:
+            choices.setdefault("runtime", None)
         if core in CORES and "core" in choices and (fixed := CORES[core].resolve_keep(None)):
             choices.setdefault("keep", fixed)
         return dataclasses.replace(self, **{**sizes, **choices, "core": core, "rules": rules})
@@ -127,6 +133,8 @@ class Recipe(Inputs):
         plain.update(
             data=located(self.data), eval_data=located(self.eval_data), keep=None if self.is_low_bit else self.keep
         )
+        if self.runtime is None:
+            del plain["runtime"]
         rules = [{**rule, "targets": list(rule["targets"])} for rule in plain["rules"]]
         return {**plain, "targets": list(self.targets), "exclude": list(self.exclude), "rules": rules}
 
@@ -158,6 +166,7 @@ def located(name: str | None) -> str | None:
 
 def check_value(name: str, value: Any, label: str) -> None:
     choices = {"mixer": [*MIXERS, NO_MIXER], "core": CORES, "effort": EFFORTS, "insert": INSERTIONS, "dtype": DTYPES}
+    choices["runtime"] = RUNTIME_WIDTHS
     ranges = {"depth": (1, DEEPEST), "calibration_tokens": (64, 2**22), "seed": (0, 2**63 - 1)}
     if value is None and getattr(Recipe, name) is None:
         return
