@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from structsurgeon import UserError
-from structsurgeon.recipes.file import read_recipe, shipped
+from structsurgeon.recipes.file import read_recipe, shipped, write_recipe
+from structsurgeon.recipes.recipe import Recipe
 from structsurgeon.surgery.plan import make_plan
 
 from .tiny import build
@@ -91,3 +92,9 @@ def test_wrong_names(run, source):
     assert "Did you mean spec-vardim" in run("convert", source, "--patch", "spec-vardin", status=2)
     Path("mine.yaml").write_text("rules: [{targets: c_fx, keep: 0.3}]")
     assert "Did you mean c_fc" in run("convert", source, "--patch", "mine.yaml", status=2)
+
+
+@pytest.mark.parametrize("columns", ["a", ("a", "b")])
+def test_a_recipe_keeps_its_text_columns(tmp_path, columns):
+    write_recipe(tmp_path, Recipe(text_column=columns).to_json())
+    assert read_recipe(str(tmp_path)).text_column == columns

@@ -68,14 +68,23 @@ def given(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
     return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v is not None}
 
 
+class _OneOrMore(argparse.Action):
+    """A flag's one value as it is, and a tuple where the flag is repeated with others."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, value: object, flag: object = None) -> None:
+        before = getattr(namespace, self.dest) or ()
+        values = tuple(dict.fromkeys([*([before] if isinstance(before, str) else before), value]))
+        setattr(namespace, self.dest, values if len(values) > 1 else value)
+
+
 def _reading_options(parser: argparse.ArgumentParser, *, held_out: bool = True) -> None:
     add = parser.add_argument
     add("--data-config", metavar="NAME", help="a Hub data set's config")
     add("--split", metavar="NAME", help="the split of a Hub data set, folder or archive (default: train)")
     if held_out:
         add("--eval-split", metavar="NAME", help="the split to measure on, of --eval-data or else of --data")
-    for role in ("text", "label"):
-        add(f"--{role}-column", metavar="NAME", help=f"a table's {role} column, if it is not found")
+    add("--text-column", action=_OneOrMore, metavar="NAME", help="a table's text column, if not found; twice for pairs")
+    add("--label-column", metavar="NAME", help="a table's label column, if it is not found")
 
 
 def _output_options(parser: argparse.ArgumentParser, default: str | None) -> None:

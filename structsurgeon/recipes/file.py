@@ -117,7 +117,7 @@ def _value(name: str, node: yaml.Node) -> Any:
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if name == "rules":
         return tuple(Rule(**_mapping(item, Rule)) for item in items)
-    if name in ("targets", "exclude"):
+    if name in ("targets", "exclude") or (name == "text_column" and len(items) > 1):
         return tuple(map(_text, items))
     text = _text(node)
     try:

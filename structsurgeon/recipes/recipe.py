@@ -29,7 +29,7 @@ class Inputs:
     data_config: str | None = None
     split: str | None = None
     eval_split: str | None = None
-    text_column: str | None = None
+    text_column: str | tuple[str, ...] | None = None  # two for pairs
     label_column: str | None = None
 
 
@@ -135,6 +135,8 @@ class Recipe(Inputs):
         )
         if self.runtime is None:
             del plain["runtime"]
+        if isinstance(self.text_column, tuple):
+            plain["text_column"] = list(self.text_column)
         rules = [{**rule, "targets": list(rule["targets"])} for rule in plain["rules"]]
         return {**plain, "targets": list(self.targets), "exclude": list(self.exclude), "rules": rules}
 
