@@ -1,5 +1,6 @@
 """Tasks on text."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...errors import UserError, first_line
 from ..corpus import Corpus, Example
 from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_a_tenth, labelled_outputs
+
+logger = logging.getLogger(__name__)
 
 _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
@@ -73,7 +76,7 @@ class _RunningText(TextTask):
 
     def examples(self, corpus: Corpus) -> list[Example]:
         self._require_kind(corpus)
-        return corpus.passages()
+        return _unpaired(corpus).passages()
 
     def hold_out(self, examples: list[Example]) -> tuple[list[Example], list[Example]]:
         return cut_a_tenth(examples)  # Neighbouring passages are too much alike to be told apart at random.
@@ -111,7 +114,7 @@ class _RunningText(TextTask):
 class CausalTask(_RunningText):
     def examples(self, corpus: Corpus) -> list[Example]:
         if corpus.media or not corpus.rows[0].messages:
-            if corpus.labels_are_answers:
+            if (corpus := _unpaired(corpus)).labels_are_answers:
                 corpus = corpus._replace(rows=[Example(f"{row.text}\n{row.label}") for row in corpus.rows])
             return super().examples(corpus)
         if not self.tokenizer.chat_template:
@@ -154,6 +157,7 @@ class Seq2SeqTask(_RunningText):
         self.start = model.generation_config.decoder_start_token_id or 0
 
     def examples(self, corpus: Corpus) -> list[Example]:
+        corpus = _unpaired(corpus)
         return super().examples(corpus) if corpus.rows[0].label is None else TextTask.examples(self, corpus)
 
     def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
@@ -170,6 +174,14 @@ class Seq2SeqTask(_RunningText):
         if examples and examples[0].label is not None:
             return TextTask._sequences(self, examples, size)
         return super()._sequences(examples, min(size, _LONGEST_COPY))
+
+
+def _unpaired(corpus: Corpus) -> Corpus:
+    if corpus.main_text and corpus.rows and corpus.rows[0].other_texts:
+        half = "first" if corpus.main_text == "text" else "second"
+        advice = "To read other columns, name one or two with --text-column."
+        logger.warning("This model reads one text: the %s of each pair in %s. %s", half, corpus.name, advice)
+    return corpus.unpaired()
 
 
 def _positions(model: PreTrainedModel) -> int:
