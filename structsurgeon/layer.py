@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .cores.base import Core, Factorization
 from .errors import UserError
 from .kernels import cpu
-from .kernels.shortcut import Shortcut
+from .kernels.shortcut import Shortcut, is_watched
 from .lazy_weight import LazyWeight
 from .mixers.base import Mixer
 from .size import count_bytes, count_values
@@ -70,7 +70,7 @@ class StructuredLinear(nn.Module):
     def _fused(self, x: Tensor) -> Tensor | None:
         """The whole layer in one call of the CPU kernel, where that can serve every part."""
         packed, bias = self.core.kernel_form(), self.bias
-        if packed is None or not x.is_cpu:
+        if packed is None or not x.is_cpu or any(map(is_watched, (self.in_mixer, self.core, self.out_mixer))):
             return None
         tensors, forms = [x, *cpu.floats_of(packed), bias], []
         for mixer in (self.in_mixer, self.out_mixer):

@@ -4,11 +4,13 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 from torch._subclasses import FakeTensorMode
+from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils.parametrize import register_parametrization
 from torch.testing import assert_close
 
@@ -110,6 +112,23 @@ def test_a_repeated_call_sees_every_change_to_a_layer_and_to_its_copies(change, 
         change(changed)
         for _ in range(2):
             assert_close(changed(x), x @ changed.to_dense().T + changed.bias, atol=1e-4, rtol=1e-4)
+
+
+@with_each_core
+@pytest.mark.parametrize("name", ["in_mixer", "core", "out_mixer"])
+@pytest.mark.parametrize("way", ["after", "before", "global", "wrapped"])
+def test_hooks_on_a_part_see_and_change_its_calls(way, name, core):
+    layer, x = layer_of(core), torch.randn(2, 40)
+    y, part = layer(x), layer.get_submodule(name)
+    hooks = {
+        "after": lambda: part.register_forward_hook(lambda module, inputs, output: 2 * output),
+        "before": lambda: part.register_forward_pre_hook(lambda module, inputs: 2 * inputs[0]),
+        "global": lambda: register_module_forward_hook(lambda module, _, output: output * (1 + (module is part))),
+        "wrapped": lambda: patch.object(part, "forward", lambda x, forward=part.forward: 2 * forward(x)),
+    }
+    with hooks[way]():
+        assert_close(layer(x) - layer.bias, 2 * (y - layer.bias), atol=1e-4, rtol=1e-4)
+    assert torch.equal(layer(x), y)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from . import cpu
 from .packing import Form
 
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+
 
 class Shortcut:
     """Holds while the layer has the same parts, and their tensors begin at the same addresses in the same storages."""
@@ -52,6 +54,13 @@ class Shortcut:
         return y
 
 
+def is_watched(part: nn.Module | None) -> bool:
+    """Whether a call of this part does more than its class's `forward`, so that the kernel must not stand in for it."""
+    if part is None:
+        return False
+    return bool(part._forward_hooks or part._forward_pre_hooks or any(_GLOBAL_HOOKS)) or "forward" in part.__dict__
+
+
 def _tensors(layer: nn.Module) -> list[Tensor]:
     parts = [part for part in (layer, *layer._modules.values()) if part is not None]
     held = [tensor for part in parts for tensor in (*part._parameters.values(), *part._buffers.values())]
@@ -62,7 +71,7 @@ def _layout(layer: nn.Module) -> list[int]:
     """Each part's identity and the addresses of its tensors. `parameters()` would cost more than a shortcut saves."""
     layout, plain = [], cpu.PLAIN
     for part in (layer, *layer._modules.values()):
-        layout.append(id(part))
+        layout.append(0 if part is not layer and is_watched(part) else id(part))
         if part is not None:
             for tensor in (*part._parameters.values(), *part._buffers.values()):
                 layout.append(tensor.data_ptr() if tensor is not None and type(tensor) in plain else -1)
