@@ -61,4 +61,4 @@ def kth_largest(values: Tensor, k: int) -> float:
     place = len(flat) - k
     if flat.is_cpu:  # numpy's selection is several times faster than torch's.
         return float(np.partition(flat.numpy(), place)[place])
-    return float(flat.kthvalue(place + 1).values)
+    return float(flat.topk(k, sorted=False).values.min())  # CUDA's `kthvalue` gives one vector one block of threads.

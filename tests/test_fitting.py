@@ -44,7 +44,9 @@ def least_error(problem, mask):
     return float((weight - best) @ curvature @ (weight - best))
 
 
-def test_statistics_are_exact_beside_a_huge_mean_and_survive_reopening(tmp_path):
+@pytest.mark.parametrize("room", [0, 1000, 10**9], ids=["in files", "some on the device", "on the device"])
+def test_statistics_are_exact_beside_a_huge_mean_and_survive_reopening(room, tmp_path, monkeypatch):
+    monkeypatch.setattr("structsurgeon.fitting.statistics._has_room", lambda device, size: size < room)
     x, gradients = torch.randn(700, 400) + 1000, torch.randn(700, 5) + 1
     statistics = Statistics(tmp_path)
     with statistics.collecting(["layer"]):
@@ -52,6 +54,7 @@ def test_statistics_are_exact_beside_a_huge_mean_and_survive_reopening(tmp_path)
             statistics.add_inputs("layer", x[rows][None])
             statistics.add_gradients("layer", gradients[rows])
         assert not statistics.holds("layer")
+        assert len([*tmp_path.iterdir()]) == (room < 10**9) + (room == 0)
     moments = Statistics(tmp_path).moments("layer", (5, 400))
     assert_close(moments.mean, x.mean(0))
     assert_close(moments.inputs, x.double().T.cov(correction=0).float(), atol=1e-3, rtol=0)

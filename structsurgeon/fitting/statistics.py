@@ -1,6 +1,7 @@
 """Second moments of each layer's inputs and of the gradients at its outputs.
 
-The sums live in files, and only one is read at a time, so they add nothing to memory as a model gets deeper.
+The sums live in files, and only one is read at a time, so they add nothing to memory as a model gets deeper. While they
+are collected on an accelerator that has room they stay there, since every batch would carry them there and back.
 """
 
 import glob
@@ -31,6 +32,7 @@ class Statistics:
         """`weighted` asks for observations through `add_weighted`, wherever a layer has a gradient."""
         self.folder, self.weighted = folder, weighted
         self._rows: Counter[str] = Counter()
+        self._on_device: dict[str, Tensor] = {}
 
     def holds(self, layer: str, *, table: bool = False) -> bool:
         """A head is a layer to some cores and a table to others."""
@@ -44,6 +46,8 @@ class Statistics:
             if not psutil.pid_exists(int(file.suffixes[-2][1:])) or file.suffixes[-2] == f".{os.getpid()}":
                 file.unlink()
         yield
+        while self._on_device:
+            self._write(*self._on_device.popitem())
         for layer in layers:
             rows = {side: self._rows.pop(f"{layer}.{side}", 0) for side in _SIDES}
             for side in filter(rows.get, _SIDES):
@@ -141,26 +145,38 @@ class Statistics:
         seen, width = self._rows[key], rows.shape[1]
         mean = rows.mean(0) if weights is None else weights @ rows / len(rows)
         centred = rows - mean if weights is None else (rows - mean).mul_(weights.sqrt()[:, None])
-        stored = torch.zeros(width + panels_size(width))
-        with self._scratch(key).open("rb+" if seen else "wb+") as file:
-            file.readinto(stored.numpy().data)
-            sums = stored.to(rows.device)
+        with self._sums(key, width + panels_size(width), rows.device) as sums:
             # Chan's update keeps the sums centred: subtracting a large mean afterwards would leave only rounding.
             shift, share = mean - sums[:width], len(rows) / (seen + len(rows))
             add_gram(sums[width:], torch.cat([centred, (seen * share) ** 0.5 * shift[None]]))
             sums[:width] += share * shift
-            file.seek(0)
-            file.write(sums.cpu().numpy().data)
         self._rows[key] += len(rows)
 
     def _add_vector(self, key: str, vector: Tensor, count: int) -> None:
         if count:
-            stored = torch.zeros(len(vector))
-            with self._scratch(key).open("rb+" if self._rows[key] else "wb+") as file:
-                file.readinto(stored.numpy().data)
-                file.seek(0)
-                file.write((stored + vector.cpu()).numpy().data)
+            with self._sums(key, len(vector), vector.device) as sums:
+                sums += vector
             self._rows[key] += count
+
+    @contextmanager
+    def _sums(self, key: str, size: int, device: torch.device) -> Iterator[Tensor]:
+        """The sums so far, to be added to in place."""
+        if not self._rows[key] and _has_room(device, 4 * size):
+            self._on_device[key] = torch.zeros(size, device=device)
+        if key in self._on_device:
+            yield self._on_device[key]
+            return
+        stored = torch.zeros(size)
+        if self._rows[key]:
+            with self._scratch(key).open("rb") as file:
+                file.readinto(stored.numpy().data)
+        yield (sums := stored.to(device))
+        self._write(key, sums)
+
+    def _write(self, key: str, sums: Tensor) -> None:
+        self._scratch(key).touch()
+        with self._scratch(key).open("rb+") as file:  # In place: to truncate a file costs more than to write it.
+            file.write(sums.cpu().numpy().data)
 
     def _read(self, layer: str, side: str, width: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The mean and the covariance."""
@@ -178,3 +194,11 @@ class Statistics:
         if not file.exists() or file.stat().st_size != 4 * size:
             raise UserError(f"The statistics in {self.folder} are damaged. Delete that folder, and run again.")
         return torch.from_file(str(file), size=size, dtype=torch.float32)
+
+
+def _has_room(device: torch.device, size: int) -> bool:
+    """Half of an accelerator's memory is left to the model's passes. Apple's shares the CPU's, and gains nothing."""
+    if device.type in ("cpu", "mps"):
+        return False
+    free, total = torch.accelerator.get_memory_info(device)
+    return free - size > total / 2

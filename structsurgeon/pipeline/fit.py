@@ -113,6 +113,7 @@ def problem_of(job: Job, target: Target, statistics: Statistics) -> tuple[Proble
     """And the mean: of a projection's inputs, or of a table's rows, which is then taken out of its weight."""
     slot = target.slot
     weight = job.placement.to_device(slot.weight).float().contiguous()
+    weight = weight.cpu() if weight.is_mps else weight  # Fitting needs float64 and `eigh`, which Apple's GPUs lack.
     moments = statistics.moments(slot.name, weight.shape)
     low_bit, table = target.budget.unit == "bytes", isinstance(slot, Table)
     problem = moments.problem(weight, has_bias=slot.bias is not None, low_bit=low_bit, table=table)
