@@ -12,7 +12,7 @@ from ..errors import UserError, suggest
 from ..layer import StructuredLinear
 from ..models.slots import Slot, Table
 from ..models.walk import ATTENTION_OUTPUT, EMBEDDINGS, HEAD, PATTERNS, ROLES, find_slots
-from ..recipes.recipe import Recipe, Rule
+from ..recipes.recipe import RUNTIME_WIDTHS, Recipe, Rule
 from ..registry import CORES, MIXERS, WIDEST
 from ..size import Budget
 from ..table import StructuredTable
@@ -89,7 +89,8 @@ def make_target(slot: Slot, rule: Rule | None, recipe: Recipe) -> Target | None:
     """None if the budget leaves no room for the mixer and the core."""
     own, weight = recipe.for_rule(rule), slot.weight
     core, mixer = CORES[own.core], MIXERS.get(own.mixer)
-    budget = Budget(int(own.keep * weight.numel()), core.unit, weight.dtype)
+    widths = RUNTIME_WIDTHS[recipe.runtime] if recipe.runtime else None
+    budget = Budget(int(own.keep * weight.numel()), core.unit, weight.dtype, widths=widths)
     with torch.device("meta"):
         if core.unit == "bytes":  # The least, until `plan_conversion` has shared out what there is.
             least = core.sized(weight.shape[1], weight.shape[0], budget._replace(amount=0))
