@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ..errors import UserError, suggest
+from ..errors import UserError, explained, suggest
 from ..recipes.recipe import Inputs
-from .cells import answers, conversation, is_empty, nested, tagged, text
-from .corpus import AUDIO, IMAGE, PAIR, Corpus, Example
+from .cells import answers, conversation, encodable, is_empty, nested, tagged, text
+from .corpus import AUDIO, HUB, IMAGE, PAIR, Corpus, Example
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,9 @@ _PAIRS = (
 _PAIR_LABELS = ({"gold_label", "is_duplicate", "score", "similarity", "similarity_score", "relevance"},)
 _WORDS = ({"tokens"}, {"words"})
 _TAGS = ({"ner_tags"}, {"tags", "ner", "ner_labels"}, {"labels", "label"}, {"pos_tags", "upos"})
+_OF_CHATS = ("system", "tools", "documents", "chat_template_kwargs")
+_NUMBERING = re.compile(r"(.*[_ ])?(id|idx|index|key|no)|unnamed: \d+|__index_level_\d+__|#")
+_HEAD = 100  # the rows by which the columns are chosen
 _KNOWN = {"source", "input", "tokens", "ner_tags", *_MEDIA}.union(*_TEXTS, *_LABELS, *_PAIRS) - {"positive"}
 
 Row = tuple[str, dict[str, Any]]
@@ -77,11 +80,13 @@ class Reading(NamedTuple):
 def read_examples(table: Table, columns: Columns) -> Reading:
     """A row that lacks some of the chosen columns is an error. Those that lack all are counted, and left out."""
     rows = (row for row in _flattened(table.rows) if not all(map(is_empty, row[1].values())))
-    if (first := next(rows, None)) is None:
+    if not (head := list(itertools.islice(rows, _HEAD))):
         return Reading(iter(()))
-    chosen = _choose_all(table, first[1], columns)
-    if any(_holds_words(cell) for name, cell in first[1].items() if name not in chosen.values()):
-        logger.warning("From %s only the columns %s are read.", table.name, [*dict.fromkeys(chosen.values())])
+    sample = {name: None for _, row in head for name in row}
+    sample |= {name: cell for _, row in reversed(head) for name, cell in row.items() if not is_empty(cell)}
+    with explained(f"{table.name} is nested too deeply", RecursionError):
+        chosen = _choose_all(table, sample, columns)
+    _warn_of_unread(table, sample, chosen)
     label, media = chosen.get("label", ""), chosen.get("media")
     usual = [role for role in ("text", PAIR) if any(_plain(chosen.get(role, "")) in names for names in _TEXTS)]
     corpus = Corpus(
@@ -93,13 +98,16 @@ def read_examples(table: Table, columns: Columns) -> Reading:
         labels_are_of_pairs=PAIR in chosen and columns.label is None and _plain(label) in _PAIR_LABELS[0],
         main_text=_main_text(chosen, usual) if PAIR in chosen and columns.pair is None else None,
     )
-    optional = {"input", "context", "answers", "answer_start"}
+    optional = {"input", "context", "answers", "answer_start", *_OF_CHATS}
     optional |= {"text", PAIR} - {corpus.main_text} if corpus.main_text else set()
     needed = [name for role, name in chosen.items() if role not in optional]
 
     def examples() -> Iterator[Example]:
         blank = halves = 0
-        for place, row in itertools.chain([first], rows):
+        for place, row in itertools.chain(head, rows):
+            if not row.keys() <= sample.keys():
+                _warn_of_unread(table, {name: cell for name, cell in row.items() if name not in sample}, chosen)
+                sample.update(row)
             empty = [name for name in needed if is_empty(row.get(name))]
             if len(empty) == len(needed):
                 blank += 1
@@ -108,13 +116,31 @@ def read_examples(table: Table, columns: Columns) -> Reading:
             else:
                 cells = {role: row.get(name) for role, name in chosen.items()}
                 halves += PAIR in cells and (is_empty(cells["text"]) or is_empty(cells[PAIR]))
-                yield _example(cells, f"{place} of {table.name}", table.folder, corpus.labels_are_answers)
+                place = f"{place} of {table.name}"
+                try:
+                    yield encodable(_example(cells, place, table.folder, corpus.labels_are_answers), place)
+                except RecursionError:
+                    raise UserError(f"{place} is nested too deeply.") from None
         if blank:
             logger.warning("%d rows of %s have nothing in %s, and are left out.", blank, table.name, needed)
         if halves:
             logger.warning("%d rows of %s have only one of %s.", halves, table.name, [chosen["text"], chosen[PAIR]])
 
     return Reading(examples(), corpus)
+
+
+def _warn_of_unread(table: Table, cells: dict[str, Any], chosen: dict[str, str]) -> None:
+    """Of columns that hold words or, where no labels were found, anything."""
+    labelled = bool(chosen.keys() & {"label", "tags", "answers"})
+    unread = [
+        name
+        for name, cell in cells.items()
+        if name not in chosen.values() and not is_empty(cell) and not _NUMBERING.fullmatch(_plain(name))
+        if _holds_words(cell) or isinstance(cell, dict) or not labelled
+    ]
+    if unread:
+        read, advice = [*dict.fromkeys(chosen.values())], "" if labelled else " Labels are named with --label-column."
+        logger.warning("From %s only the columns %s are read, and not %s.%s", table.name, read, unread[:8], advice)
 
 
 def _main_text(chosen: dict[str, str], usual: list[str]) -> str | None:
@@ -124,19 +150,24 @@ def _main_text(chosen: dict[str, str], usual: list[str]) -> str | None:
 
 
 def _flattened(rows: Iterable[Row]) -> Iterator[Row]:
-    """SQuAD's articles hold paragraphs, and those hold questions. Each question becomes a row."""
+    """SQuAD's articles hold paragraphs, and those hold questions. Each question becomes a row.
+
+    WMT's `translation` holds a text for each language. Each language becomes a column.
+    """
     for place, row in rows:
         key = next((key for key in ("paragraphs", "qas") if isinstance(row.get(key), list)), "")
         if key and all(isinstance(part, dict) and part.keys() & {"qas", "question"} for part in row[key]):
             shared = {"context": row["context"]} if "context" in row else {}
             word = "question" if key == "qas" else "paragraph"
             yield from _flattened((f"{place}, {word} {at}", shared | part) for at, part in enumerate(row[key], 1))
+        elif isinstance(row.get("translation"), dict):
+            yield place, {name: cell for name, cell in row.items() if name != "translation"} | row["translation"]
         else:
             yield place, row
 
 
 def _choose_all(table: Table, cells: dict[str, Any], columns: Columns) -> dict[str, str]:
-    """The column for each role that the table has, judged by its first row."""
+    """The column for each role that the table has, judged by a cell of each."""
 
     def choose(flag: str, asked: str | None, usual: Sequence[set[str]], among: Iterable[str] = cells) -> str | None:
         return _choose(table, [name for name in among if name not in chosen.values()], flag, asked, usual)
@@ -176,6 +207,8 @@ def _choose_all(table: Table, cells: dict[str, Any], columns: Columns) -> dict[s
         elif "answer_start" in named:
             chosen["answers"] = named.get("answer") or named.get("answer_text")
             chosen["answer_start"] = chosen["answers"] and named["answer_start"]
+    elif _is_conversation(cells.get(chosen["text"] or "")):
+        chosen |= {role: named.get(role) for role in _OF_CHATS}
     elif _plain(chosen["text"] or "") == "instruction":
         chosen |= {role: named.get(role) for role in ("input", "context")}
     return {role: name for role, name in chosen.items() if name is not None}
@@ -209,22 +242,18 @@ def _example(cells: dict[str, Any], place: str, folder: Path, answered: bool) ->
     first, second, label, media = (cells.get(role) for role in ("text", PAIR, "label", "media"))
     if isinstance(media, dict):
         media = media.get("bytes") or media.get("path")
-    if isinstance(media, str):
-        media = str(folder.absolute() / media.strip())
+    if isinstance(media, str) and not HUB.fullmatch(media):
+        media = os.path.normpath(folder.absolute() / media.strip().replace("\\", "/"))
     if "media" in cells and not isinstance(media, str | bytes):
         raise UserError(f"{place} holds its image or sound neither as a file's name nor as its contents.")
-    if isinstance(first, str) and re.match(r"""\[\s*\{\s*["'](role|content|from)["']""", first):
-        first = nested(first)
-    if isinstance(first, list | dict) and PAIR not in cells:
-        answer = [{"role": "assistant", "content": label}] if isinstance(label, str) and answered else []
-        turns = [*first, *(label if isinstance(label, list) else answer)]
-        return Example(media=media, messages=conversation(turns, place))
+    if _is_conversation(first) and PAIR not in cells:
+        return _conversation(cells, place, answered)._replace(media=media)
     if isinstance(label, list | dict):
         raise UserError(f"{place} holds a list or an object as its label. Choose another --label-column.")
     if isinstance(first, list | dict) or isinstance(second, list | dict):
-        raise UserError(f"{place} holds a list or an object as one of its two texts.")
+        raise UserError(f"{place} holds a list or an object where a text should be.")
     more = [str(cells[role]) for role in ("input", "context") if not is_empty(cells.get(role))]
-    example = Example("\n".join([text(first), *more]), None if label is None else text(label), media)
+    example = Example("\n".join([text(first), *more]), text(label) or None, media)
     if "words" in cells:
         words, tags = tagged(cells["words"], cells.get("tags"), place)
         return example._replace(text=example.text or " ".join(words), words=words, tags=tags)
@@ -236,8 +265,27 @@ def _example(cells: dict[str, Any], place: str, folder: Path, answered: bool) ->
     return example._replace(other_texts=((PAIR, text(second)),)) if PAIR in cells else example
 
 
+def _conversation(cells: dict[str, Any], place: str, answered: bool) -> Example:
+    turns, label = nested(cells["text"]), cells.get("label")
+    if not isinstance(turns, list):
+        raise UserError(f"{place} starts as a conversation, but its list of messages is not valid JSON.")
+    answer = [{"role": "assistant", "content": label}] if isinstance(label, str) and answered else []
+    turns = [*turns, *(nested(label) if _is_conversation(label) and isinstance(nested(label), list) else answer)]
+    if (system := text(cells.get("system"))) and isinstance(turns[0], dict) and "system" not in turns[0].values():
+        turns.insert(0, {"role": "system", "content": system})
+    given = {role: nested(cells[role]) for role in _OF_CHATS[1:] if not is_empty(nested(cells.get(role)))}
+    if not isinstance(options := given.pop("chat_template_kwargs", {}), dict):
+        raise UserError(f"{place} must hold its chat_template_kwargs as an object.")
+    return conversation(turns, place, options | given)
+
+
+def _is_conversation(cell: Any) -> bool:
+    spelled = isinstance(cell, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", cell)
+    return isinstance(cell, list) or bool(spelled)
+
+
 def _plain(name: str) -> str:
-    return name.strip().lower()
+    return str(name).strip().lower()
 
 
 def _is_flat_list(cell: Any) -> bool:
@@ -251,5 +299,6 @@ def _holds_words(cell: Any) -> bool:
 def _is_media(cell: Any, table: Table) -> bool:
     """An address or a stray name in a table of texts is not."""
     if isinstance(cell, str):
-        return table.name.startswith("metadata.") or os.path.isfile(table.folder / cell.strip())
+        exists = HUB.fullmatch(cell) or os.path.isfile(table.folder / cell.strip().replace("\\", "/"))
+        return bool(exists) or table.name.lower().startswith("metadata.")
     return isinstance(cell, dict | bytes)

@@ -3,11 +3,14 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from ..errors import UserError
 from .columns import Row
+from .files import open_text
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+_LONGEST_SENTENCE = 100_000
 _ENTITY = re.compile(r"O|[BIESLU]([-_]\S+)?")
 _HEADER = re.compile(r"(?i)(words?|tokens?)(\s+\w+)*\s+\w*(tag|label|ner)s?")
 
@@ -24,16 +27,19 @@ def is_conll(head: list[str]) -> bool:
     return len(tagged) > 0.9 * len(lines) and "O" in tags and any(len(tag) > 2 for tag in tags)
 
 
-def conll_rows(lines: Iterable[str], name: str, column: str | None) -> Iterator[Row]:
+def conll_rows(file: Path, column: str | None) -> Iterator[Row]:
     """`column` is the number of the tags' column, from 1."""
-    sentences = _sentences(lines)
+    with open_text(file) as text:
+        yield from _rows(_sentences(text.lines(file.name)), file.name, column)
+
+
+def _rows(sentences: Iterator[Sentence], name: str, column: str | None) -> Iterator[Row]:
     if not (head := list(itertools.islice(sentences, 200))):
         return
     width = len(head[0][0][1])
     columns = [*zip(*(fields for sentence in head for _, fields in sentence if len(fields) == width), strict=True)]
-    word = int(
-        width > 2 and all(re.fullmatch(r"[01](-\d+)?", each[0][1][0]) for each in head)
-    )  # Lines may be numbered.
+    is_numbered = width > 2 and all(re.fullmatch(r"[01](-\d+)?", each[0][1][0]) for each in head)
+    word = int(is_numbered)
     entities = [at for at in range(word + 1, width) if all(map(_ENTITY.fullmatch, columns[at]))]
     # CoNLL-2003 has chunks before its entities, GermEval has nested ones after them, and CoNLL-U has parts of speech.
     tag = entities[0 if word else -1] if entities else 3 if word and width == 10 else width - 1
@@ -67,3 +73,5 @@ def _sentences(lines: Iterable[str]) -> Iterator[Sentence]:
             sentence = []
         elif sentence or not (comment or (number == 1 and _HEADER.fullmatch(line))):
             sentence.append((number, fields))
+            if len(sentence) > _LONGEST_SENTENCE:
+                raise UserError(f"Line {number} has over {_LONGEST_SENTENCE:,} words before it with no empty line.")

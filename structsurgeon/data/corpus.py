@@ -3,20 +3,26 @@
 import re
 from typing import NamedTuple
 
+from ..errors import UserError
+
 IMAGE, AUDIO = "image", "audio"
 PAIR = "text_pair"
+HUB = re.compile(r"(zip://[^:]*::)?hf://datasets/[^:]+")  # a file of a Hub data set, perhaps in one of its archives
 _PASSAGE = 800  # characters, or about 200 tokens
+LONGEST_TEXT = 100_000  # characters: far more than a window holds, and a tokenizer takes 100 bytes or more for each
+_LONGEST_LABELLED = 1_000_000  # for a text with answers or tags, which cannot be cut
 
 
 class Example(NamedTuple):
     text: str = ""  # With an image or a sound, its caption or transcript.
     label: str | None = None  # a class, or the text that a sequence-to-sequence model should give
-    media: str | bytes | None = None  # a file's path, or its contents
+    media: str | bytes | None = None  # a file's path, its address on the Hub, or its contents
     messages: tuple[tuple[str, str], ...] = ()  # a conversation's (role, content) turns
     other_texts: tuple[tuple[str, str], ...] = ()  # (name, text), by the tokenizer's names, such as `text_pair`
     answers: tuple[tuple[int, str], ...] | None = None  # A question's, as (character in `text_pair`, text).
     words: tuple[str, ...] = ()  # `text`, as its labeller split it
     tags: tuple[str, ...] = ()  # one for each of the words
+    chat: str = ""  # The whole conversation as JSON, where it has more than `messages` holds, such as tools.
 
     @property
     def texts(self) -> dict[str, str]:
@@ -26,7 +32,22 @@ class Example(NamedTuple):
     def size(self) -> int:
         """What it counts towards a limit on reading, in characters."""
         media = 0 if self.media is None else max(_PASSAGE, len(self.media) // 16)
-        return sum(map(len, self.texts.values())) + media + sum(len(content) for _, content in self.messages)
+        said = len(self.chat) or sum(len(content) for _, content in self.messages)
+        return sum(map(len, self.texts.values())) + media + said
+
+    def shortened(self) -> "Example":
+        """With no more of each text than a model could read."""
+        if self.size + len(self.label or "") <= LONGEST_TEXT:
+            return self
+        if self.answers is not None or self.words:
+            if self.size > _LONGEST_LABELLED:
+                raise UserError(
+                    f"A text with answers or tags is too long: the limit is {_LONGEST_LABELLED:,} characters."
+                )
+            return self
+        others = tuple((name, text[:LONGEST_TEXT]) for name, text in self.other_texts)
+        label = self.label and self.label[:LONGEST_TEXT]
+        return self._replace(text=self.text[:LONGEST_TEXT], label=label, other_texts=others)
 
 
 class Corpus(NamedTuple):
@@ -38,6 +59,7 @@ class Corpus(NamedTuple):
     labels_are_answers: bool = False
     labels_are_of_pairs: bool = False  # such as scores, which say nothing of one text
     main_text: str | None = None  # Of a pair that was found by name, the half that can stand alone.
+    is_plain: bool = False  # Each row is a whole text file.
 
     def unpaired(self) -> "Corpus":
         """For a model that reads one text: a pair's main text or, where it has none, both on a line each."""
@@ -65,9 +87,7 @@ class Corpus(NamedTuple):
         return [Example(piece) for piece in pieces]
 
     def examples(self) -> list[Example]:
-        """One for each row, or for each line where the data is one plain text."""
-        if len(self.rows) == 1 and self.rows[0] == Example(self.rows[0].text):
-            return [Example(line.strip()) for line in self.rows[0].text.split("\n") if line.strip()]
-        return [
-            row._replace(text=row.text.strip()) for row in self.rows if row.media or row.messages or row.text.strip()
-        ]
+        """One for each row, or for each line of plain text."""
+        lines = (Example(line[0]) for row in self.rows for line in re.finditer(r"\S.*", row.text))
+        rows = (row._replace(text=row.text.strip()) for row in (lines if self.is_plain else self.rows))
+        return [row.shortened() for row in rows if row.media or row.messages or row.text]

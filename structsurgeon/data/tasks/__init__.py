@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ...errors import UserError
+from ..chat import with_chat_template
 from ..corpus import AUDIO, IMAGE, Corpus
 from .base import IGNORED, WINDOW, Batch, Outputs, Task
 from .media import DescribingTask, MediaTask
@@ -43,7 +44,7 @@ def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = Non
     if tokenizer is None:
         raise UserError("Text needs the model's tokenizer, and none was found. In Python, pass `tokenizer=`.")
     if is_causal(model):
-        return CausalTask(model, tokenizer)
+        return CausalTask(model, with_chat_template(tokenizer, processor))
     if model.can_generate():
         return Seq2SeqTask(model, tokenizer)
     if type(model).__name__ in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() and tokenizer.mask_token_id is not None:

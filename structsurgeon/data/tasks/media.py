@@ -1,8 +1,12 @@
 """Tasks on images and sounds, which go through the model's own processor."""
 
+import functools
 import io
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import soundfile
@@ -13,10 +17,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from ...errors import UserError
+from ...errors import explained
 from ...progress import progress
-from ..corpus import AUDIO, Example
+from ..corpus import AUDIO, HUB, Example
 from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task, failing_as, labelled_outputs
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_SOUND = 30  # seconds
 _LONGEST_DESCRIPTION = 64  # tokens that a model writes itself
@@ -33,7 +39,13 @@ class MediaTask(Task):
         parts = (examples[start : start + step] for start in range(0, len(examples), step))
         return [Batch({}, self._classes(part), tuple(part)) for part in parts]
 
+    def _call(self, model: Any, batch: Batch) -> Any:
+        return super()._call(model, batch._replace(inputs=_fitting(model, self._prepared(batch))))
+
     def _inputs(self, batch: Batch) -> dict[str, Tensor]:
+        return batch.inputs
+
+    def _prepared(self, batch: Batch) -> dict[str, Tensor]:
         example, paired = batch.media[0], "input_ids" in self.arguments and hasattr(self.processor, "tokenizer")
         return self._processed(batch.media, (example.text or example.label or f"an {self.media}") if paired else None)
 
@@ -60,6 +72,7 @@ class DescribingTask(MediaTask):
         self.has_decoder = getattr(model.config, "is_encoder_decoder", False)
         self.prompt = None if self.has_decoder else _prompt(processor, media)
         self._made: dict[Example, Batch] = {}  # The model may be trained later, and the batches must not change.
+        self._warned = False
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         examples = _first(examples, tokens)
@@ -74,7 +87,12 @@ class DescribingTask(MediaTask):
     def _batch(self, example: Example) -> Batch:
         """`generate` knows what comes before the text, such as the language and the task for Whisper."""
         given = bool(example.text) and self.tokenizer is not None
-        inputs = {name: value.to(self.model.device) for name, value in self._processed([example], self.prompt).items()}
+        if given and self.media == AUDIO and _is_cut(example.media):
+            given = False  # Its text runs on past what the model hears.
+            if not self._warned:
+                logger.warning("Sounds over %d seconds are cut, and so their texts are not used.", _LONGEST_SOUND)
+                self._warned = True
+        inputs = _fitting(self.model, self._processed([example], self.prompt))
         limit = getattr(self.config, "max_target_positions", None) or WINDOW
         settings = {"max_new_tokens": 1 if given else min(_LONGEST_DESCRIPTION, limit // 2), "do_sample": False}
         with failing_as(type(self.model).__name__):
@@ -92,7 +110,7 @@ class DescribingTask(MediaTask):
             {"decoder_input_ids" if self.has_decoder else "input_ids": ids[None, :-1]}, labels[None], (example,)
         )
 
-    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
+    def _prepared(self, batch: Batch) -> dict[str, Tensor]:
         inputs = self._processed(batch.media, self.prompt)
         if not self.has_decoder and "input_ids" in inputs:  # Whatever has an entry for each token grows with the text.
             shape, length = inputs["input_ids"].shape, batch.inputs["input_ids"].shape[1]
@@ -107,43 +125,60 @@ class DescribingTask(MediaTask):
         return labelled_outputs(logits, batch.labels)
 
 
+def _fitting(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Processors give float32, whatever the model's dtype."""
+    return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+
+
 def _prompt(processor: Any, media: str) -> str | None:
     """For a decoder that takes the image or the sound among its tokens."""
     if not getattr(processor, "chat_template", None):
         token = getattr(processor, f"{media}_token", None)
         return None if token is None else str(token)
     turn = {"role": "user", "content": [{"type": media}, {"type": "text", "text": f"Describe this {media}."}]}
-    return processor.apply_chat_template([turn], add_generation_prompt=True)
+    with explained("The model's chat template refuses a conversation", Exception):
+        return processor.apply_chat_template([turn], add_generation_prompt=True)
 
 
 def _first(examples: Sequence[Example], tokens: float) -> Sequence[Example]:
     return examples[: int(min(len(examples), max(1, tokens / MEDIA_TOKENS)))]
 
 
-def _source(media: Any) -> tuple[Any, str]:
-    return (io.BytesIO(media), "in one of the rows") if isinstance(media, bytes) else (media, media)
+@contextmanager
+def _opened(media: Any, kind: str) -> Iterator[IO[bytes]]:
+    name = "in one of the rows" if isinstance(media, bytes) else media
+    with explained(f"Cannot read the {kind} {name}", Exception):  # Each decoder has errors of its own.
+        if isinstance(media, str) and HUB.fullmatch(media):
+            media = _downloaded(media)
+        with io.BytesIO(media) if isinstance(media, bytes) else Path(media).open("rb") as file:
+            yield file
+
+
+@functools.lru_cache(maxsize=512)  # A conversion runs each of its examples many times.
+def _downloaded(address: str) -> bytes:
+    from datasets.utils.file_utils import xopen
+
+    with xopen(address, "rb") as file:
+        return bytes(file.read())
 
 
 def _open_image(media: Any) -> Image.Image:
-    source, name = _source(media)
-    try:
-        with Image.open(source) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I"):  # Converting would clip 16 bits to 8.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
-                "RGB"
-            )
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {name}: {error}") from None
+    with _opened(media, "image") as file, Image.open(file) as image:
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I"):  # Converting would clip 16 bits to 8.
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert("RGB")
 
 
 def _open_sound(media: Any, rate: int) -> np.ndarray:
     """Its start, as one channel at `rate`."""
-    source, name = _source(media)
-    try:
-        with soundfile.SoundFile(source) as sound:
-            samples = sound.read(_LONGEST_SOUND * sound.samplerate, "float32", always_2d=True).mean(1)
-            return soxr.resample(samples, sound.samplerate, rate)
-    except soundfile.SoundFileError as error:
-        raise UserError(f"Cannot read the sound {name}: {error}") from None
+    with _opened(media, "sound") as file, soundfile.SoundFile(file) as sound:
+        samples = sound.read(_LONGEST_SOUND * sound.samplerate, "float32", always_2d=True).mean(1)
+        if not (len(samples) and np.isfinite(samples).all()):
+            raise ValueError("it is empty, or its samples are not finite")
+        return soxr.resample(samples, sound.samplerate, rate)
+
+
+def _is_cut(media: Any) -> bool:
+    with _opened(media, "sound") as file:
+        return bool(soundfile.info(file).duration > _LONGEST_SOUND)

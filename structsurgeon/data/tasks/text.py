@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...errors import UserError, first_line
+from ...errors import UserError
+from ..chat import Template
 from ..corpus import Corpus, Example
 from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_a_tenth, labelled_outputs
 
@@ -119,15 +119,11 @@ class CausalTask(_RunningText):
             return super().examples(corpus)
         if not self.tokenizer.chat_template:
             raise UserError(f"{corpus.name} holds conversations, but the model's tokenizer has no chat template.")
-        return [Example(self.chat(*row.messages)) for row in corpus.rows]
+        return Template(self.tokenizer).examples(corpus)
 
     def chat(self, *turns: tuple[str, str], unanswered: bool = False) -> str:
         """A conversation of (role, content) turns in the model's own format."""
-        messages = [{"role": role, "content": content} for role, content in turns]
-        try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=unanswered)
-        except (TemplateError, TypeError) as error:
-            raise UserError(f"The model's chat template refuses a conversation: {first_line(error)}") from None
+        return Template(self.tokenizer).render(*turns, unanswered=unanswered)
 
     def special_tokens(self) -> tuple[list[int], list[int]]:
         return super().special_tokens()[0], []
