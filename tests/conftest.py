@@ -11,6 +11,7 @@ import pytest
 import soundfile
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 from huggingface_hub import constants, hf_api
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -39,6 +40,12 @@ def little_effort(monkeypatch, request):
         return
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
     monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256, weighted=True))
+
+
+@pytest.fixture
+def fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -29,10 +28,7 @@ SHORT = ("--max-steps", 8, "--batch-tokens", 128, "--learning-rate", 2e-3, "--ev
 LEARNING = (*SHORT, "--task-weight", 0.5)
 
 
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def weights(folder):

@@ -48,7 +48,8 @@ def test_revisions_gates_and_offline_mode(run, hub, source, tokenizer, text_file
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.repos.clear()
-    assert len(run(*command, "offline")["layers"]) == 4
+    offline = run(*command, "offline")
+    assert len(offline["layers"]) == 4 and "only those in the cache" in offline["warnings"][-1]
     assert "HF_HUB_OFFLINE" in run("inspect", "tests/other", status=2)
 
 

@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -18,30 +18,60 @@ from torch import Tensor
 from ..errors import UserError
 from ..report.schema import Report, to_json
 
-REPORT = "report.json"
+REPORT, ADAPTER = "report.json", "adapter"
+CONFIG = "config.json"  # Its presence makes a folder a checkpoint, so it is removed first and written last.
 TRAINING, CONVERTING = ".training", ".converting"  # Unfinished runs.
-_STAGING = ".unfinished-"
-_CONFIG = "config.json"  # Its presence makes a folder a checkpoint, so it is removed first and written last.
+_STAGING, _LOCK = ".unfinished", ".structsurgeon.lock"
 
 
-def require_writable(out: Path, overwrite: bool, size: int, *, source: str | None = None) -> None:
-    """Refuse now what would otherwise fail after the long work."""
-    if source is not None and out.resolve() == Path(source).resolve():
+@contextmanager
+def claimed(out: Path, overwrite: bool, size: int, *, source: str, cache: Path | None = None) -> Iterator[None]:
+    """`out`, for this run alone. What would otherwise fail after the long work is refused now."""
+    if out.resolve() == Path(source).resolve():
         raise UserError(f"--out {out} is the model that is being read. Choose another folder.")
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file, not a folder.")
-    ours = (TRAINING, CONVERTING, _STAGING)
-    if out.is_dir() and (names := sorted(path.name for path in out.iterdir() if not path.name.startswith(ours))):
-        if not written_by_us(out):
+    with ExitStack() as undo:
+        with writing(out):
+            for folder in reversed([each for each in (out, *out.parents) if not each.exists()]):
+                undo.callback(remove_if_empty, folder)
+            out.mkdir(parents=True, exist_ok=True)
+            try:
+                undo.enter_context(FileLock(out / _LOCK, timeout=0))  # The system frees it when a process dies.
+            except Timeout:
+                raise UserError(f"Another run is writing to {out}. Wait for it, or choose another --out.") from None
+        undo.callback(_remove_lock, out)
+        _require_replaceable(out, overwrite, cache)
+        require_space(out, size, "the checkpoint")
+        yield
+
+
+def _remove_lock(out: Path) -> None:
+    with suppress(OSError):  # Windows removes it on release.
+        (out / _LOCK).unlink()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _require_replaceable(out: Path, overwrite: bool, cache: Path | None) -> None:
+    """Without its config, what we wrote is no checkpoint but the remains of a run that was killed."""
+
+    def is_cache(path: Path) -> bool:
+        if cache is not None and cache.resolve() == out.resolve():
+            return path.name.startswith(("samples-", "statistics-"))
+        return cache is not None and cache.resolve().is_relative_to(path.resolve())
+
+    if names := sorted(path.name for path in out.iterdir() if not (path.name.startswith(".") or is_cache(path))):
+        ours = written_by_us(out)
+        if not ours or (CONFIG in names and CONFIG not in ours):
             raise UserError(f"--out {out} holds other files, such as {names[0]}. Choose a new or empty folder.")
-        if not overwrite:
+        if CONFIG in names and not overwrite:
             raise UserError(f"--out {out} already holds a checkpoint. Pass --overwrite to replace it.")
-        for name, digest in json.loads((out / REPORT).read_bytes()).get("digests", {}).items():
-            if name in names and _file_digest(out / name) != digest:
-                raise UserError(f"{out / name} was edited, and --overwrite would lose that. Move it away first.")
-    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    with writing(out), tempfile.TemporaryFile(dir=nearest):
-        require_space(nearest, size, "the checkpoint")
+        if edited := edited_files(out):
+            raise UserError(f"{out / edited[0]} was edited, and --overwrite would lose that. Move it away first.")
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:
@@ -52,21 +82,25 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
     """A scratch folder whose files move to `out` on success, in place of those of an earlier checkpoint."""
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
+    with writing(out), ExitStack() as undo:
         for stale in out.glob(f"{_STAGING}*"):  # Left by a run that was killed.
             shutil.rmtree(stale)
-        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=out) as name:
-            yield Path(name)
-            old = written_by_us(out)
-            new = sorted(_files_in(Path(name)), key=_arrival)
-            if clashes := [file for file in new if file not in old and (out / file).exists()]:
-                raise UserError(f"--out {out} holds a {clashes[0]} that structsurgeon did not write.")
-            for file in sorted(old, key=_arrival, reverse=True):
-                (out / file).unlink()
-            for file in new:
-                (out / file).parent.mkdir(exist_ok=True)
-                Path(name, file).rename(out / file)
+        (folder := out / _STAGING).mkdir(parents=True)
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+        old, new = written_by_us(out), sorted(_files_in(folder), key=_arrival)
+        if clashes := [file for file in new if file not in old and (out / file).exists()]:
+            raise UserError(f"--out {out} holds a {clashes[0]} that structsurgeon did not write.")
+        for file in new:
+            (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read.
+            _flush(folder / file)
+        for file in sorted(old - {REPORT}, key=_arrival, reverse=True):
+            (out / file).unlink()
+            for parent in Path(file).parents[:-1]:
+                remove_if_empty(out / parent)
+        for file in new:
+            (out / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).replace(out / file)
 
 
 def write_report(folder: Path, report: Report) -> None:
@@ -84,7 +118,7 @@ def _file_digest(file: Path) -> str:
 
 def _arrival(file: str) -> int:
     """The report stands for as long as any file that it lists does."""
-    return {REPORT: 0, _CONFIG: 2}.get(file, 1)
+    return {REPORT: 0, CONFIG: 2}.get(file, 1)
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -92,11 +126,28 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def written_by_us(folder: Path) -> set[str]:
+    return set(_files_in(folder)) & set(listed_in_report(folder, "files"))
+
+
+def edited_files(folder: Path) -> list[str]:
+    """The texts, such as the card and the recipe, that are not as we wrote them."""
+    digests = listed_in_report(folder, "digests")
+    return [name for name in sorted(written_by_us(folder) & {*digests}) if _file_digest(folder / name) != digests[name]]
+
+
+def listed_in_report(folder: Path, key: str) -> dict[str, Any]:
+    """The files under `key` of our report, with their digests if it has any. Another tool's report lists none."""
     try:
         report = json.loads((folder / REPORT).read_text(encoding="utf-8-sig"))
-        return set(_files_in(folder)) & set(report["files"]) if "recipe" in report else set()
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
+        listed = report[key] if "recipe" in report else {}
+        return listed if isinstance(listed, dict) else dict.fromkeys(listed)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return {}
+
+
+def _flush(file: Path) -> None:
+    with file.open("rb+") as written:
+        os.fsync(written.fileno())
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str], scratch: Path) -> None:
@@ -104,8 +155,7 @@ def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     with writing(file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        _flush(scratch)
         scratch.replace(file)
 
 

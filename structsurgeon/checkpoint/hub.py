@@ -14,8 +14,12 @@ from ..errors import UserError, first_line
 from ..models.source import Source
 from ..report.card import CARD, model_card
 from ..report.schema import Report
-from .folder import written_by_us
+from .folder import CONFIG, written_by_us
 from .save import read_report, save_checkpoint
+from .side_files import find_side_files
+
+# A loaded model and its tokenizer may have been changed, so these files of its source could contradict them.
+_SAVED_FROM_MEMORY = r"(generation|tokenizer|\w*processor)(_config)?\.json|\w+_tokens(_map)?\.json|.*chat_template.*"
 
 
 def require_access(repo: str, token: str | bool | None = None) -> None:
@@ -57,13 +61,15 @@ def push_model(
     if unknown := commit.keys() - {"commit_message", "commit_description", "revision", "create_pr"}:
         raise UserError(f"A converted model's push_to_hub does not take {', '.join(sorted(unknown))}.")
     require_access(repo_id, token)
-    loader, origin = model.hf_quantizer, Source(model.name_or_path)
-    record = loader.quantization_config
+    loader, record = model.hf_quantizer, model.hf_quantizer.quantization_config
+    origin = Source(model.name_or_path, record.recipe.get("revision") if loader.report else None)
     report: Report = (
         copy.deepcopy(loader.report) or read_report(origin) or {"source": record.source, "recipe": record.recipe}
     )
     with tempfile.TemporaryDirectory() as folder:
-        save_checkpoint(model, loader.processor or (origin.processor() if origin.name else None), report, Path(folder))
+        processor = loader.processor or (origin.processor() if origin.name else None)
+        side_files = find_side_files(origin).without(_SAVED_FROM_MEMORY) if origin.fetch(CONFIG) else None
+        save_checkpoint(model, processor, report, Path(folder), side_files)
         return _upload(Path(folder), repo_id, private=private, token=token, **commit)
 
 

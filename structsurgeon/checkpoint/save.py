@@ -12,20 +12,28 @@ from ..models.source import Source
 from ..recipes.file import write_recipe
 from ..report.card import write_card
 from ..report.schema import Report, set_bytes
-from .folder import REPORT, staged, write_report
+from .folder import ADAPTER, REPORT, staged, write_report
+from .side_files import SideFiles
 from .size import stored_bytes
 
 
 def save_checkpoint(
-    model: PreTrainedModel, processor: Any, report: Report, out: Path, adapter: Path | None = None
+    model: PreTrainedModel,
+    processor: Any,
+    report: Report,
+    out: Path,
+    side_files: SideFiles | None = None,
+    adapter: Path | None = None,
 ) -> None:
     """The report gets the true size of the files. `adapter` is a folder to copy in."""
     with staged(out) as folder:
         model.save_pretrained(folder, max_shard_size="4GB")
         if processor is not None:
             processor.save_pretrained(folder)
+        if side_files is not None:
+            side_files.copy_into(folder, report)
         if adapter is not None:
-            shutil.copytree(adapter, folder / "adapter")
+            shutil.copytree(adapter, folder / ADAPTER, dirs_exist_ok=True)
         if "bytes" in report:
             set_bytes(report, report["bytes"]["before"], stored_bytes(folder))
             size, stored = report["recipe"].get("size"), report["bytes"]["after"]

@@ -6,14 +6,15 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 from accelerate import PartialState
 
-from ..checkpoint.folder import CONVERTING, require_writable
+from ..checkpoint.folder import CONVERTING, claimed, remove_if_empty
 from ..checkpoint.save import save_checkpoint
+from ..checkpoint.side_files import find_side_files, note_unused_tensors
 from ..data.reading import characters_for, read_inputs
 from ..models.placement import Placement, require_device
 from ..models.source import Source
@@ -46,24 +47,24 @@ def convert_to_folder(
     require_device(device)
     size = int(inspect(source, recipe)["bytes"]["after"])
     fitted = sum(file.stat().st_size for file in out.glob(f"{CONVERTING}/fitted/*"))
-    require_writable(out, overwrite, size + max(0, size - fitted), source=source.name)  # The blocks, then the whole.
-    corpora = read_inputs(recipe, characters_for(recipe.resolved_effort.tokens))
-    if (processor := source.processor()) is None:
-        logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
-    with _launch(torch.device(device)) as (processes, own_device), _work_folder(out, processes) as folder:
-        work = Cache(folder, None if cache is None else Path(cache), processes)
+    reusable, needed = None if cache is None else Path(cache), size + max(0, size - fitted)  # Blocks, then the whole.
+    with ExitStack() as stack:
+        processes, own_device = stack.enter_context(_launch(torch.device(device)))
+        if not processes.process_index:
+            stack.enter_context(claimed(out, overwrite, needed, source=source.name, cache=reusable))
+        corpora = read_inputs(recipe, characters_for(recipe.resolved_effort.tokens))
+        if (processor := source.processor()) is None:
+            logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
+        side_files = find_side_files(source, (out, cache, recipe.data, recipe.eval_data))
+        folder = stack.enter_context(_work_folder(out, processes))
         model, leftovers = source.model_and_leftovers()
-        placement = Placement(own_device, stream).suited_to(model)
+        work, placement = Cache(folder, reusable, processes), Placement(own_device, stream).suited_to(model)
         if (report := convert_model(model, recipe, processor, corpora, work, placement, limit)) is None:
             return None
-        if leftovers:
-            report["warnings"].append(
-                f"{type(model).__name__} does not use {len(leftovers)} of the original's tensors, such as "
-                f"{leftovers[0]}, so the checkpoint leaves them out."
-            )
+        note_unused_tensors(report, type(model).__name__, leftovers)
         # Neither unused tensors in the original's files nor a wider dtype in memory may count as a saving.
         report["bytes"]["before"] = min(report["bytes"]["before"], source.stored_bytes() or math.inf)
-        save_checkpoint(model, processor, report, out)
+        save_checkpoint(model, processor, report, out, side_files)
         shutil.rmtree(folder, ignore_errors=True)
         return report
 
@@ -83,12 +84,11 @@ def _launch(device: torch.device) -> Iterator[tuple[Processes, torch.device]]:
 @contextmanager
 def _work_folder(out: Path, processes: Processes) -> Iterator[Path]:
     """After a failure it stays for the next try, unless no work is in it."""
-    folder, is_new = out / CONVERTING, not out.exists()
-    processes.wait_for_everyone()  # All have looked at `out` before one writes to it.
+    folder = out / CONVERTING
+    processes.wait_for_everyone()  # None writes to `out` before the first has claimed it.
     try:
         yield folder
     except BaseException:
-        with suppress(OSError):
-            for empty in (*folder.glob("*/"), folder, *[out] * is_new):
-                empty.rmdir()
+        for empty in (*folder.glob("*/"), folder):
+            remove_if_empty(empty)
         raise

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from ..checkpoint.folder import require_writable
+from ..checkpoint.folder import claimed
 from ..checkpoint.loader import unmark_converted
 from ..checkpoint.save import report_to_extend, save_checkpoint
+from ..checkpoint.side_files import find_side_files
 from ..checkpoint.size import size_of
 from ..models.placement import require_device
 from ..models.source import Source
@@ -14,13 +15,15 @@ from ..surgery.densify import densify
 
 def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu") -> Report:
     require_device(device)
+    checkpoint.require_no_adapter()
     report: Report = {**report_to_extend(checkpoint), "exported": True, "speed": None}
-    require_writable(out, overwrite, int(report["bytes"]["before"]) if "bytes" in report else 0, source=checkpoint.name)
-    model = checkpoint.model(device)
-    unmark_converted(model)
-    densify(model)
-    size = size_of(model)
-    report["values"] = {"before": report.get("values", {"before": size.values})["before"], "after": size.values}
-    report["bytes"] = {"before": report.get("bytes", {"before": size.bytes})["before"], "after": size.bytes}
-    save_checkpoint(model, checkpoint.processor(), report, out)
+    with claimed(out, overwrite, int(report["bytes"]["before"]) if "bytes" in report else 0, source=checkpoint.name):
+        side_files = find_side_files(checkpoint, [out])
+        model = checkpoint.model(device)
+        unmark_converted(model)
+        densify(model)
+        size = size_of(model)
+        report["values"] = {"before": report.get("values", {"before": size.values})["before"], "after": size.values}
+        report["bytes"] = {"before": report.get("bytes", {"before": size.bytes})["before"], "after": size.bytes}
+        save_checkpoint(model, checkpoint.processor(), report, out, side_files)
     return report

@@ -15,8 +15,9 @@ from accelerate.tracking import get_available_trackers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..checkpoint.folder import TRAINING, digest, require_writable
+from ..checkpoint.folder import TRAINING, claimed, digest
 from ..checkpoint.save import report_to_extend, save_checkpoint
+from ..checkpoint.side_files import SideFiles, find_side_files
 from ..checkpoint.size import size_of
 from ..data.calibration import HELD_OUT_TOKENS, divide
 from ..data.corpus import Example
@@ -53,17 +54,39 @@ def finetune(
     log_with: str | None = None,
 ) -> Report | None:
     """The report, or None in all processes but the main one."""
+    checkpoint.require_no_adapter()
     report = report_to_extend(checkpoint)
-    corpus, other = read_inputs(inputs, characters_for(options.max_tokens))
-    assert corpus is not None
     accelerator = _accelerator(options, device, log_with, out)
     per_step = options.batches_per_step or max(2, accelerator.num_processes)
     if per_step % accelerator.num_processes:
         raise UserError(f"--batches-per-step must be a multiple of the {accelerator.num_processes} processes.")
-    file = out / TRAINING / "state.safetensors"
-    saved = read_position(file)
-    require_writable(out, overwrite or saved is not None, 0, source=checkpoint.name)
+    options, file = dataclasses.replace(options, batches_per_step=per_step), out / TRAINING / "state.safetensors"
+    size = checkpoint.stored_bytes() or 0
+    with claimed(out, overwrite, size, source=checkpoint.name) if accelerator.is_main_process else nullcontext():
+        side_files = find_side_files(checkpoint, (out, inputs.data, inputs.eval_data))
+        best = _train(checkpoint, inputs, options, accelerator, file, report, teacher=teacher, overwrite=overwrite)
+        if not accelerator.is_main_process:
+            return None
+        _save(checkpoint, options, best, report, out, side_files)
+        shutil.rmtree(file.parent, ignore_errors=True)
+    return report
 
+
+def _train(
+    checkpoint: Source,
+    inputs: Inputs,
+    options: Options,
+    accelerator: Accelerator,
+    file: Path,
+    report: Report,
+    *,
+    teacher: str | None,
+    overwrite: bool,
+) -> dict[str, Tensor]:
+    """The best parameters, going on from the state in `file` if there is one. The run is recorded in the report."""
+    corpus, other = read_inputs(inputs, characters_for(options.max_tokens))
+    assert corpus is not None
+    saved = read_position(file)
     model, processor = checkpoint.model(), checkpoint.processor()
     if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
@@ -75,14 +98,14 @@ def finetune(
     weight = 0.5 * labelled if options.task_weight is None else options.task_weight
     if weight and not (labelled or task.predicts_tokens):
         raise UserError("--task-weight needs labels, in both the training data and the held-out data.")
-    options = dataclasses.replace(options, batches_per_step=per_step, task_weight=weight)
+    options = dataclasses.replace(options, task_weight=weight)
     original = None if weight == 1 else checkpoint.original(teacher)
     objective = Objective(task, None if weight == 1 else _load_teacher(original, model, accelerator.device), weight)
 
     corpora = [each and [_portable(row) for row in each.rows] for each in (corpus, other)]
     run = digest(options, corpora, original, tensors=model.state_dict().values())
     if saved is not None and saved.run != run and not overwrite:
-        raise UserError(f"--out {out} holds an unfinished run with other options or data. Pass --overwrite to drop it.")
+        raise UserError(f"{file.parent} is an unfinished run with other options or data. Pass --overwrite to drop it.")
     position = saved if saved is not None and saved.run == run else Position(run)
     if position.step:
         logger.warning("Resuming after step %d.", position.step)
@@ -93,13 +116,8 @@ def finetune(
     with quick_products(exact=True), recomputing(model) if options.gradient_checkpointing else nullcontext():
         best = loop.run(position, examples, held_out)
     accelerator.end_training()
-    if not accelerator.is_main_process:
-        return None
-    del model, objective, loop
     _record(report, position, options, corpus.name, held_out.name)
-    _save(checkpoint, processor, options, best, report, out)
-    shutil.rmtree(file.parent)
-    return report
+    return best
 
 
 def _accelerator(options: Options, device: str | None, log_with: str | None, out: Path) -> Accelerator:
@@ -157,7 +175,7 @@ def _record(report: Report, position: Position, options: Options, data: str, hel
 
 
 def _save(
-    checkpoint: Source, processor: Any, options: Options, best: dict[str, Tensor], report: Report, out: Path
+    checkpoint: Source, options: Options, best: dict[str, Tensor], report: Report, out: Path, side_files: SideFiles
 ) -> None:
     """The best parameters go into a fresh copy of the model, which no wrapper or hook has touched."""
     model = checkpoint.model()
@@ -175,7 +193,8 @@ def _save(
             buffer.data = buffer.data.to(dtypes.get(name, buffer.dtype))
         if "layers" in report:
             _recount(report, model)
-        save_checkpoint(model, processor, report, out, Path(adapter) if options.method == "lora" else None)
+        lora = Path(adapter) if options.method == "lora" else None
+        save_checkpoint(model, checkpoint.processor(), report, out, side_files, lora)
 
 
 def _recount(report: Report, model: PreTrainedModel) -> None:

@@ -10,6 +10,7 @@ from ..surgery.sites import plan_insertions
 
 def inspect(source: Source, recipe: Recipe) -> Report:
     """The sizes of a conversion, from the config alone. Fitting can deepen the mixers, whose orders add bytes."""
+    source.require_no_adapter()
     require_unconverted(source.config())
     model = source.skeleton()
     if recipe.insert:

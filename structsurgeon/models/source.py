@@ -4,13 +4,15 @@ import dataclasses
 import json
 import os
 import pickle
-from contextlib import AbstractContextManager, suppress
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import ModelCard, is_offline_mode
+from huggingface_hub import HfApi, ModelCard, is_offline_mode
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -21,12 +23,15 @@ from ..errors import UserError, explained, first_line, require_choice
 from ..recipes.recipe import DTYPES
 from ..registry import METHOD
 
+_MERGE = "Merge it into its base with PEFT's `merge_and_unload()`, and use the model that this gives."
 _CAUSES = {
     "trust_remote_code": "it comes with code of its own. Pass --trust-remote-code if you have read and trust that.",
     "gated repo": "it is gated. Ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN.",
     "mismatched": "its weights do not have the shapes that its config gives.",
     **dict.fromkeys(("while deserializing", "EOFError"), "a weight file is cut short or damaged. Fetch it again."),
 }
+# Buffers that older releases of transformers saved, and that a model now computes.
+_CONSTANTS = re.compile(r"(att\w+\.(masked_)?bias|causal_mask|inv_freq|position_ids|position_index|coder\.version)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +49,24 @@ class Source:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
     def config(self) -> PreTrainedConfig:
         path = Path(self.name)
         if not path.is_dir() and (path.exists() or self.name.startswith((".", "~", os.sep))):
             raise UserError(f"There is no folder {self}. A model is a Hub id, or a folder that holds config.json.")
         if path.is_dir() and not (path / "config.json").is_file():
+            self.require_no_adapter()
             raise UserError(f"The folder {self} holds no config.json, so it is not a model.")
         with self._opening():
             return transformers.AutoConfig.from_pretrained(self.name, **self._options)
+
+    def require_no_adapter(self) -> None:
+        """transformers would load it on top of the weights, and then save nothing else."""
+        if self.fetch("adapter_config.json"):
+            raise UserError(f"{self} holds a PEFT adapter. {_MERGE} To go without it, move adapter_config.json away.")
 
     def skeleton(self) -> PreTrainedModel:
         """The model with no weights, on the meta device."""
@@ -77,15 +92,15 @@ class Source:
         config = self.config()
         model_class = self._model_class(config)
         options = self._options if hasattr(model_class, "from_config") else {"revision": self.revision}
-        with self._opening():
+        with self._opening(), _unused_tensors() as unused:
             model, loading = model_class.from_pretrained(
                 self.name, dtype=self.dtype, output_loading_info=True, **options
             )
-        missing, leftovers = sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"])
-        if missing:
+        if missing := sorted(loading["missing_keys"]):
             raise UserError(f"The weights of {self} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
-        if leftovers and not config.architectures:
-            raise UserError(f"{self} would lose {leftovers[0]}. Name its class under `architectures` in config.json.")
+        leftovers = sorted(name for name in unused if not _CONSTANTS.search(name))
+        if (lost := [name for name in leftovers if name in loading["unexpected_keys"]]) and not config.architectures:
+            raise UserError(f"{self} would lose {lost[0]}. Name its class under `architectures` in config.json.")
         return model, leftovers
 
     def processor(self) -> Any:
@@ -114,6 +129,17 @@ class Source:
             return None
         return None if found is None else Path(found)
 
+    def listing(self) -> tuple[dict[str, int], bool]:
+        """The size of each file that is not hidden, and whether those are all: offline, only the cache is seen."""
+        if self.is_local:
+            return _sizes_in(Path(self.name)), True
+        try:
+            tree = [*HfApi().list_repo_tree(self.name, recursive=True, revision=self.revision)]
+        except Exception:  # The client raises the errors of whichever HTTP library it is built on.
+            config = self.fetch("config.json")
+            return _sizes_in(config.parent) if config else {}, False
+        return {each.path: each.size for each in tree if hasattr(each, "size") and not _is_hidden(each.path)}, True
+
     def stored_bytes(self) -> int | None:
         """The size of the model's safetensors files, if it has such files."""
         index = self.fetch("model.safetensors.index.json")
@@ -128,6 +154,9 @@ class Source:
                 own = ModelCard(card.read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
                 metadata |= {key: own[key] for key in ("license", "license_name", "license_link") if key in own}
         return metadata
+
+    def is_converted(self) -> bool:
+        return _surgery_record(self.config()) is not None
 
     def record(self) -> dict[str, Any]:
         """What a converted model's config says of its conversion."""
@@ -165,6 +194,33 @@ class Source:
         return explained(f"Cannot open the model {self.name!r}", *general, *formats, cause=_cause)
 
 
+@contextmanager
+def _unused_tensors() -> Iterator[set[str]]:
+    """The tensors that loading finds no place for, taken before the class strikes out those that it expects."""
+    unused, strike_out = set[str](), PreTrainedModel._adjust_missing_and_unexpected_keys
+
+    def noting(model: PreTrainedModel, loading_info: Any) -> None:
+        unused.update(loading_info.unexpected_keys)
+        strike_out(model, loading_info)
+
+    PreTrainedModel._adjust_missing_and_unexpected_keys = noting
+    try:
+        yield unused
+    finally:
+        PreTrainedModel._adjust_missing_and_unexpected_keys = strike_out
+
+
+def _sizes_in(folder: Path) -> dict[str, int]:
+    entries = [entry for entry in folder.iterdir() if not _is_hidden(entry.name)]
+    files = (file for entry in entries for file in (entry, *entry.rglob("*")) if file.is_file())
+    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+    return {name: size for name, size in sizes.items() if not _is_hidden(name)}
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+
+
 def _cause(error: Exception) -> str:
     if is_offline_mode() and "cached files" in str(error):
         return "it is not in the cache, and HF_HUB_OFFLINE is set."
@@ -190,6 +246,11 @@ def require_unconverted(config: PreTrainedConfig) -> None:
         raise UserError(f"This model is quantized ({method}). Start from its unquantized original.")
     if 0 < getattr(config, "rescale_every", 0) < config.get_text_config().to_dict().get("num_hidden_layers", 0):
         raise UserError("This model rescales its own weights when it runs. Set `rescale_every` to 0 in its config.")
+
+
+def require_no_adapter(model: PreTrainedModel) -> None:
+    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
+        raise UserError(f"This model has a PEFT adapter. {_MERGE}")
 
 
 def require_alike(model: PreTrainedModel, other: PreTrainedModel) -> None:

@@ -1,5 +1,6 @@
 """A conversion, from top to bottom."""
 
+import copy
 import functools
 import logging
 import time
@@ -12,7 +13,7 @@ from ..checkpoint.loader import mark_converted
 from ..data.reading import Corpora
 from ..errors import UserError
 from ..models.placement import Placement
-from ..models.source import require_unconverted
+from ..models.source import require_no_adapter, require_unconverted
 from ..recipes.recipe import Recipe
 from ..report.schema import Report
 from ..surgery.insertion import insert, inserted
@@ -46,6 +47,7 @@ def convert_model(
     """Convert in place. In all processes but the main one the report is None, and the model stays as it is."""
     start = time.monotonic()
     require_unconverted(model.config)
+    require_no_adapter(model)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("Some of the model's weights are offloaded. `structsurgeon convert --stream` needs no room.")
     with torch.inference_mode(False), torch.random.fork_rng():
@@ -55,7 +57,8 @@ def convert_model(
             if recipe.insert
             else plan_conversion(model, limit.largest(recipe) if limit else recipe)
         )
-        job = start_job(model, recipe, processor, corpora, cache, placement)
+        # A tokenizer keeps the truncation of its last call, and would be saved with it.
+        job = start_job(model, recipe, copy.deepcopy(processor), corpora, cache, placement)
         report = _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
     if report is not None:
         report["seconds"] = round(time.monotonic() - start, 1)

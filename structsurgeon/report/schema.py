@@ -69,6 +69,7 @@ class Report(TypedDict, total=False):
     search: Search
     mixer_contribution: Contribution | None
     warnings: list[str]
+    left_out: dict[str, list[str]]
     source_card: dict[str, Any]
     seconds: float
     training: list[dict[str, Any]]
