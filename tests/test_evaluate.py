@@ -3,8 +3,11 @@ import math
 import pytest
 import torch
 
+from structsurgeon.data.tasks import CausalTask, Figure, Task
 from structsurgeon.measure import metrics
-from structsurgeon.measure.quality import interval
+from structsurgeon.measure.intervals import estimate
+from structsurgeon.measure.quality import RUINED, quality_of, quality_warnings
+from structsurgeon.measure.scores import Scores, divergence
 from structsurgeon.models.source import Source
 
 from .tiny import build
@@ -43,7 +46,36 @@ def test_f1_is_the_mean_over_classes():
 def test_the_bootstrap_is_paired_and_as_wide_as_the_normal_interval():
     shared, gap = torch.randn(900), 0.01 + 0.03 * torch.randn(900)
     scores = {"loss": shared + gap, "reference_loss": shared, "group": torch.arange(900)}
-    low, high = interval(scores, "perplexity")
+    low, high = quality_of(Scores(scores), CausalTask, "")["difference_interval"]
     spread = float((shared.mean() + 0.01).exp() * (gap + 0.01 * shared).std())  # To first order in the two means.
     assert high - low == pytest.approx(2 * 1.96 * spread / 30, 0.08)
-    assert interval({name: each.repeat(4) for name, each in scores.items()}, "perplexity") == pytest.approx([low, high])
+    repeated = Scores({name: each.repeat(4) for name, each in scores.items()})
+    assert quality_of(repeated, CausalTask, "")["difference_interval"] == pytest.approx([low, high])
+
+
+def test_fifty_agreements_do_not_prove_that_all_agree():
+    found = estimate(Figure.mean("agreement", [1.0] * 50, 1))
+    assert found["interval"] == pytest.approx([0.9289, 1], abs=1e-4)  # From a table of exact binomial intervals.
+    assert found["difference_interval"] == pytest.approx([-0.0711, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize(("always_the_commonest", "warnings"), [(True, [RUINED]), (False, [])])
+def test_a_classifier_that_ignores_its_input_is_ruined_however_rare_the_other_class(always_the_commonest, warnings):
+    labels = (torch.arange(400) % 10 == 0).long()
+    own = torch.zeros_like(labels) if always_the_commonest else labels.index_fill(0, torch.tensor([0, 10]), 0)
+    scores = Scores(group=torch.arange(400), label=labels, prediction=own, reference_prediction=labels)
+    quality = quality_of(scores, Task, "")
+    assert quality["after"] >= 0.9 and quality_warnings(quality) == warnings
+
+
+@pytest.mark.parametrize("size", [1e-5, 1e-3, 1e-2, 1, 30])
+def test_the_divergence_is_positive_and_that_of_float64(size):
+    logits = torch.randn(200, 120)
+    logits[:, 0] = -math.inf
+    changed = logits + size * torch.randn_like(logits)
+    exact = [each[:, 1:].double().log_softmax(-1) for each in (changed, logits)]
+    wanted = torch.nn.functional.kl_div(*exact, log_target=True, reduction="none").sum(-1)
+    torch.testing.assert_close(
+        divergence(changed.log_softmax(-1), logits.log_softmax(-1)), wanted.float(), atol=0, rtol=0.05
+    )
+    assert not divergence(logits.log_softmax(-1), logits.log_softmax(-1)).any()

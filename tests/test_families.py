@@ -29,8 +29,7 @@ def test_converts_on_its_own_data_equals_its_dense_equivalent_reloads_and_trains
     )
     quality = report["quality"]  # Random weights are small, so half of them give nearly the same outputs.
     change = 1 - quality["after"] if quality["metric"] == "similarity" else quality["divergence"]
-    assert change != 0  # A model that is compared with itself gives exactly 0.
-    assert -1e-6 < change < 0.7  # A divergence within float32's rounding can have either sign.
+    assert 0 < change < 0.7
     assert report["speed"]["prompt"]["after"] > 0
     if family not in ("siglip", "wavlm", "deberta", "switch"):  # These read weights, or have an idle expert.
         assert not any("never reached" in warning for warning in report["warnings"])

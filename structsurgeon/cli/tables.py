@@ -12,6 +12,7 @@ from ..report.screen import (
     TIMED,
     change_row,
     describe_divergence,
+    describe_intervals,
     describe_machine,
     printable,
     show_bytes,
@@ -28,6 +29,7 @@ def evaluation_table(result: dict[str, Any]) -> str:
     for name, value in result["metrics"].items():
         rows.append((name, f"{value:.4f}", f"{against['metrics'][name]:.4f}" if against else ""))
     lines = [f"{result['predictions']:,} predictions on {printable(result['data'])}", table(rows)]
+    lines += describe_intervals(result["figures"])
     if against:
         interval = against["interval"]
         spread = "too little data for an interval" if interval is None else "95% interval {:+.4f} to {:+.4f}"
@@ -36,6 +38,7 @@ def evaluation_table(result: dict[str, Any]) -> str:
         )
         if against["divergence"] is not None:
             lines.append(describe_divergence(against))
+        lines += [f"Warning: {warning}" for warning in result["warnings"]]
     return "\n".join(lines)
 
 

@@ -9,11 +9,12 @@ from ..data.calibration import make_split, shuffled
 from ..data.reading import characters_for, read_inputs
 from ..data.tasks import task_for
 from ..errors import UserError
-from ..measure.quality import interval, quality_of
+from ..measure.quality import quality_of, quality_warnings
 from ..measure.scores import as_is, collect
 from ..models.placement import require_device
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
+from ..report.schema import Estimate, figures_of
 
 
 def evaluate(
@@ -45,15 +46,21 @@ def evaluate(
     result: dict[str, Any] = {"model": source.name, "data": corpus.name, "predictions": len(scores["group"])}
     quality: Any = quality_of(scores, task, corpus.name)
     metric = quality["metric"]
-    own, others = {metric: quality["after"]}, {metric: quality["before"]}
+    figures: Any = [{k: v for k, v in each.items() if k in Estimate.__annotations__} for each in figures_of(quality)]
+    own, others = ({each["metric"]: each[moment] for each in figures} for moment in ("after", "before"))
     if metric == "accuracy":
         from ..measure.metrics import f1  # `evaluate` takes seconds to import.
 
         own |= f1(scores["prediction"].tolist(), scores["label"].tolist())
         others |= f1(scores["reference_prediction"].tolist(), scores["label"].tolist()) if against else {}
-    result |= {"metric": metric, "value": quality["after"], "metrics": own}
+    result |= {"metric": metric, "value": quality["after"], "interval": quality["interval"], "metrics": own}
+    result["figures"] = figures
     if against is not None:
-        result["against"] = {"model": against, "value": quality["before"], "metrics": others}
+        result["against"] = {"model": against, "metric": metric, "value": quality["before"], "metrics": others}
         result["against"] |= {"divergence": quality["divergence"], "agreement": quality["agreement"]}
-        result["against"] |= {"difference": quality["after"] - quality["before"], "interval": interval(scores, metric)}
+        result["against"] |= {
+            "difference": quality["after"] - quality["before"],
+            "interval": quality["difference_interval"],
+        }
+        result["warnings"] = quality_warnings(quality)
     return result

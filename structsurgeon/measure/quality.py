@@ -9,17 +9,20 @@ from torch import Tensor
 
 from ..data.calibration import Split
 from ..data.sampling import generate
-from ..data.tasks import CausalTask, Task
+from ..data.tasks import CausalTask, Figure, Task
+from ..data.tasks.figures import ratio
 from ..errors import UserError
-from ..report.schema import Quality
+from ..report.schema import Estimate, Quality, figures_of
+from .intervals import estimate
 from .scores import Scores, Variant, collect, mean
 
-_RESAMPLES = 2000
 _PROMPT = "The most surprising thing about the old town is"
 _QUESTION = "Why is the sky blue?"
 _SAMPLE_TOKENS = 32
+_PREDICTIONS = "prediction", "reference_prediction"
 _RUINOUS_NATS, _RUINOUS_LIKENESS, _RUINOUS_ERROR = math.log(3), 0.6, 0.4
 RUINED = "This model is too damaged to use without training."
+_NOISE = 0.25  # A figure that starts below this can lose most of itself by luck.
 
 
 def compare_quality(original: Variant, converted: Variant, task: Task, held_out: Split) -> Quality:
@@ -27,55 +30,65 @@ def compare_quality(original: Variant, converted: Variant, task: Task, held_out:
 
 
 def quality_of(scores: Scores, task: Task, data: str) -> Quality:
-    """The task's metric for the reference and the model, the mean KL divergence, and their top-1 agreement."""
-    if "loss" in scores:
-        metric = "perplexity" if task.predicts_tokens else "accuracy"
-    else:
-        metric = "agreement" if "agreement" in scores else "similarity"
-
-    def value(whose: str) -> float:
-        return float(_from_mean(metric, _terms(scores, metric, whose).double().mean()))
-
-    before = None if "loss" in scores and "reference_loss" not in scores else value("reference_")
+    """The task's figures for the reference and the model, the mean KL divergence, and their top-1 agreement."""
+    identical = "distance" in scores and not scores["distance"].any()
+    headline, *others = (estimate(figure, identical=identical) for figure in _figures(scores, task))
     divergence, agreement = mean(scores, "divergence"), mean(scores, "agreement")
-    return Quality(metric=metric, data=data, before=before, after=value(""), divergence=divergence, agreement=agreement)
+    return {**headline, "data": data, "divergence": divergence, "agreement": agreement, "figures": others}
 
 
-def _terms(scores: Scores, metric: str, whose: str) -> Tensor:
-    """What each prediction adds to the metric."""
-    if metric == "perplexity":
-        return scores[f"{whose}loss"]
-    if metric == "accuracy":
-        return scores[f"{whose}prediction"] == scores["label"]
-    return torch.ones_like(scores[metric]) if whose else scores[metric]
+def _figures(scores: Scores, task: Task) -> list[Figure]:
+    """The headline comes first."""
+    figures = [*scores.figures]
+    if task.predicts_tokens and "loss" in scores:
+        losses = _grouped("perplexity", scores, scores["loss"], scores.get("reference_loss"))
+        figures.insert(0, losses._replace(of_totals=lambda totals: ratio(totals).exp(), lower_is_better=True))
+    elif not figures and "prediction" in scores:
+        truth = scores["label"] if "label" in scores else scores["reference_prediction"]
+        own, other = (scores[name] == truth if name in scores else None for name in _PREDICTIONS)
+        matches = _grouped("accuracy" if "label" in scores else "agreement", scores, own, other)
+        figures.append(matches._replace(chance=int(truth.bincount().max()) / len(truth)))
+    # A large offset that all outputs share keeps them similar, whatever happens to the part that varies.
+    for name in ("explained_variance",) if figures else ("similarity", "explained_variance"):
+        if name in scores:
+            figures.append(_grouped(name, scores, scores[name], torch.ones_like(scores[name])))
+    return figures
 
 
-def _from_mean(metric: str, means: Tensor) -> Tensor:
-    return means.exp() if metric == "perplexity" else means
+def _grouped(metric: str, scores: Scores, own: Tensor | None, other: Tensor | None) -> Figure:
+    """A mean over the predictions, with their groups as the samples."""
+    groups, places = scores["group"].unique(return_inverse=True)
 
+    def sums(terms: Tensor) -> Tensor:
+        counted = torch.stack([terms.double(), torch.ones_like(terms, dtype=torch.float64)], 1)
+        return counted.new_zeros(len(groups), 2).index_add_(0, places, counted)
 
-def interval(scores: Scores, metric: str) -> list[float] | None:
-    """95%, for the model's metric less the reference's: a bootstrap that draws whole groups, for both at once."""
-    count = int(scores["group"].max()) + 1
-    if count < 2:
-        return None
-    own, other = (_terms(scores, metric, whose).double() for whose in ("", "reference_"))
-    sums = own.new_zeros(count, 3).index_add_(0, scores["group"], torch.stack([own, other, torch.ones_like(own)], 1))
-    generator = torch.Generator().manual_seed(0)
-    totals = torch.stack([sums[torch.randint(count, (count,), generator=generator)].sum(0) for _ in range(_RESAMPLES)])
-    means = _from_mean(metric, totals[:, :2] / totals[:, 2:])
-    return (means[:, 0] - means[:, 1]).quantile(means.new_tensor([0.025, 0.975])).tolist()
+    assert own is not None
+    return Figure(metric, sums(own), None if other is None else sums(other))
 
 
 def quality_warnings(quality: Quality, layer_errors: Sequence[float] = ()) -> list[str]:
     """Where there was nothing to measure on, the layers' errors decide. A NaN counts as ruin."""
-    if quality["before"]:
-        ratio = (quality["after"] or 0) / quality["before"]
-        usable = math.log(ratio) < _RUINOUS_NATS if quality["metric"] == "perplexity" else ratio > _RUINOUS_LIKENESS
-        usable = usable and (quality["divergence"] or 0) < _RUINOUS_NATS
+    if compared := [each for each in figures_of(quality) if each["before"] is not None and each.get("samples", 1)]:
+        usable = all(map(_is_usable, compared)) and (quality["divergence"] or 0) < _RUINOUS_NATS
     else:
         usable = sum(layer_errors) <= _RUINOUS_ERROR * len(layer_errors)
     return [] if usable else [RUINED]
+
+
+def _is_usable(figure: Estimate) -> bool:
+    """Whether it keeps enough of the original's score and, if the loss is beyond doubt, of its lead over chance."""
+    before, after, chance = figure["before"] or 0, figure["after"], figure.get("chance", 0)
+    if after is None or not math.isfinite(after):
+        return False
+    if figure["metric"] == "perplexity":
+        return math.log(after / before) < _RUINOUS_NATS
+    low, high = figure.get("difference_interval") or (0, 0)
+    if figure.get("lower_is_better"):
+        before, after, high = 1 - before, 1 - after, -low
+    if before > _NOISE and after <= _RUINOUS_LIKENESS * before:
+        return False
+    return high >= 0 or before <= chance or after - chance > _RUINOUS_LIKENESS * (before - chance)
 
 
 def compare_samples(original: Variant, converted: Variant, task: CausalTask) -> dict[str, str] | None:

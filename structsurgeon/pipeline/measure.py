@@ -12,7 +12,7 @@ from ..measure.scores import Variant, as_is, collect
 from ..measure.timing import compare_speed
 from ..models.placement import evaluating, on_device
 from ..models.walk import enclosing_block
-from ..report.schema import Quality
+from ..report.schema import Quality, figures_of
 from .job import Job
 
 
@@ -44,9 +44,11 @@ def ready_to_run(job: Job, parts: Mapping[str, nn.Module]) -> Iterator[None]:
         yield
 
 
-def metric_of(job: Job) -> str | None:
+def metric_of(job: Job) -> list[str]:
+    """The names of the figures that the job will report, the headline's first."""
     (task, _, held_out), model = job.data, as_is(job.model)
     if task is None or held_out is None:
-        return None
+        return []
     with ready_to_run(job, {}):
-        return quality_of(collect(model, model, task, held_out.batches[:1], None), task, "")["metric"]
+        quality = quality_of(collect(model, model, task, held_out.batches[:1], None), task, "")
+    return [str(figure["metric"]) for figure in figures_of(quality)]

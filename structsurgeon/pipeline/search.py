@@ -3,19 +3,21 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
+from ..checkpoint.folder import digest
 from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..measure.quality import compare_quality
 from ..measure.scores import as_is
 from ..recipes.recipe import LOW_BIT, Recipe
 from ..registry import CORES
-from ..report.schema import Search
+from ..report.schema import Search, figures_of
+from ..report.screen import metric_name
 from ..surgery.plan import Plan
 from ..surgery.swap import swapped
 from .allocate import allocate
@@ -71,12 +73,18 @@ class Limit(NamedTuple):
     def on_perplexity(self) -> bool:
         return self.option == "--max-perplexity-ratio"
 
-    def require_metric(self, metric: str | None) -> None:
-        if metric is None:
+    def rests_on(self, metrics: Sequence[str | None]) -> int | None:
+        """The place of the figure that it limits: the perplexity, or the first of the others."""
+        return next((at for at, name in enumerate(metrics) if self.on_perplexity == (name == "perplexity")), None)
+
+    def require_metric(self, metrics: Sequence[str]) -> None:
+        if not metrics:
             raise UserError(f"{self.option} needs data to measure this model on. Pass --data.")
-        if self.on_perplexity != (metric == "perplexity"):
+        if self.rests_on(metrics) is None:
             other = "--max-accuracy-drop" if self.on_perplexity else "--max-perplexity-ratio"
-            raise UserError(f"This model is measured by its {metric}, so use {other}.")
+            raise UserError(f"This model is measured by its {metric_name(metrics[0])}, so use {other}.")
+        if metrics[0] == "similarity":
+            logger.warning("%s rests on a similarity of raw outputs, which is not the task's quality.", self.option)
 
     def spent(self, before: float, after: float) -> float:
         """In the limit's own unit."""
@@ -108,11 +116,13 @@ class Limit(NamedTuple):
 
 
 def search(job: Job, plan: Plan, statistics: Statistics, limit: Limit) -> Search:
-    return limit.search(functools.partial(_quality_at, job, plan, statistics, limit.searched))
+    return limit.search(functools.partial(_quality_at, job, plan, statistics, limit))
 
 
-def _quality_at(job: Job, whole: Plan, statistics: Statistics, option: str, value: float) -> tuple[float, float] | None:
-    recipe, (task, _, held_out) = whole.recipe.overridden(**{option: value}), job.data
+def _quality_at(
+    job: Job, whole: Plan, statistics: Statistics, limit: Limit, value: float
+) -> tuple[float, float] | None:
+    recipe, (task, _, held_out) = whole.recipe.overridden(**{limit.searched: value}), job.data
     assert task is not None and held_out is not None
     try:
         plan = plan_conversion(job.model, recipe)
@@ -126,9 +136,16 @@ def _quality_at(job: Job, whole: Plan, statistics: Statistics, option: str, valu
     def compare() -> Tensor:
         with ready_to_run(job, modules):
             quality = compare_quality(as_is(job.model), functools.partial(swapped, job.model, modules), task, held_out)
-        return torch.tensor([quality["before"], quality["after"]], dtype=torch.float64)
+        figures = figures_of(quality)
+        figure = figures[limit.rests_on([each["metric"] for each in figures]) or 0]
+        if not figure["samples"]:
+            raise UserError(f"{held_out.name} has nothing to measure {metric_name(figure['metric'])} on. Give more.")
+        sign = -1 if figure.get("lower_is_better") and not limit.on_perplexity else 1
+        return sign * torch.tensor([figure["before"], figure["after"]], dtype=torch.float64)
 
-    before, after = job.cache.memoized(job.key, (recipe, batches_digest(held_out.batches)), compare).tolist()
+    truths = [(batch.examples, batch.labels is None or batch.labels.tolist()) for batch in held_out.batches]
+    key = recipe, limit.option, batches_digest(held_out.batches), digest(truths)
+    before, after = job.cache.memoized(job.key, key, compare).tolist()
     return before, after
 
 

@@ -12,15 +12,26 @@ class Change(TypedDict):
     after: float
 
 
-class Quality(TypedDict):
-    """None stands for what was not measured."""
+class Estimate(TypedDict):
+    """One figure of quality. None stands for what was not measured."""
 
     metric: str | None
-    data: str | None
     before: float | None
     after: float | None
+    interval: NotRequired[list[float] | None]
+    difference_interval: NotRequired[list[float] | None]
+    samples: NotRequired[int]
+    lower_is_better: NotRequired[bool]
+    chance: NotRequired[float]
+
+
+class Quality(Estimate):
+    """The headline figure, and any others."""
+
+    data: str | None
     divergence: float | None
     agreement: float | None
+    figures: NotRequired[list[Estimate]]
 
 
 class Layer(TypedDict):
@@ -76,6 +87,10 @@ class Report(TypedDict, total=False):
     exported: bool
     files: list[str]
     digests: dict[str, str]
+
+
+def figures_of(quality: Quality) -> list[Estimate]:
+    return [quality, *quality.get("figures", ())]
 
 
 def set_bytes(report: Report, before: float, after: float) -> None:

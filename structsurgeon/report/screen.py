@@ -2,13 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..recipes.recipe import DEFAULT_BITS, LOW_BIT
-from .schema import Report
+from .schema import Report, figures_of
 
 TIMED = ("prompt", "token", "batch", "compiled")
+NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: test the model on its task."
 
 
 def summarize(report: Report) -> str:
@@ -30,8 +31,9 @@ def summarize(report: Report) -> str:
     ]
     if low_bit and "bits" in report:
         rows[1:3] = [change_row("Bits for each value", report["bits"], "{:.2f}".format)]
-    if None not in (quality.get("before"), quality.get("after")):
-        rows.append(change_row(quality["metric"].capitalize(), quality, "{:.4g}".format))
+    for figure in figures_of(quality):
+        if None not in (figure.get("before"), figure.get("after")):
+            rows.append(change_row(_capitalized(metric_name(figure["metric"])), figure, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
     parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
     parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
@@ -45,15 +47,39 @@ def describe_training(run: dict[str, Any]) -> str:
     done = f"Fine-tuned ({run['options']['method']}) on {run['tokens']:,} tokens of {printable(run['data'])}"
     if not run["best_step"]:
         return f"{done}. No state was better than the start, so the start was kept."
-    change = f"{quality['metric']} went from {quality['before']:.4g} to {quality['after']:.4g}"
+    change = f"{metric_name(quality['metric'])} went from {quality['before']:.4g} to {quality['after']:.4g}"
     return f"{done}: {change}, at step {run['best_step']} of {run['steps']}."
 
 
 def describe_divergence(figures: Mapping[str, Any]) -> str:
-    return (
-        f"Divergence: {figures['divergence']:.3f} nats, "
-        f"with the same top prediction {figures['agreement']:.1%} of the time."
-    )
+    """Where a task has figures of its own, most top predictions are easy ones, such as the tag for no entity."""
+    said = f"Divergence: {figures['divergence']:.3f} nats"
+    if figures.get("metric", "agreement") not in ("perplexity", "accuracy", "agreement"):
+        return f"{said}."
+    return f"{said}, with the same top prediction {figures['agreement']:.1%} of the time."
+
+
+def describe_intervals(figures: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """A line for each figure. Reports of earlier releases have no intervals."""
+    for figure in figures:
+        name, interval, change = metric_name(figure["metric"]), *map(figure.get, ("interval", "difference_interval"))
+        if interval and None not in interval:
+            line = f"95% interval of {name}: {interval[0]:.4g} to {interval[1]:.4g}"
+            if change and None not in change and figure["before"] != 1:
+                line += f", and of its change: {change[0]:+.3g} to {change[1]:+.3g}"
+            yield f"{line} ({figure['samples']:,} samples)."
+        elif figure.get("samples", 2) < 2:
+            yield f"Too little data for an interval of {name}: do not rely on that figure."
+        if figure["metric"] == "similarity":
+            yield NOT_QUALITY
+
+
+def metric_name(metric: str | None) -> str:
+    return str(metric).replace("_", " ").replace("f1", "F1")
+
+
+def _capitalized(name: str) -> str:
+    return name[0].upper() + name[1:] if name.split()[0].islower() else name
 
 
 def describe_machine(speed: dict[str, Any]) -> str:
@@ -91,6 +117,7 @@ def _notes(report: Report) -> Iterable[str]:
         yield "Quality was not measured: there was no data to measure it on."
     else:
         yield f"Measured on {printable(str(quality['data']))} (held out)."
+        yield from describe_intervals(figures_of(quality))
     if quality["divergence"] is not None:
         yield describe_divergence(quality)
     if search := report.get("search"):
@@ -99,6 +126,8 @@ def _notes(report: Report) -> Iterable[str]:
             f"{found} is the least that met {search['option']} {search['limit']:g} on that data, "
             f"in {len(search['tries'])} tries."
         )
+        if quality["metric"] == "similarity":
+            yield "That limit held for the similarity, so the task's accuracy may have dropped by much more."
     for run in report.get("training", ()):
         yield describe_training(run)
     if report["recipe"]["insert"] and "training" not in report:

@@ -14,10 +14,11 @@ from ...errors import UserError
 from ..chat import with_chat_template
 from ..corpus import AUDIO, IMAGE, Corpus
 from .base import IGNORED, WINDOW, Batch, Outputs, Task
+from .figures import Figure
 from .media import DescribingTask, MediaTask
 from .text import CausalTask, MaskedTask, Seq2SeqTask, TextTask
 
-__all__ = ["IGNORED", "WINDOW", "Batch", "CausalTask", "Outputs", "Task", "TextTask", "is_causal", "task_for"]
+__all__ = ["IGNORED", "WINDOW", "Batch", "CausalTask", "Figure", "Outputs", "Task", "TextTask", "is_causal", "task_for"]
 
 _MEDIA_INPUTS = {IMAGE: {"pixel_values", "flattened_patches"}, AUDIO: {"input_features", "input_values"}}
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ...errors import UserError, explained, suggest
 from ..corpus import Corpus, Example
+from .figures import Figure
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ class Batch(NamedTuple):
     inputs: dict[str, Tensor]  # each (sequences, length)
     labels: Tensor | None = None  # (sequences,), or (sequences, length) with IGNORED where nothing is predicted
     media: tuple[Example, ...] = ()  # read when the batch is run
+    examples: tuple[Example, ...] = ()  # of text: where each sequence came from
+    marks: Tensor | None = None  # (sequences, ...): what the task notes of each, and the model does not see
 
     @property
     def tokens(self) -> int:
@@ -57,7 +60,7 @@ class Task:
         self.config, self.arguments = model.config, inspect.signature(model.forward).parameters.keys()
         # Labels in the data mean nothing to a model that does not choose one class for each example.
         self.classifies = type(model).__name__.endswith(_CLASSIFIERS) and model.config.num_labels > 1
-        self.classifies &= getattr(model.config, "problem_type", None) != "multi_label_classification"
+        self.classifies &= getattr(model.config, "problem_type", None) in (None, "single_label_classification")
 
     def examples(self, corpus: Corpus) -> list[Example]:
         self._require_kind(corpus)
@@ -90,6 +93,21 @@ class Task:
             rows = rows.movedim(1, -1)
         labels = None if batch.labels is None else batch.labels.to(rows.device)
         return Outputs(rows.flatten(0, -2), logits is not None and rows.shape[-1] > 1, labels)
+
+    def losses(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """For each labelled prediction. Logits come as log probabilities."""
+        return nn.functional.nll_loss(rows, labels, reduction="none")
+
+    def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
+        """What `figures` needs to know of one model on one batch, for which `run` gave `outputs`."""
+        return []
+
+    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+        """The task's own figures, from each model's `predictions` on all the batches, in the same order.
+
+        The first is the headline, but for a task that predicts tokens, where they follow perplexity.
+        """
+        return []
 
     def _inputs(self, batch: Batch) -> dict[str, Tensor]:
         return {**batch.inputs, "attention_mask": torch.ones_like(batch.inputs["input_ids"])}

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,8 @@ _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
 _LONGEST_COPY = 96  # t5-small copies this many tokens at 0.3 nats each, but 128 at 1.9 and 511 at over 10.
 
-Encoded = tuple[dict[str, list[int]], Example]
-"""One sequence as the model's named inputs, and where it came from."""
+Encoded = tuple[dict[str, Any], Example]
+"""One sequence as the model's named inputs, with any `labels` and `marks`, and where it came from."""
 
 
 class TextTask(Task):
@@ -37,14 +38,15 @@ class TextTask(Task):
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         by_length, count = defaultdict(list), 0
-        for inputs, example in self._sequences(examples, size):
+        for group in self._groups(examples, size):
             if count >= tokens:
                 break
-            ids = inputs["input_ids"]
-            if max(ids) >= self.vocabulary:
-                raise UserError(f"The tokenizer gave token {max(ids)}, but the model knows only {self.vocabulary}.")
-            by_length[len(ids)].append((inputs, example))
-            count += len(ids)
+            for inputs, example in group:
+                ids = inputs["input_ids"]
+                if max(ids) >= self.vocabulary:
+                    raise UserError(f"The tokenizer gave token {max(ids)}, but the model knows only {self.vocabulary}.")
+                by_length[len(ids)].append((inputs, example))
+                count += len(ids)
         batches = []
         for length, sequences in by_length.items():
             step = 1 if self.one_at_a_time else max(1, size // length)
@@ -52,12 +54,17 @@ class TextTask(Task):
                 rows, sources = zip(*sequences[start : start + step], strict=True)
                 named = {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
                 batch = self.batch(named["input_ids"], sources)
-                batches.append(batch._replace(inputs=named | batch.inputs))
+                labels, marks = named.pop("labels", batch.labels), named.pop("marks", None)
+                batches.append(Batch(named | batch.inputs, labels, examples=sources, marks=marks))
         return batches
 
     def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
         decoder = {"decoder_input_ids": ids} if self.needs_decoder_inputs else {}
         return Batch({"input_ids": ids, **decoder}, self._classes(examples))
+
+    def _groups(self, examples: Sequence[Example], size: int) -> Iterator[list[Encoded]]:
+        """The sequences that are taken all together or not at all."""
+        return ([sequence] for sequence in self._sequences(examples, size))
 
     def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[Encoded]:
         for example in examples:

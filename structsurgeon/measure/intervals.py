@@ -1,0 +1,54 @@
+"""A figure's value with its 95% intervals, by a bootstrap that draws the same samples for both models."""
+
+import torch
+from torch import Tensor
+
+from ..data.tasks import Figure
+from ..report.schema import Estimate
+
+_RESAMPLES = 2000
+_TAIL = 0.025
+_DRAWS_AT_ONCE = 2**20
+
+
+def estimate(figure: Figure, *, identical: bool = False) -> Estimate:
+    """`identical` says that the two models gave the very same outputs."""
+    sides = torch.stack([each.double() for each in (figure.own, figure.reference) if each is not None])
+    after, *before = figure.of_totals(sides.sum(1)).tolist()
+    count = sides.shape[1]
+    result = Estimate(metric=figure.metric, before=before[0] if before else None, after=after, samples=count)
+    result |= {"interval": None, "difference_interval": None}
+    if figure.lower_is_better:
+        result["lower_is_better"] = True
+    if figure.chance:
+        result["chance"] = figure.chance
+    if count < 2:
+        return result
+    values = figure.of_totals(_resampled_totals(sides))
+    low, high = _middle(values[0])
+    # A bootstrap cannot draw what never happened, yet the samples can miss what happens this often (Clopper-Pearson).
+    unseen = 0 if identical or figure.metric == "perplexity" else 1 - _TAIL ** (1 / count)
+    result["interval"] = [low * (1 - unseen), high + (1 - high) * unseen] if low == high in (0, 1) else [low, high]
+    if before:
+        low, high = _middle(values[0] - values[1])
+        result["difference_interval"] = (
+            [each - before[0] for each in result["interval"] or ()]
+            if low == high == 0 and after in (0, 1)
+            else [low - unseen * (low == high), high + unseen * (low == high)]
+        )
+    return result
+
+
+def _resampled_totals(sides: Tensor) -> Tensor:
+    """(models, samples, sums) to (models, resamples, sums)."""
+    count, generator = sides.shape[1], torch.Generator().manual_seed(0)
+    totals = []
+    for part in torch.arange(_RESAMPLES).split(max(1, _DRAWS_AT_ONCE // count)):
+        draws = torch.randint(count, (len(part), count), generator=generator)
+        times = sides.new_zeros(draws.shape).scatter_add_(1, draws, sides.new_ones(()).expand(draws.shape))
+        totals.append(torch.stack([times @ side for side in sides]))
+    return torch.cat(totals, 1)
+
+
+def _middle(values: Tensor) -> list[float]:
+    return values.quantile(values.new_tensor([_TAIL, 1 - _TAIL])).tolist()
