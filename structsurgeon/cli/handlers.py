@@ -12,7 +12,7 @@ from ..commands.bench import bench
 from ..commands.convert import convert_to_folder, default_folder
 from ..commands.diagnose import diagnose
 from ..commands.evaluate import evaluate
-from ..commands.export import export
+from ..commands.export import FORMATS
 from ..commands.finetune import finetune
 from ..commands.inspect import inspect
 from ..errors import require_choice
@@ -22,7 +22,7 @@ from ..recipes.file import read_recipe, shipped
 from ..recipes.recipe import Inputs, Recipe
 from ..recipes.training import Options
 from ..report.schema import Report
-from ..report.screen import describe_training, summarize
+from ..report.screen import describe_onnx, describe_training, summarize
 from .arguments import given
 from .tables import bench_table, diagnosis_table, evaluation_table, layer_table
 
@@ -97,9 +97,12 @@ def _bench(arguments: Namespace) -> Outcome:
 
 
 def _export(arguments: Namespace) -> Outcome:
+    require_choice("--format", arguments.format, FORMATS)
     _before_work(arguments)
-    report = export(_source(arguments), Path(arguments.out), **_picked(arguments, "overwrite", "device"))
-    return Outcome(report, f"{_after_work(arguments, Path(arguments.out))} It loads without structsurgeon.")
+    out = Path(arguments.out)
+    report = FORMATS[arguments.format](_source(arguments), out, **_picked(arguments, "overwrite", "device"))
+    saved = f"{_after_work(arguments, out)} It loads without structsurgeon."
+    return Outcome(report, f"{describe_onnx(report['onnx'])}\n\n{saved}" if "onnx" in report else saved)
 
 
 def _push(arguments: Namespace) -> Outcome:

@@ -1,4 +1,4 @@
-"""`structsurgeon export`: a dense checkpoint that needs nothing of ours."""
+"""`structsurgeon export`: a dense checkpoint or an ONNX file, which need nothing of ours."""
 
 from pathlib import Path
 
@@ -7,8 +7,10 @@ from ..checkpoint.loader import unmark_converted
 from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.side_files import find_side_files
 from ..checkpoint.size import size_of
+from ..errors import UserError
 from ..models.placement import require_device
 from ..models.source import Source
+from ..onnx import needing_extra
 from ..report.schema import Report
 from ..surgery.densify import densify
 
@@ -27,3 +29,23 @@ def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: st
         report["bytes"] = {"before": report.get("bytes", {"before": size.bytes})["before"], "after": size.bytes}
         save_checkpoint(model, checkpoint.processor(), report, out, side_files)
     return report
+
+
+def export_onnx(checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu") -> Report:
+    if device != "cpu":
+        raise UserError("--format onnx works on the CPU. Leave out --device.")
+    checkpoint.require_no_adapter()
+    report: Report = {**report_to_extend(checkpoint), "exported": True, "speed": None}
+    with needing_extra():
+        from ..onnx.folder import save_folder
+        from ..onnx.interface import require_exportable
+    require_exportable(checkpoint.skeleton(), checkpoint.record())
+    with claimed(out, overwrite, int(report["bytes"]["after"]) if "bytes" in report else 0, source=checkpoint.name):
+        side_files = find_side_files(checkpoint, [out])
+        model = checkpoint.model()
+        unmark_converted(model)
+        save_folder(model, checkpoint.processor(), report, out, side_files)
+    return report
+
+
+FORMATS = {"dense": export, "onnx": export_onnx}

@@ -35,6 +35,8 @@ def pack_order(order: Tensor) -> Tensor:
 
 
 def unpack_order(packed: Tensor) -> Tensor:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # Neither ONNX nor TorchScript reinterprets bytes.
+        return (packed.long() * 256 ** torch.arange(packed.shape[-1], device=packed.device)).sum(-1)
     return packed.view(torch.int16 if packed.shape[-1] == 2 else torch.int32)[..., 0].long()
 
 

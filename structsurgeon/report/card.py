@@ -10,7 +10,7 @@ import yaml
 
 from ..models.source import own_auto_class
 from .schema import Layer, Report
-from .screen import summarize
+from .screen import describe_onnx, summarize
 
 CARD, PLOT = "README.md", "layers.svg"
 
@@ -34,7 +34,11 @@ def model_card(report: Report, folder: Path, name: str) -> str:
     if _has_errors(report):
         paragraphs.append(f"![The error of each layer at conversion]({PLOT})")
     paragraphs.append("## Loading")
-    if report.get("exported"):
+    if "onnx" in report:
+        usage = 'import onnxruntime\n\nsession = onnxruntime.InferenceSession("model.onnx")'
+        paragraphs += ["This is an export for ONNX Runtime.", _fenced(describe_onnx(report["onnx"]), "text")]
+        paragraphs.append(_fenced(usage, "python"))
+    elif report.get("exported"):
         paragraphs += ["This is a dense export, for any runtime.", _fenced(usage, "python")]
     else:
         paragraphs += [

@@ -60,6 +60,14 @@ class Search(TypedDict):
     tries: list[dict[str, float]]
 
 
+class Onnx(TypedDict):
+    bytes: Change
+    differences: dict[str, float]
+    inputs: list[str]
+    outputs: list[str]
+    notes: list[str]
+
+
 class Report(TypedDict, total=False):
     """A dry run's has only what follows from shapes. A model from `save_pretrained` gives only the required keys."""
 
@@ -85,6 +93,7 @@ class Report(TypedDict, total=False):
     seconds: float
     training: list[dict[str, Any]]
     exported: bool
+    onnx: Onnx
     files: list[str]
     digests: dict[str, str]
 

@@ -1,12 +1,13 @@
 """A report as plain text, for the terminal and the model card."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..recipes.recipe import DEFAULT_BITS, LOW_BIT
-from .schema import Report, figures_of
+from .schema import Onnx, Report, figures_of
 
 TIMED = ("prompt", "token", "batch", "compiled")
 NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: test the model on its task."
@@ -49,6 +50,20 @@ def describe_training(run: dict[str, Any]) -> str:
         return f"{done}. No state was better than the start, so the start was kept."
     change = f"{metric_name(quality['metric'])} went from {quality['before']:.4g} to {quality['after']:.4g}"
     return f"{done}: {change}, at step {run['best_step']} of {run['steps']}."
+
+
+def describe_onnx(onnx: Onnx) -> str:
+    def listed(names: list[str]) -> str:
+        """A cache's tensors, two for each layer, stand as one."""
+        return ", ".join(dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in names))
+
+    differences = ", ".join(f"{name} by {difference:.2g}" for name, difference in onnx["differences"].items())
+    lines = [
+        f"Inputs: {listed(onnx['inputs'])}. Outputs: {listed(onnx['outputs'])}.",
+        f"In ONNX Runtime it differs from the checkpoint, relative to each output's norm: {differences}.",
+    ]
+    sizes = table([("", "checkpoint", "ONNX", ""), change_row("Bytes on disk", onnx["bytes"], show_bytes)])
+    return "\n\n".join([sizes, "\n".join(lines), *onnx["notes"]])
 
 
 def describe_divergence(figures: Mapping[str, Any]) -> str:

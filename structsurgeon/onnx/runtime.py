@@ -1,0 +1,80 @@
+"""Run an exported file, and compare it with its checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..errors import explained
+from ..kernels import cpu
+from . import FILE
+from .interface import PAST, PRESENT, Flat, example, positions
+
+_BATCH, _LENGTH = 5, 8  # Neither is a size that was traced.
+
+
+class Exported:
+    """A file in ONNX Runtime, with as much of a transformers model as timing and comparing need."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, file: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would slow the other model.
+        with explained(f"ONNX Runtime cannot open {file}", Exception):
+            self.session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        self.shapes = {each.name: each.shape for each in self.session.get_inputs()}
+        self.names = [each.name for each in self.session.get_outputs()]
+
+    def __call__(self, **inputs: Any) -> dict[str, Tensor]:
+        """An input that the graph lacks is passed by. The cache starts empty, and all tokens are of type 0."""
+        feed = {name: np.asarray(inputs[name]) for name in self.shapes if name in inputs}
+        for name in self.shapes.keys() - feed.keys():
+            ids, shape = feed["input_ids"], self.shapes[name]
+            empty = name.startswith(PAST)
+            feed[name] = np.zeros((len(ids), shape[1], 0, shape[3]), np.float32) if empty else np.zeros_like(ids)
+        with explained("ONNX Runtime cannot run the graph", Exception):
+            outputs = self.session.run(None, feed)
+        return dict(zip(self.names, map(torch.from_numpy, outputs), strict=True))
+
+    def step(self, ids: Tensor, mask: Tensor, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A decoder's outputs for the newest `ids`, from its `earlier` ones. The mask covers all tokens."""
+        past = {name.replace(PRESENT, PAST): tensor for name, tensor in earlier.items()}
+        return self(input_ids=ids, attention_mask=mask, position_ids=positions(mask)[:, -ids.shape[1] :], **past)
+
+
+def stored_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob(f"{FILE}*"))
+
+
+@torch.no_grad()
+def expected_of(model: PreTrainedModel, processor: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Some inputs and the model's outputs, with no rounding of activations."""
+    inputs = example(model, processor, _BATCH, _LENGTH)
+    with cpu.activations("float"):
+        outputs = Flat(model)(**inputs)
+    return inputs, {name: value for name, value in outputs.items() if name != PRESENT}
+
+
+def differences(exported: Exported, inputs: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    """For each output, the norm of the difference over that of the checkpoint's, with padding left out.
+
+    A decoder takes its last token from the cache. Its logits count from their mean, which changes no probability.
+    """
+    mask = inputs.get("attention_mask")
+    if mask is not None and any(name.startswith(PAST) for name in exported.shapes):
+        prompt = exported.step(inputs["input_ids"][:, :-1], mask[:, :-1], {})
+        logits = torch.cat([prompt["logits"], exported.step(inputs["input_ids"][:, -1:], mask, prompt)["logits"]], 1)
+        found, expected = ({"logits": each - each.mean(-1, keepdim=True)} for each in (logits, expected["logits"]))
+    else:
+        found = exported(**inputs)
+    result = {}
+    for name, wanted in expected.items():
+        real = mask.bool() if mask is not None and wanted.shape[:2] == mask.shape else slice(None)
+        result[name] = float((found[name] - wanted)[real].norm() / wanted[real].norm().clamp_min(1e-30))
+    return result
