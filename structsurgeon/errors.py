@@ -1,6 +1,7 @@
 """The error for a user's mistake, as opposed to a fault in this package."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,13 @@ class UserError(ValueError):
 
 
 def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return missing_package(error) or (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def missing_package(error: Exception) -> str | None:
+    """The whole of a library's advice on what to install, which takes several lines."""
+    said = " ".join(str(error).split())
+    return said[:600] if isinstance(error, ImportError) or re.search(r"\binstall(ed)?\b", said) else None
 
 
 @contextmanager

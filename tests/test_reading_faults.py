@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import importlib.util
 import io
 import json
 import os
@@ -305,3 +306,21 @@ def test_a_hub_data_sets_sounds_need_no_torchcodec(hub, monkeypatch, tmp_path, a
     corpus = read_corpus(f"tests/{form}")
     assert corpus.media == "audio" and texts(corpus) == (["low", "high"] if form == "described" else ["", ""])
     assert np.array_equal(_open_sound(corpus.rows[1].media, 8000), _open_sound(str(audio_folder / "2.wav"), 8000))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "settings", "package"),
+    [
+        ("bert", "tokenizer", {"tokenizer_class": "BertJapaneseTokenizer", "word_tokenizer_type": "mecab"}, "fugashi"),
+        ("vit", "preprocessor", {"image_processor_type": "DINOv3ViTImageProcessor"}, "torchvision"),
+        ("vit", "preprocessor", {"image_processor_type": "LayoutLMv3ImageProcessor"}, "pytesseract"),
+    ],
+)
+def test_a_processors_missing_package_is_named(run, tmp_path, text_file, image_folder, family, name, settings, package):
+    if importlib.util.find_spec(package):
+        pytest.skip(f"{package} is installed")
+    build(family).save_pretrained("model")
+    write(tmp_path / "model", {f"{name}_config.json": json.dumps(settings), "vocab.txt": "[UNK]\na"})
+    data = text_file if family == "bert" else image_folder
+    said = run("evaluate", "model", "--data", data, "--against", "model", status=2).lower()
+    assert package in said and "install" in said

@@ -19,7 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import cached_file
 from yaml import YAMLError
 
-from ..errors import UserError, explained, first_line, require_choice
+from ..errors import UserError, explained, first_line, missing_package, require_choice
 from ..recipes.recipe import DTYPES
 from ..registry import METHOD
 
@@ -112,10 +112,16 @@ class Source:
             if not (has_tokenizer or any(map(self.fetch, ("preprocessor_config.json", "processor_config.json")))):
                 return None
             # A speech or image model with no text comes with only one half of its family's processor.
-            for half in () if has_tokenizer else ("AutoFeatureExtractor", "AutoImageProcessor"):
-                with suppress(OSError, ValueError, ImportError):
-                    return getattr(transformers, half).from_pretrained(self.name, **self._options)
-            raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {_cause(error)}") from None
+            errors = [error]  # Only the halves' errors name a missing package: AutoProcessor hides them.
+            for half in ("AutoTokenizer",) if has_tokenizer else ("AutoFeatureExtractor", "AutoImageProcessor"):
+                try:
+                    processor = getattr(transformers, half).from_pretrained(self.name, **self._options)
+                    if not has_tokenizer:
+                        return processor
+                except Exception as more:
+                    errors.append(more)
+            cause = next(filter(None, map(missing_package, errors)), _cause(error))
+            raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {cause}") from None
         # A folder with no tokenizer files can still give a tokenizer, which knows only its special tokens.
         if isinstance(processor, PreTrainedTokenizerBase) and len(processor) <= len(processor.all_special_ids) + 1:
             return None

@@ -155,7 +155,8 @@ def _closest(name: str, names: Iterable[str]) -> str:
 
 
 def failing_as(name: str) -> AbstractContextManager[None]:
-    return explained(f"{name} fails on this data", AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+    kinds = AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError
+    return explained(f"{name} fails on this data", *kinds)
 
 
 def cut_a_tenth(examples: list[Example]) -> tuple[list[Example], list[Example]]:
