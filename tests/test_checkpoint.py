@@ -89,7 +89,7 @@ def test_damage_is_found_at_loading(model, tmp_path, damage, message):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (["format_version"], 3, "Upgrade structsurgeon"),
+        (["format_version"], 99, "Upgrade structsurgeon"),
         (["layers", LAYER, "in_mixer", "depth"], 10**9, "depth of 1,000,000,000, and the limit is 64"),
         (["layers", LAYER, "in_mixer", "depth"], 40, "wrong shape"),
         (["layers", LAYER, "out_mixer", "width"], 10**12, "do not fit"),

@@ -3,6 +3,7 @@
 `python -m tests.test_stored stored/vN` adds those that no folder has, for a new format version or a new mixer.
 """
 
+import functools
 import shutil
 import sys
 import tempfile
@@ -38,7 +39,8 @@ FOLDERS = sorted(STORED.glob("v*/*"))
 @torch.no_grad()
 def test_it_opens_and_gives_its_outputs(folder):
     source, expected = Source(str(folder)), load_file(folder / "outputs.safetensors")
-    assert_close(source.model()(expected["ids"]).logits, expected["logits"], atol=1e-4, rtol=1e-4)
+    logits = source.model()(expected.get("ids", expected.get("pixels"))).logits
+    assert_close(logits, expected["logits"], atol=1e-4, rtol=1e-4)
     report = read_report(source)
     assert read_recipe(str(folder)).mixer == report["recipe"]["mixer"] in summarize(report)
 
@@ -86,14 +88,32 @@ def store(folder, recipe):
         table.in_mixer, layer.in_mixer, layer.out_mixer = (mixer.factors(width, 2) for width in (16, 16, 24))
     if "insert" not in recipe:
         model.transformer.h[0].mlp.c_fc.add_low_rank(torch.zeros(24, 2), torch.zeros(2, 16))
+    save(folder, model, report, ids=torch.arange(16).view(2, 8))
+
+
+def store_experts(folder):
+    """One of the four matrices stays dense."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 16}
+    model = build("mixtral", num_local_experts=2, **sizes)
+    report = structsurgeon.convert(model, bits=6, targets="experts", exclude="experts.1.down")
+    save(folder, model, report, ids=torch.arange(16).view(2, 8))
+
+
+def store_convolutions(folder):
+    model = build("convnext", hidden_sizes=[8, 16])
+    save(folder, model, structsurgeon.convert(model, bits=6, targets="convolutions"), pixels=torch.randn(1, 3, 8, 8))
+
+
+def save(folder, model, report, **inputs):
     save_checkpoint(shake(model, 0.2), None, report, folder)
     for name in ("README.md", "layers.svg", "generation_config.json"):
         (folder / name).unlink(missing_ok=True)
-    ids = torch.arange(16).view(2, 8)
-    save_file({"ids": ids, "logits": model.double()(ids).logits.detach().float()}, folder / "outputs.safetensors")
+    logits = model.double()(*(each.double() if each.is_floating_point() else each for each in inputs.values())).logits
+    save_file({**inputs, "logits": logits.detach().float()}, folder / "outputs.safetensors")
 
 
 if __name__ == "__main__":
-    for name, recipe in RECIPES.items():
+    makers = {name: functools.partial(store, recipe=recipe) for name, recipe in RECIPES.items()}
+    for name, make in (makers | {"experts": store_experts, "convolutions": store_convolutions}).items():
         if not any(folder.name == name for folder in FOLDERS):
-            store(Path(__file__).parent / sys.argv[1] / name, recipe)
+            make(Path(__file__).parent / sys.argv[1] / name)

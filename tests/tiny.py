@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 
 import torch
 import transformers as tf
@@ -168,11 +169,23 @@ def dense_equivalent(original, converted):
     dense = copy.deepcopy(original)
     for name, layer in converted.named_modules():
         if isinstance(layer, StructuredLinear):
-            target = dense.get_submodule(name.removesuffix(".table"))
-            target.weight.copy_(layer.to_dense().T if isinstance(target, tf.Conv1D) else layer.to_dense())
+            weight, bias = _place_of(dense, name)
+            weight.copy_(layer.to_dense().view(weight.shape))
             if layer.bias is not None:
-                target.bias.copy_(layer.bias)
+                bias.copy_(layer.bias)
     return dense
+
+
+def _place_of(dense, name):
+    """Views of the weight, with its outputs first and its input channels last, and of the bias."""
+    if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate_up|up|down)", name):
+        experts, at, projection = dense.get_submodule(expert[1]), int(expert[2]), f"{expert[3]}_proj"
+        weight, biases = getattr(experts, projection)[at], getattr(experts, f"{projection}_bias", None)
+        return weight.T if experts.is_transposed else weight, None if biases is None else biases[at]
+    target = dense.get_submodule(name if name in dict(dense.named_modules()) else name.rpartition(".")[0])
+    return target.weight.T if isinstance(target, tf.Conv1D) else target.weight.movedim(1, -1), getattr(
+        target, "bias", None
+    )
 
 
 @torch.no_grad()

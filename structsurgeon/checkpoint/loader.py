@@ -18,18 +18,21 @@ from ..cores.low_bit import LowBit
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import AnyMixer
+from ..models.lowered import Lowered
 from ..models.walk import enclosing_block
 from ..registry import METHOD, WIDEST
 from ..report.schema import Report
 from ..structure import Structure
 from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
+from ..surgery.lowering import lower
 from ..surgery.swap import guards, swap
 from ..surgery.ties import release_ties
 from ..table import StructuredTable, TableEmbedding, TableReader, table_readers
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
 
-FORMAT_VERSION = 2  # It adds the low-bit core and tables. A checkpoint with neither is written as version 1.
+# Version 2 adds the low-bit core and tables, and 3 convolutions and experts. A checkpoint has the least that it needs.
+FORMAT_VERSION = 3
 
 
 @register_quantization_config(METHOD)
@@ -44,6 +47,7 @@ class SurgeryConfig(QuantizationConfigMixin):
         self.source: str | None = fields.get("source")
         self.recipe: dict[str, Any] = fields.get("recipe", {})
         self.layers: dict[str, Any] = fields.get("layers", {})
+        self.lowered: list[str] = fields.get("lowered", [])
         self.insertions: dict[str, Any] = fields.get("insertions", {})
         self.guard: str | None = fields.get("guard")
 
@@ -61,7 +65,8 @@ class SurgeryConfig(QuantizationConfigMixin):
                     "readers": readers,
                     "untied": [each for each in alike if each not in readers],
                 }
-        self.format_version = FORMAT_VERSION if any(isinstance(module, LowBit) for _, module in modules) else 1
+        self.lowered = [name for name, module in modules if isinstance(module, Lowered)]
+        self.format_version = 3 if self.lowered else 2 if any(isinstance(each, LowBit) for _, each in modules) else 1
         self.insertions = {
             name.removesuffix(f".{CHILD}"): module.mixer.describe()
             for name, module in modules
@@ -90,6 +95,8 @@ class SurgeryLoader(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config = self.quantization_config
         with _declared():
+            lowered = {name: lower(model, name) for name in _located(model, dict.fromkeys(config.lowered))}
+            swap(model, lowered)
             layers, declared = dict[str, nn.Module](), _located(model, config.layers)
             for name, saved in declared.items():
                 layers |= _rebuilt(model, name, saved)
@@ -100,14 +107,18 @@ class SurgeryLoader(HfQuantizer):
             insert(model, insertions)
             for module, name in self._guard(model):
                 setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
-        replaced = {rf"(^|\.){re.escape(_without_prefix(model, name))}\.weight$" for name in layers}
+        names = {
+            *guards(model),
+            *(f"{name}.weight" for name, layer in layers.items() if isinstance(layer, TableReader)),
+        }
+        replaced = {rf"(^|\.){re.escape(_without_prefix(model, name))}$" for name in names}
         model._keys_to_ignore_on_load_unexpected = replaced.union(model._keys_to_ignore_on_load_unexpected or ())
         # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
         finish = model._adjust_missing_and_unexpected_keys
 
         def require_complete(loading_info: Any) -> None:
             del model._adjust_missing_and_unexpected_keys
-            ours = (*(f"{name}." for name in declared), *(f"{name}.{CHILD}." for name in hosts))
+            ours = (*(f"{name}." for name in (*declared, *lowered)), *(f"{name}.{CHILD}." for name in hosts))
             if absent := sorted(key for key in loading_info.missing_and_mismatched() if key.startswith(ours)):
                 loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")

@@ -138,8 +138,8 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
         "--targets",
         action="append",
         metavar="PATTERN",
-        help="a name suffix, a glob, attention, attention-output, mlp, embeddings or head; may be repeated "
-        "(default: all in the blocks, and with --bits or --size the embeddings and the head)",
+        help="a name suffix, a glob, attention, attention-output, mlp, experts, convolutions, embeddings or head; "
+        "may be repeated (default: the projections in the blocks, and with --bits or --size the last four too)",
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
     add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")

@@ -27,6 +27,7 @@ from ..errors import UserError, require_choice
 from ..layer import StructuredLinear
 from ..linalg import quick_products
 from ..measure.quality import RUINED, quality_warnings
+from ..models.convolutions import LoweredConvolution
 from ..models.placement import recomputing, require_device
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
@@ -200,7 +201,8 @@ def _save(
 def _recount(report: Report, model: PreTrainedModel) -> None:
     """A merged adapter adds values."""
     for entry in report["layers"]:
-        if isinstance(layer := model.get_submodule(entry["name"]), StructuredLinear):
+        layer = model.get_submodule(entry["name"])
+        if isinstance(layer := layer.linear if isinstance(layer, LoweredConvolution) else layer, StructuredLinear):
             entry["values"], entry["bits"] = layer.weight_values, layer.bits
     report["targeted_values"]["after"] = sum(entry["values"] for entry in report["layers"])
     report["values"]["after"] = size_of(model).values

@@ -11,6 +11,9 @@ from transformers.pytorch_utils import Conv1D
 from ..layer import StructuredLinear
 from ..table import StructuredTable, table_readers
 
+CONVOLUTIONS, EXPERTS = "convolutions", "experts"
+TIED = "its weight is tied to another layer's"
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot(ABC):
@@ -20,6 +23,8 @@ class Slot(ABC):
     block: str | None  # The repeated block that holds it.
     patterns: tuple[str, ...]  # The words that choose it in `--targets`, beside its name.
     layer_class: ClassVar[type[StructuredLinear]] = StructuredLinear
+    word: ClassVar[str | None] = None  # Of a kind that `--keep` converts only where `--targets` names it.
+    has_first_position: ClassVar[bool] = True  # Its inputs are sequences, which may start with an attention sink.
 
     @property
     @abstractmethod
@@ -30,9 +35,33 @@ class Slot(ABC):
     def bias(self) -> Tensor | None:
         return None
 
+    @property
+    def names(self) -> list[str]:
+        """All that a pattern can match."""
+        return [self.name]
+
+    @property
+    def parameter(self) -> str:
+        """The name of the parameter that holds the weight."""
+        return f"{self.name}.weight"
+
+    @property
+    def lowered(self) -> str | None:
+        """The name of the module that must be lowered for the weight to have a module of its own."""
+        return None
+
+    @property
+    def product(self) -> str:
+        """The name of the module that then multiplies by the weight."""
+        return self.name
+
     @abstractmethod
     def why_unfit(self) -> str | None:
         """What keeps it from being replaced, if anything."""
+
+    def why_not_kept(self, *, named: bool) -> str | None:
+        """Why `--keep` passes over a kind that has a `word`, given whether `--targets` names this one."""
+        return None
 
     @abstractmethod
     def replacements(self, layer: StructuredLinear) -> dict[str, nn.Module]:
@@ -58,7 +87,7 @@ class Projection(Slot):
 
     def why_unfit(self) -> str | None:
         if self.tied:
-            return "its weight is tied to another layer's"
+            return TIED
         return None if is_plain_linear(self.module) else f"{type(self.module).__name__} does more than a Linear does"
 
     def replacements(self, layer: StructuredLinear) -> dict[str, nn.Module]:
@@ -72,6 +101,10 @@ class Table(Slot):
 
     modules: dict[str, nn.Module]  # by name, the embeddings first
     layer_class = StructuredTable
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.modules]
 
     @property
     def lookups(self) -> list[nn.Embedding]:

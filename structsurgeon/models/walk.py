@@ -1,6 +1,7 @@
 """Find a model's projections and repeated blocks from its structure."""
 
 import dataclasses
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..layer import StructuredLinear
-from .slots import Projection, Slot, Table
+from .convolutions import AnyConvolution, Convolution
+from .experts import Expert, is_fused, product_name, projections_of
+from .slots import CONVOLUTIONS, EXPERTS, Projection, Slot, Table
 
 ROLES = {
     "attention": re.compile(r"att(n|ention)", re.IGNORECASE),
@@ -17,20 +20,18 @@ ROLES = {
 }
 ATTENTION_OUTPUT = "attention-output"
 EMBEDDINGS, HEAD = "embeddings", "head"
-PATTERNS = (*ROLES, ATTENTION_OUTPUT, EMBEDDINGS, HEAD)
+PATTERNS = (*ROLES, ATTENTION_OUTPUT, EMBEDDINGS, HEAD, CONVOLUTIONS, EXPERTS)
 _EXITS = frozenset(["o", "o_proj", "out_proj", "out_lin", "c_proj", "dense", "wo", "down_proj"])
 
 
 def find_projections(model: nn.Module) -> list[Projection]:
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    found = []
+    uses, found = _uses(model), []
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | Conv1D) and isinstance(module.weight, nn.Parameter):
             block = enclosing_block(model, name)
             role = None if block is None else _role(model, name, block)
-            found.append(
-                Projection(name, block, (role,) if role else (), module, role, tied=uses[id(module.weight)] > 1)
-            )
+            patterns = (*filter(None, [role]), *[EXPERTS] * (f".{EXPERTS}." in name))
+            found.append(Projection(name, block, patterns, module, role, tied=uses[id(module.weight)] > 1))
     parts = defaultdict(list)
     for projection in found:
         parts[projection.block, projection.role].append(projection)
@@ -41,8 +42,32 @@ def find_projections(model: nn.Module) -> list[Projection]:
     ]
 
 
+def _find_lowerable(model: nn.Module) -> Iterator[Slot]:
+    uses = _uses(model)
+    for name, module in model.named_modules():
+        if isinstance(module, AnyConvolution) and isinstance(module.weight, nn.Parameter):
+            block = enclosing_block(model, name)
+            patterns = (CONVOLUTIONS, *filter(None, [block and _role(model, name, block)]))
+            yield Convolution(name, block, patterns, module, tied=uses[id(module.weight)] > 1)
+        elif is_fused(module):
+            block = enclosing_block(model, name)
+            for index, own in itertools.product(range(len(module.down_proj)), projections_of(module)):
+                tied = uses[id(module.get_parameter(own))] > 1
+                yield Expert(f"{name}.{index}.{product_name(own)}", block, (EXPERTS, "mlp"), module, index, own, tied)
+
+
+def _uses(model: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+
+
 def find_slots(model: nn.Module, *, tables: bool) -> list[Slot]:
-    """The projections and, with `tables`, the embeddings and the output head as tables."""
+    """Projections, convolutions and experts, in the model's order. Then, with `tables`, the embeddings and the head."""
+    places = {name: at for at, (name, _) in enumerate(model.named_modules())}
+    slots = [*_find_plain(model, tables=tables), *_find_lowerable(model)]
+    return sorted(slots, key=lambda slot: len(places) if isinstance(slot, Table) else places[slot.lowered or slot.name])
+
+
+def _find_plain(model: nn.Module, *, tables: bool) -> list[Slot]:
     projections, head = find_projections(model), getattr(model, "get_output_embeddings", lambda: None)()
     if not tables:  # Where a layer is called `head`, the word means that one.
         named = any(each.name.rpartition(".")[2] == HEAD for each in projections)
@@ -85,10 +110,11 @@ def find_exits(members: Sequence[Projection]) -> list[str]:
 
 
 def find_blocks(module: nn.Module, in_stack: bool = False) -> list[nn.Module]:
-    """The outermost members of stacks that can be called, and that hold a projection or its replacement."""
+    """The outermost members of stacks that can be called, and that hold a matrix or its replacement."""
     if in_stack and not isinstance(module, nn.ModuleList | nn.ModuleDict):
         inside = (part for child in module.children() for part in child.modules())
-        return [module] if any(isinstance(part, nn.Linear | Conv1D | StructuredLinear) for part in inside) else []
+        kinds = nn.Linear | Conv1D | AnyConvolution | StructuredLinear
+        return [module] if any(isinstance(part, kinds) or is_fused(part) for part in inside) else []
     found = (block for child in module.children() for block in find_blocks(child, in_stack or _is_stack(module)))
     return list(dict.fromkeys(found))
 

@@ -18,6 +18,7 @@ from ..models.lookups import watching
 from ..models.placement import evaluating, recomputing
 from ..models.slots import Slot, Table
 from ..progress import progress
+from ..surgery.lowering import observable
 from ..surgery.plan import Plan
 from .job import Job
 
@@ -63,6 +64,7 @@ def _collect(
     The backward pass runs each block again, so that only one block's activations are in memory at a time.
     """
     awaited, received = set[str](), set[str]()
+    sequential = {slot.name for slot in slots if slot.has_first_position}
     anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
 
     def receive(name: str, x: Tensor, gradient: Tensor) -> None:
@@ -88,7 +90,7 @@ def _collect(
 
     def on_output(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
         output, x = anchored(output), (*args, *kwargs.values())[0]
-        if first_pass:
+        if first_pass and name in sequential:
             statistics.add_firsts(name, x)
         if weighted and output.requires_grad:  # On copies, since a model may change either in place.
             awaited.add(name)
@@ -100,13 +102,14 @@ def _collect(
         return output
 
     with (
+        observable(model, slots),
         ExitStack() as hooks,
         recomputing(model),
         torch.enable_grad(),
         progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
     ):
         for slot in slots:
-            hook, modules = on_output, [model.get_submodule(slot.name)]
+            hook, modules = on_output, [model.get_submodule(slot.product)]
             if isinstance(slot, Table):
                 hook, modules = on_head, slot.heads
                 for lookup in slot.lookups:

@@ -35,8 +35,9 @@ def plan_conversion(model: PreTrainedModel, recipe: Recipe) -> Plan:
         if None not in pools:
             raise UserError("The recipe's rules give every layer its bits, which leaves nothing for `size` to choose.")
         spares[None] = recipe.size - least
+    totals = {pool: _weights(members) for pool, members in pools.items()}
     targets = [
-        _given(target, spares[target.pool] * _weights([target]) // _weights(pools[target.pool]), recipe)
+        _given(target, spares[target.pool] * _weights([target]) // totals[target.pool], recipe)
         for target in plan.targets
     ]
     return plan._replace(targets=targets)

@@ -1,4 +1,4 @@
-"""Turn a converted model back into plain Linear and Conv1D layers that compute the same."""
+"""Turn a converted model back into plain layers that compute the same."""
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import Mixer
+from ..models.lowered import Lowered
 from ..models.walk import find_projections
 from ..table import StructuredTable, TableEmbedding, TableHead
 from .insertion import CHILD, Insertion
@@ -35,6 +36,7 @@ def densify(model: nn.Module) -> None:
         model,
         {name: _dense(each) for name, each in modules if isinstance(each, StructuredLinear) and each not in tables},
     )
+    swap(model, {name: each.dense() for name, each in modules if isinstance(each, Lowered)})
     for name, insertion in hosts.items():
         _fold(name, model.get_submodule(name), insertion)
 

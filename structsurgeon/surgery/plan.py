@@ -1,5 +1,6 @@
 """Decide what a recipe replaces. Only shapes are read, so a model on the meta device will do."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from torch import nn
 from ..cores.base import Factorization
 from ..errors import UserError, suggest
 from ..layer import StructuredLinear
-from ..models.slots import Slot, Table
+from ..models.slots import CONVOLUTIONS, EXPERTS, Slot, Table
 from ..models.walk import ATTENTION_OUTPUT, EMBEDDINGS, HEAD, PATTERNS, ROLES, find_slots
 from ..recipes.recipe import RUNTIME_WIDTHS, Recipe, Rule
 from ..registry import CORES, MIXERS, WIDEST
@@ -18,6 +19,7 @@ from ..size import Budget
 from ..table import StructuredTable
 
 _LEAST_WIDTH, _LEAST_TABLE_WIDTH = 8, 16
+_WORDS = (CONVOLUTIONS, EXPERTS)
 
 
 class Target(NamedTuple):
@@ -67,22 +69,37 @@ class Plan(NamedTuple):
 def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
     slots = find_slots(model, tables=recipe.is_low_bit)
     require_matches(slots, recipe)
-    targets, skipped, refused = [], [], []
+    targets, skipped, refused, naming = [], [], [], _naming(slots, recipe)
     for slot in slots:
-        if reason := why_not_chosen(slot, recipe):
-            skipped.append(Skipped(slot.name, slot.weight.numel(), reason))
+        if reason := why_not_chosen(slot, recipe, naming):
+            skipped.append((slot, reason))
             continue
         rule = next((each for each in recipe.rules if _matches(slot, *each.targets)), None)
         if not (reason := _why_unfit(slot)) and (target := make_target(slot, rule, recipe)):
             targets.append(target)
         else:
             reason = reason or f"--keep {recipe.for_rule(rule).keep} leaves too few values for this mixer and core"
-            refused.append(Skipped(slot.name, slot.weight.numel(), reason))
+            refused.append((slot, reason))
     if not targets:
-        first = next(iter(refused or skipped), None)
-        cause = "the model has no Linear or Conv1D layers" if first is None else f"{first.name}: {first.reason}"
+        asked = [each for each in skipped if _matches(each[0], *recipe.targets)]
+        largest = max(_listed(refused or asked or skipped), key=lambda each: each.values, default=None)
+        cause = "the model has no layer to convert" if largest is None else f"{largest.name}: {largest.reason}"
         raise UserError(f"Nothing is left to replace ({cause}).")
-    return Plan(recipe, targets, [*skipped, *refused, *_other_matrices(model, slots)])
+    return Plan(recipe, targets, [*_listed([*skipped, *refused]), *_other_matrices(model, slots)])
+
+
+def _naming(slots: Sequence[Slot], recipe: Recipe) -> list[str]:
+    """The targets that name convolutions or fused experts. A pattern that matches a projection means only those."""
+    others = [slot for slot in slots if slot.word is None]
+    return [each for each in recipe.targets if each in _WORDS or not any(_matches(slot, each) for slot in others)]
+
+
+def _listed(skipped: Sequence[tuple[Slot, str]]) -> list[Skipped]:
+    """Experts are listed together, under the parameter that holds them."""
+    values = Counter[tuple[str, str]]()
+    for slot, reason in skipped:
+        values[slot.parameter.removesuffix(".weight"), reason] += slot.weight.numel()
+    return [Skipped(name, count, reason) for (name, reason), count in values.items()]
 
 
 def make_target(slot: Slot, rule: Rule | None, recipe: Recipe) -> Target | None:
@@ -103,14 +120,15 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
     ruled = (("The recipe's pattern", rule.targets) for rule in recipe.rules)
     for rule in recipe.rules if not recipe.targets else ():
         found = [slot for slot in slots if _matches(slot, *rule.targets)]
-        if found and not any(slot.block or isinstance(slot, Table) for slot in found):
+        by_default = (recipe.is_low_bit if slot.word else slot.block or isinstance(slot, Table) for slot in found)
+        if found and not any(by_default):
             raise UserError(
                 f"The rule for {found[0].name} has no effect: name that layer in the recipe's `targets` too."
             )
     for option, patterns in (("--targets", recipe.targets), ("--exclude", recipe.exclude), *ruled):
         for pattern in patterns:
             if not any(_matches(slot, pattern) for slot in slots):
-                if pattern in (EMBEDDINGS, HEAD) and option == "--exclude":
+                if pattern in (EMBEDDINGS, HEAD, *_WORDS) and option == "--exclude":
                     continue
                 if pattern == EMBEDDINGS and not recipe.is_low_bit:
                     raise UserError(f"{option} {pattern!r} needs --bits or --size: only they replace embeddings.")
@@ -120,26 +138,27 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
                 raise UserError(f"{option} {pattern!r} matches no layer.{hint}")
 
 
-def why_not_chosen(slot: Slot, recipe: Recipe) -> str | None:
+def why_not_chosen(slot: Slot, recipe: Recipe, naming: Sequence[str] = ()) -> str | None:
     if _matches(slot, *recipe.exclude):
         tied = isinstance(slot, Table) and len(slot.modules) > 1
         return "it or a layer that is tied to it is matched by --exclude" if tied else "matched by --exclude"
+    if slot.word and not recipe.is_low_bit:
+        return slot.why_not_kept(named=_matches(slot, *naming))
     if recipe.targets:
         return None if _matches(slot, *recipe.targets) else "not among --targets"
     if isinstance(slot, Table):  # A narrow one, or one inside a block, holds attention biases: few, and sensitive.
         return (
             "a narrow table, or one inside a block" if slot.block or slot.weight.shape[1] < _LEAST_TABLE_WIDTH else None
         )
-    if slot.block is None:
+    if slot.block is None and not slot.word:
         return _why_unfit(slot) or "outside the repeated blocks"
     return None
 
 
 def _matches(slot: Slot, *patterns: str) -> bool:
-    names = slot.modules if isinstance(slot, Table) else [slot.name]
     globs = [each for each in patterns if each not in (*ROLES, ATTENTION_OUTPUT)]
     return any(each in slot.patterns for each in patterns) or any(
-        matches_name(name, glob) for name in names for glob in globs
+        matches_name(name, glob) for name in slot.names for glob in globs
     )
 
 
@@ -162,17 +181,19 @@ def _why_unfit(slot: Slot) -> str | None:
 
 def _other_matrices(model: nn.Module, slots: Sequence[Slot]) -> Iterator[Skipped]:
     """Every remaining parameter with two axes or more, so that nothing large is passed over in silence."""
-    known = {id(model.get_submodule(slot.name).weight) for slot in slots}
+    known = {id(model.get_parameter(name)) for name in {slot.parameter for slot in slots}}
     for name, parameter in model.named_parameters():
         if parameter.squeeze().ndim < 2 or id(parameter) in known:
             continue
         owner = model.get_submodule(name.rpartition(".")[0])
         if isinstance(owner, nn.Embedding):
             reason = "an embedding table"
-        elif isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-            reason = "a convolution"
+        elif isinstance(owner, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+            reason = "a transposed convolution"
+        elif isinstance(owner, nn.utils.parametrize.ParametrizationList):
+            reason = "a weight that is computed from others, as by weight normalisation"
         elif parameter.ndim == 3 and "expert" in name:
-            reason = "fused experts, held as one 3-D parameter"
+            reason = "experts that are fused in a layout of their own"
         else:
             reason = "a bare parameter, not a Linear or Conv1D"
         yield Skipped(name.removesuffix(".weight"), parameter.numel(), reason)

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from ..layer import StructuredLinear
+from ..models.experts import LoweredExperts, is_fused
+from ..models.lowered import Lowered
 
 
 def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Replace the named modules, and return the ones that stood there."""
-    previous = {name: model.get_submodule(name) for name in layers}
-    for name, layer in layers.items():
-        model.set_submodule(name, layer.train(previous[name].training))
+    """Replace the named modules, and return the ones that stood there. To replace one expert lowers them all."""
+    holders = {name: name.rsplit(".", 2)[0] for name in layers if name.count(".") > 1}
+    fused = {name: module for name in {*holders.values()} if is_fused(module := model.get_submodule(name))}
+    previous = fused | {name: model.get_submodule(name) for name in layers if holders.get(name) not in fused}
+    for name, layer in ({name: LoweredExperts.like(module) for name, module in fused.items()} | dict(layers)).items():
+        model.set_submodule(name, layer.train(model.get_submodule(name).training))
     return previous
 
 
@@ -29,5 +33,11 @@ def swapped(model: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[nn.Mo
 
 def guards(model: Any) -> dict[str, Tensor]:
     """An empty tensor for each replaced weight, which stops transformers where this package is not imported."""
-    names = (name for name, module in model.named_modules() if isinstance(module, StructuredLinear))
-    return {f"{name.removesuffix('.table')}.weight": torch.empty(0, 0, dtype=model.dtype) for name in names}
+    shapes, inner, dtype = dict[str, tuple[int, ...]](), set[nn.Module](), model.dtype
+    for name, module in model.named_modules():
+        if isinstance(module, Lowered):
+            shapes |= {f"{name}.{own}": shape for own, shape in module.guards().items()}
+            inner.update(module.modules())
+        elif isinstance(module, StructuredLinear) and module not in inner:
+            shapes[f"{name.removesuffix('.table')}.weight"] = (0, 0)
+    return {name: torch.empty(shape, dtype=dtype) for name, shape in shapes.items()}

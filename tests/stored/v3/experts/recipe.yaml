@@ -1,0 +1,12 @@
+# To convert again: structsurgeon convert ORIGINAL --patch THIS_FILE
+version: 2
+mixer: bidiag
+core: low-bit
+targets:
+- experts
+exclude:
+- experts.1.down
+effort: default
+seed: 0
+dtype: auto
+bits: 6
