@@ -46,12 +46,10 @@ class LoweredConvolution(Lowered):
         """(batch, *size', columns)"""
         if any(self.margins):
             x = nn.functional.pad(x, self.margins, "constant" if self.padding_mode == "zeros" else self.padding_mode)
-        x, axes = x.movedim(1, -1), len(self.kernel_size)
-        if max(self.kernel_size) > 1:  # Each place of a patch is then one run in memory.
-            x = x.contiguous()
+        x, axes = x.movedim(1, -1).contiguous(), len(self.kernel_size)  # Each place of a patch is one run in memory.
         for axis, (size, stride, step) in enumerate(zip(self.kernel_size, self.stride, self.dilation, strict=True), 1):
             x = x.unfold(axis, step * (size - 1) + 1, stride)[..., ::step]
-        return x.movedim(axes + 1, -1).flatten(axes + 1)
+        return x.movedim(axes + 1, -1).flatten(axes + 1).contiguous()  # Or torch multiplies row by row.
 
     @property
     def weight(self) -> Tensor:
