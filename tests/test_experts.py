@@ -67,7 +67,7 @@ def test_they_equal_their_dense_equivalent_reload_generate_and_export(family, op
         sum(math.prod(layer["shape"]) for layer in report["layers"]),
         sum(entry["values"] for entry in report["skipped"]),
     )
-    matrices = sum(each.numel() for each in original.parameters() if each.ndim > 1)
+    matrices = sum(each.numel() for name, each in original.named_parameters() if each.ndim > 1 and "bias" not in name)
     assert converted + skipped == matrices
     assert "targets" in options or skipped < 0.1 * matrices
     assert not any("never reached" in warning for warning in report["warnings"])
@@ -175,6 +175,17 @@ def test_the_commands(run, tokenizer, text_file):
     save_file(before, "small/model.safetensors", {"format": "pt"})
     with pytest.raises(structsurgeon.UserError, match="damaged"):
         load("small")
+
+
+@pytest.mark.parametrize("options", [{"bits": 4}, {"keep": 0.5}])
+def test_an_idle_expert_gets_a_gradient_of_zero(options):
+    """DistributedDataParallel stops where a parameter gets none."""
+    model = one_block("mixtral")
+    structsurgeon.convert(model, targets="experts", effort="fast", **options)
+    experts = model.get_submodule(EXPERTS)
+    experts(torch.randn(2, 32), torch.tensor([[0, 1], [3, 1]]), torch.rand(2, 2)).sum().backward()
+    sizes = [sum(each.grad.abs().sum() for each in experts.get_submodule(at).parameters()) for at in "0123"]
+    assert [size > 0 for size in sizes] == [True, True, False, True]
 
 
 def test_they_compile_to_one_graph():

@@ -58,8 +58,9 @@ class LoweredExperts(Lowered):
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """hidden_states: (tokens, width). The others: (tokens, k), where an index of `count` is no expert."""
         total = torch.zeros_like(hidden_states, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
-        reached = range(self.count) if torch.compiler.is_compiling() else top_k_index.unique().tolist()
-        for index in reached:
+        # A graph cannot choose, and training over several processes needs a gradient for idle experts too.
+        every = torch.compiler.is_compiling() or torch.is_grad_enabled()
+        for index in range(self.count) if every else top_k_index.unique().tolist():
             if index < self.count:
                 tokens, ranks = torch.where(top_k_index == index)
                 up, down = self._modules[str(index)].values()

@@ -11,6 +11,7 @@ from torch import nn
 from ..cores.base import Factorization
 from ..errors import UserError, suggest
 from ..layer import StructuredLinear
+from ..models.experts import is_fused
 from ..models.slots import CONVOLUTIONS, EXPERTS, Slot, Table
 from ..models.walk import ATTENTION_OUTPUT, EMBEDDINGS, HEAD, PATTERNS, ROLES, find_slots
 from ..recipes.recipe import RUNTIME_WIDTHS, Recipe, Rule
@@ -82,7 +83,8 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
             refused.append((slot, reason))
     if not targets:
         asked = [each for each in skipped if _matches(each[0], *recipe.targets)]
-        largest = max(_listed(refused or asked or skipped), key=lambda each: each.values, default=None)
+        causes = _listed(refused or asked or skipped) or _other_matrices(model, slots)
+        largest = max(causes, key=lambda each: each.values, default=None)
         cause = "the model has no layer to convert" if largest is None else f"{largest.name}: {largest.reason}"
         raise UserError(f"Nothing is left to replace ({cause}).")
     return Plan(recipe, targets, [*_listed([*skipped, *refused]), *_other_matrices(model, slots)])
@@ -183,16 +185,16 @@ def _other_matrices(model: nn.Module, slots: Sequence[Slot]) -> Iterator[Skipped
     """Every remaining parameter with two axes or more, so that nothing large is passed over in silence."""
     known = {id(model.get_parameter(name)) for name in {slot.parameter for slot in slots}}
     for name, parameter in model.named_parameters():
-        if parameter.squeeze().ndim < 2 or id(parameter) in known:
-            continue
         owner = model.get_submodule(name.rpartition(".")[0])
+        if parameter.squeeze().ndim < 2 or id(parameter) in known or (is_fused(owner) and name.endswith("_bias")):
+            continue
         if isinstance(owner, nn.Embedding):
             reason = "an embedding table"
         elif isinstance(owner, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
             reason = "a transposed convolution"
         elif isinstance(owner, nn.utils.parametrize.ParametrizationList):
             reason = "a weight that is computed from others, as by weight normalisation"
-        elif parameter.ndim == 3 and "expert" in name:
+        elif "expert" in f"{name} {type(owner).__name__}".lower():
             reason = "experts that are fused in a layout of their own"
         else:
             reason = "a bare parameter, not a Linear or Conv1D"
