@@ -33,3 +33,4 @@ def __dir__() -> list[str]:
 
 
 import_after("transformers.quantizers", f"{__name__}.checkpoint.loader")
+import_after("peft", f"{__name__}.training.lora")

@@ -10,6 +10,10 @@ class UserError(ValueError):
     """Bad input. The command line prints its message and exits 2."""
 
 
+class WorkLost(UserError):
+    """A file of work in progress is gone, or was damaged and has been deleted. Another try makes it again."""
+
+
 def first_line(error: Exception) -> str:
     return missing_package(error) or (str(error).strip() or type(error).__name__).splitlines()[0]
 

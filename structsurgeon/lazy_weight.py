@@ -28,6 +28,10 @@ class LazyWeight(Tensor):
         weight.layer = layer
         return weight
 
+    def data_ptr(self) -> int:
+        """What tells whether two weights are tied: PEFT compares these after a merge."""
+        return next(self.layer.parameters()).data_ptr()
+
     def _build(self) -> Tensor:
         dense = self.layer.to_dense()
         return dense.T if self.layer.transposed else dense

@@ -47,8 +47,10 @@ class Structure(nn.Module, ABC):
         if found is None or not issubclass(found, cls):
             raise UserError(f"this version of structsurgeon has no {cls.__name__.lower()} of kind {kind!r}")
         for name, size in settings.items():
-            if isinstance(size, int) and not 0 <= size <= (limit := _LIMITS.get(name, WIDEST)):
-                raise UserError(f"it declares a {name} of {size:,}, and the limit is {limit:,}")
+            limit = _LIMITS.get(name, WIDEST)
+            if isinstance(size, int) and not 0 <= size <= limit:
+                allowed = "the least is 0" if size < 0 else f"the limit is {limit:,}"
+                raise UserError(f"it declares a {name} of {size:,}, and {allowed}")
         return found(**settings)
 
     def extra_repr(self) -> str:

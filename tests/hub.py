@@ -15,6 +15,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.refuses_commits, self.sent = {}, {}, False, 0
+        self.refuses_blobs = False
+        self.writable = {"tests"}  # The owners in whose name the token may write.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -44,14 +46,16 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    def whoami(self):
-        self.reply(
-            {"name": "tests"} if self.authorised else {"error": "Invalid token"}, 200 if self.authorised else 401
-        )
+    def auth_check(self, repo, write):
+        if self.visible(repo):
+            refused = write and repo.split("/")[0] not in self.server.writable
+            self.reply(*({"error": "This token may not write here"}, 403) if refused else ({},))
 
     def create(self):
         asked = json.loads(self.body)
         repo = f"{asked.get('organization') or 'tests'}/{asked['name']}"
+        if repo.split("/")[0] not in self.server.writable:
+            return self.reply({"error": "This token may not create models here"}, 403)
         private = bool(asked.get("private")) or asked.get("visibility") == "private"
         self.server.repos.setdefault(repo, {"private": private, "files": {}, "sha": "0" * 40})
         self.reply({"url": f"{self.server.url}/{repo}"})
@@ -68,6 +72,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"objects": objects})
 
     def store_blob(self, oid):
+        if self.server.refuses_blobs:
+            return self.reply({"error": "The file is too large"}, 400)
         self.server.blobs[hashlib.sha256(self.body).hexdigest()] = self.body
         self.reply({})
 
@@ -80,6 +86,8 @@ class Handler(BaseHTTPRequestHandler):
                 state["files"][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "lfsFile":
                 state["files"][line["value"]["path"]] = self.server.blobs[line["value"]["oid"]]
+            elif line["key"] == "deletedFile":
+                state["files"].pop(line["value"]["path"], None)
         state["sha"] = hashlib.sha1(self.body).hexdigest()
         self.reply({"commitUrl": f"{self.server.url}/{repo}/commit/{state['sha']}", "commitOid": state["sha"]})
 
@@ -122,7 +130,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 ROUTES = {
-    "/api/whoami-v2": Handler.whoami,
+    "/api/models/REPO/auth-check(/write)?": Handler.auth_check,
     "/api/repos/create": Handler.create,
     "/api/validate-yaml": lambda handler: handler.reply({}),
     "/api/models/REPO/preupload/main": Handler.preupload,

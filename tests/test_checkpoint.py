@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 
-import peft
 import pytest
 import torch
 import transformers
@@ -76,6 +75,8 @@ def test_a_loaded_model_casts_copies_and_runs_under_autocast(model, tmp_path):
         (lambda tensors: tensors[f"{LAYER}.core.mask"][0].fill_(255), "mask does not mark"),
         (lambda tensors: tensors[f"{LAYER}.core.values"][0].fill_(torch.nan), "not finite"),
         (lambda tensors: tensors[f"{LAYER}.out_mixer.order"][0, 0].fill_(99), "channels once"),
+        (lambda tensors: tensors[f"{LAYER}.bias"][0].fill_(torch.inf), "c_fc.bias are not finite"),
+        (lambda tensors: tensors["transformer.wte.weight"][5, 5].fill_(torch.nan), "wte.weight are not finite"),
     ],
 )
 def test_damage_is_found_at_loading(model, tmp_path, damage, message):
@@ -91,12 +92,15 @@ def test_damage_is_found_at_loading(model, tmp_path, damage, message):
     [
         (["format_version"], 99, "Upgrade structsurgeon"),
         (["layers", LAYER, "in_mixer", "depth"], 10**9, "depth of 1,000,000,000, and the limit is 64"),
+        (["layers", LAYER, "in_mixer", "depth"], -1, "depth of -1"),
         (["layers", LAYER, "in_mixer", "depth"], 40, "wrong shape"),
         (["layers", LAYER, "out_mixer", "width"], 10**12, "do not fit"),
         (["layers", LAYER, "core", "kept"], 10**10, "do not fit"),
         (["layers", LAYER, "core", "kind"], "future", "no core of kind 'future'"),
         (["layers", LAYER, "low_rank"], 10**10, "do not fit"),
         (["layers", LAYER, "in_mixer"], None, "no place for"),
+        (["layers", "transformer.h.0.attn.c_attn", "bias"], False, "no place for .*c_attn.bias"),
+        (["layers", "transformer.h.0.attn.c_proj", "transposed"], False, "transposed"),
         (["guard"], "transformer.ln_f.absent", "malformed"),
         (["layers", LAYER], {}, "malformed"),
         (["insertions", LAYER], {"kind": "capacitance", "width": 10**6}, "no such width"),
@@ -117,13 +121,24 @@ def test_padding_changes_no_real_token(model):
     assert_close(model(ids, attention_mask=mask).logits[1, :7], model(ids[1:, :7]).logits[0])
 
 
-@pytest.mark.parametrize("targets", [["c_fc"], "all-linear"])
-def test_stock_peft_refuses_in_place_of_losing_an_adapter(model, targets):
-    with pytest.raises(ValueError, match=r"not supported|No `target_modules`"):
-        peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
-
-
 def test_truncated_weights_are_called_so(run, model, tmp_path):
     file = tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
     assert "cut short" in run("export", tmp_path, "--out", "dense", status=2)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["{", "[1]", '{"accuracy": 0.9}', '{"source": "a", "recipe": {}, "layers": 3}', "[" * 100_000],
+    ids=lambda content: content[:20],
+)
+def test_another_tools_report_is_named(run, model, tmp_path, content):
+    (tmp_path / "report.json").write_text(content)
+    assert "report.json is damaged, or another tool's" in run("export", tmp_path, "--out", "dense", status=2)
+
+
+def test_an_original_that_is_not_finite_is_refused(text, tokenizer):
+    model = build("gpt2")
+    model.transformer.ln_f.weight.data[0] = torch.nan
+    with pytest.raises(UserError, match=r"ln_f\.weight are not finite"):
+        structsurgeon.convert(model, tokenizer=tokenizer)

@@ -17,7 +17,7 @@ from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
 from structsurgeon.models.source import Source
 from structsurgeon.recipes.training import Options
-from structsurgeon.training import loop
+from structsurgeon.training import batches, loop
 from structsurgeon.training.objective import Objective
 
 from .tiny import build, example, outputs
@@ -166,7 +166,7 @@ def test_the_reported_quality_is_that_of_the_saved_weights(run, tokenizer, text,
 
 def test_each_pass_over_the_data_is_new(tokenizer, text):
     task = task_for(build("bert"), tokenizer)
-    first, second = (loop.epoch(task, task.examples(read_corpus([text])), Options(), number) for number in (0, 1))
+    first, second = (batches.epoch(task, task.examples(read_corpus([text])), Options(), number) for number in (0, 1))
     assert not torch.equal(first[0].labels, second[0].labels)
 
 

@@ -1,9 +1,12 @@
 """The real client against the stand-in."""
 
+import hashlib
+import json
 import shlex
 import shutil
 import xml.dom.minidom
 
+import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
@@ -16,13 +19,15 @@ from .tiny import build, outputs
 
 def test_convert_from_the_hub_push_download_and_load(run, hub, source, text_file, tmp_path):
     files = {file.name: file.read_bytes() for file in source.iterdir()}
-    files["README.md"] = b"---\nlicense: apache-2.0\n---\n"
+    files["README.md"] = b"---\nlicense: apache-2.0\npipeline_tag: text-generation\nlibrary_name: other\n---\n"
     hub.repos["tests/tiny"] = {"private": False, "sha": "1" * 40, "files": files}
     report = run("convert", "tests/tiny", "--data", text_file, "--push-to-hub", "tests/small", "--private", "--json")
     repo = hub.repos["tests/small"]
     assert repo["private"] and sorted(repo["files"]) == report["files"]
     card = ModelCard(repo["files"]["README.md"].decode())
     assert (card.data.base_model, card.data.license) == ("tests/tiny", "apache-2.0")
+    assert (card.data.pipeline_tag, card.data.library_name) == ("text-generation", "other")
+    assert card.data.base_model_relation == "quantized"
     assert "from_pretrained('tests/small')" in card.text and "(layers.svg)" in card.text
     assert len(xml.dom.minidom.parseString(repo["files"]["layers.svg"]).getElementsByTagName("rect")) == 1 + 8
 
@@ -71,3 +76,53 @@ def test_an_edited_card_is_uploaded_as_it_is(run, hub, checkpoint, tmp_path):
     (tmp_path / "copy/README.md").write_text("My own words.")
     run("push", "copy", "tests/small")
     assert hub.repos["tests/small"]["files"]["README.md"] == b"My own words."
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_hub_decides_what_a_token_may_write(run, hub, source, monkeypatch, exists):
+    monkeypatch.delattr(Source, "model_and_leftovers")
+    hub.repos |= {"others/small": {"private": False, "sha": "1" * 40, "files": {}}} if exists else {}
+    assert "This token may not" in run("convert", source, "--push-to-hub", "others/small", status=2)
+
+
+@pytest.mark.parametrize(("refusal", "reason"), [("refuses_commits", "quota reached"), ("refuses_blobs", "too large")])
+def test_a_failed_upload_gives_the_servers_reason(run, hub, checkpoint, refusal, reason):
+    setattr(hub, refusal, True)
+    assert reason in run("push", checkpoint, "tests/small", status=2)
+
+
+def test_a_push_removes_what_an_earlier_one_left_and_nothing_else(run, hub, checkpoint):
+    earlier = {"report.json": json.dumps({"recipe": {}, "files": ["chat_template.jinja"]}).encode()}
+    earlier |= dict.fromkeys(["chat_template.jinja", "model.safetensors.index.json", "notes.md"], b"{}")
+    hub.repos["tests/small"] = {"private": False, "sha": "1" * 40, "files": earlier}
+    run("push", checkpoint, "tests/small")
+    assert hub.repos["tests/small"]["files"].keys() == {"notes.md", *(file.name for file in checkpoint.iterdir())}
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("model.safetensors", None, "model.safetensors is missing"),
+        ("tokenizer.json", None, "tokenizer.json is missing"),
+        ("model.safetensors", lambda content: content[:-9], "cut short"),
+        ("tokenizer.json", lambda content: content[:-9], "cut short"),
+        ("config.json", lambda content: content.replace(b'"bias": true', b'"bias": false'), "no place for"),
+    ],
+)
+def test_damage_is_refused_before_anything_is_sent(run, hub, checkpoint, tmp_path, name, damage, message):
+    file = shutil.copytree(checkpoint, tmp_path / "copy") / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    assert message in run("push", "copy", "tests/small", status=2) and not hub.repos
+
+
+@pytest.mark.usefixtures("fresh_accelerate")
+def test_no_local_path_is_uploaded(run, hub, checkpoint, text_file, tmp_path_factory):
+    options = ("--method", "lora", "--max-steps", 1, "--out", "tuned", "--push-to-hub", "tests/small")
+    run("finetune", checkpoint, "--data", text_file, *options)
+    files, local = hub.repos["tests/small"]["files"], str(tmp_path_factory.getbasetemp()).encode()
+    assert [name for name, content in files.items() if local in content] == []
+    report = json.loads(files["report.json"])
+    assert (report["source"], report["recipe"]["data"]) == ("./tiny", f"./{text_file.name}")
+    assert all(hashlib.sha256(files[name]).hexdigest() == digest for name, digest in report["digests"].items())
+    assert ModelCard(files["README.md"].decode()).data.base_model is None
+    assert Source("/a/folder/that/is/gone").card_metadata() == {}

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import UserError, WorkLost
 from ..report.schema import Report, to_json
 
 REPORT, ADAPTER = "report.json", "adapter"
@@ -107,12 +107,12 @@ def write_report(folder: Path, report: Report) -> None:
     """Write the report last: it lists the folder's files, which is how --overwrite knows what is ours."""
     report["files"] = sorted({*_files_in(folder), REPORT})
     report["digests"] = {
-        name: _file_digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml"))
+        name: file_digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml"))
     }
     (folder / REPORT).write_text(to_json(report, indent=2) + "\n", encoding="utf-8")
 
 
-def _file_digest(file: Path) -> str:
+def file_digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
@@ -132,7 +132,7 @@ def written_by_us(folder: Path) -> set[str]:
 def edited_files(folder: Path) -> list[str]:
     """The texts, such as the card and the recipe, that are not as we wrote them."""
     digests = listed_in_report(folder, "digests")
-    return [name for name in sorted(written_by_us(folder) & {*digests}) if _file_digest(folder / name) != digests[name]]
+    return [name for name in sorted(written_by_us(folder) & {*digests}) if file_digest(folder / name) != digests[name]]
 
 
 def listed_in_report(folder: Path, key: str) -> dict[str, Any]:
@@ -166,7 +166,8 @@ def writing(out: Path) -> Iterator[None]:
     except Exception as error:
         if not (isinstance(error, OSError | SafetensorError) or "os error" in str(error)):  # As tokenizers raises it.
             raise
-        raise UserError(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None
+        kind = WorkLost if isinstance(error, FileNotFoundError) else UserError
+        raise kind(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def digest(*choices: Any, tensors: Iterable[Tensor] = ()) -> str:

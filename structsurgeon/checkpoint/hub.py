@@ -1,55 +1,60 @@
 """Upload a checkpoint to the Hugging Face Hub."""
 
 import copy
+import re
 import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 from transformers import PreTrainedModel
 
-from ..errors import UserError, first_line
+from ..errors import UserError, explained, first_line
 from ..models.source import Source
-from ..report.card import CARD, model_card
 from ..report.schema import Report
-from .folder import CONFIG, written_by_us
+from .folder import CONFIG, REPORT, listed_in_report
+from .public import public_files, require_whole
 from .save import read_report, save_checkpoint
 from .side_files import find_side_files
 
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 # A loaded model and its tokenizer may have been changed, so these files of its source could contradict them.
 _SAVED_FROM_MEMORY = r"(generation|tokenizer|\w*processor)(_config)?\.json|\w+_tokens(_map)?\.json|.*chat_template.*"
 
 
-def require_access(repo: str, token: str | bool | None = None) -> None:
-    """Find out before the long work what would stop an upload."""
+def require_access(repo: str, *, private: bool | None = None, token: Any = None, write: bool = True) -> str:
+    """The repository's full name. It is created if need be: only the Hub can tell what a token may do."""
     try:
         validate_repo_id(repo)
     except ValueError as error:
         raise UserError(f"{repo!r} cannot name a repository: {error}") from None
     if not (isinstance(token, str) or get_token()):
         raise UserError("Pushing needs a Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
-    try:
-        account = HfApi(token=token).whoami()
-    except Exception as error:  # The client raises the errors of whichever HTTP library it is built on.
-        raise UserError(f"The Hub did not accept the token: {first_line(error)}") from None
-    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise UserError("The Hugging Face token can only read. Log in with one that can write.")
+    api = HfApi(token=token)
+    # The client raises the errors of whichever HTTP library it is built on.
+    with explained(f"The Hub did not accept the token for {repo}", Exception, cause=_reason):
+        repo = api.create_repo(repo, private=private or None, exist_ok=True).repo_id
+        try:
+            api.auth_check(repo, write=write)  # Creating passes for any repository that exists.
+        except HfHubHTTPError as error:
+            if error.response.status_code in (401, 403):  # The upload itself will meet any other trouble.
+                raise
+        if private and not api.repo_info(repo).private:  # `private` counts only for a new repository.
+            raise UserError(f"{repo} exists and is public. Make it private, or choose a new name.")
+    return repo
 
 
 def push(folder: Path, repo: str, *, private: bool = False) -> dict[str, Any]:
     """Upload the files that we wrote in `folder`, and no others, in one commit."""
-    if not (written_by_us(folder) and (folder / "config.json").exists()):
-        Source(str(folder)).record()
-        raise UserError(f"{folder} has no report.json. Load the model in Python, and call its `push_to_hub`.")
+    require_whole(folder)
     try:
-        commit = _upload(folder, repo, private=private or None)
-    except UserError:
-        raise
+        commit = _upload(folder, require_access(repo, private=private))
     except Exception as error:
         retry = shlex.join(["structsurgeon", "push", str(folder), repo, *["--private"] * private])
-        message = f"The upload failed: {first_line(error)}\nThe checkpoint is safe in {folder}. To try again:"
+        message = f"The upload failed: {_reason(error)}\nThe checkpoint is safe in {folder}. To try again:"
         raise UserError(f"{message}\n  {retry}") from None
     return {"repo": repo, "url": commit.commit_url}
 
@@ -60,7 +65,7 @@ def push_model(
     """A converted model's `push_to_hub`: as in transformers, and with the tokenizer, the report and the card."""
     if unknown := commit.keys() - {"commit_message", "commit_description", "revision", "create_pr"}:
         raise UserError(f"A converted model's push_to_hub does not take {', '.join(sorted(unknown))}.")
-    require_access(repo_id, token)
+    repo = require_access(repo_id, private=private, token=token, write=not commit.get("create_pr"))
     loader, record = model.hf_quantizer, model.hf_quantizer.quantization_config
     origin = Source(model.name_or_path, record.recipe.get("revision") if loader.report else None)
     report: Report = (
@@ -70,21 +75,34 @@ def push_model(
         processor = loader.processor or (origin.processor() if origin.name else None)
         side_files = find_side_files(origin).without(_SAVED_FROM_MEMORY) if origin.fetch(CONFIG) else None
         save_checkpoint(model, processor, report, Path(folder), side_files)
-        return _upload(Path(folder), repo_id, private=private, token=token, **commit)
+        require_whole(Path(folder))
+        return _upload(Path(folder), repo, token=token, **commit)
 
 
-def _upload(folder: Path, repo: str, *, private: bool | None, token: Any = None, **commit: Any) -> CommitInfo:
-    api = HfApi(token=token)
-    repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
-    if private and not api.repo_info(repo).private:  # `private` counts only for a new repository.
-        raise UserError(f"{repo} exists and is public, so nothing was uploaded. Make it private, or choose a new name.")
-    files: dict[str, Path | bytes] = {name: folder / name for name in sorted(written_by_us(folder))}
-    report = read_report(Source(str(folder)))
-    if report and CARD in files:  # The card tells how to load the repository, unless the user has rewritten it.
-        as_written = model_card(report, folder, folder.resolve().name)
-        if (folder / CARD).read_text(encoding="utf-8") == as_written:
-            files[CARD] = model_card(report, folder, repo).encode()
-    if commit.get("revision") and not commit["revision"].startswith("refs/pr"):
-        api.create_branch(repo, branch=commit["revision"], exist_ok=True)
+def _upload(folder: Path, repo: str, *, token: Any = None, **commit: Any) -> CommitInfo:
+    api, revision = HfApi(token=token), commit.get("revision")
+    if revision and not revision.startswith("refs/pr"):
+        api.create_branch(repo, branch=revision, exist_ok=True)
     commit["commit_message"] = commit.get("commit_message") or "Upload a model converted by structsurgeon"
-    return api.create_commit(repo, [CommitOperationAdd(name, content) for name, content in files.items()], **commit)
+    with tempfile.TemporaryDirectory() as scratch:
+        files = public_files(folder, repo, Path(scratch))
+        operations = [CommitOperationDelete(name) for name in sorted(_earlier_files(api, repo, revision) - {*files})]
+        return api.create_commit(repo, [*operations, *map(CommitOperationAdd, files, files.values())], **commit)
+
+
+def _earlier_files(api: HfApi, repo: str, revision: str | None) -> set[str]:
+    """Those of an earlier push, and any that transformers would load in place of the new weights, or on top."""
+    there = set(api.list_repo_files(repo, revision=revision))
+    with tempfile.TemporaryDirectory() as scratch:
+        if REPORT in there:
+            api.hf_hub_download(repo, REPORT, revision=revision, local_dir=scratch)
+        pushed = listed_in_report(Path(scratch), "files")
+    return {name for name in there if name in pushed or _WEIGHTS.fullmatch(name)}
+
+
+def _reason(error: Exception) -> str:
+    """The client's own message begins with the status and the address, and puts the server's words last."""
+    for each in (error, error.__cause__):  # The failed upload of a large file is wrapped.
+        if said := getattr(each, "server_message", None):
+            return str(error) if isinstance(error, UserError) else " ".join(said.splitlines())
+    return first_line(error)

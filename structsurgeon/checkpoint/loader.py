@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -18,6 +19,7 @@ from ..cores.low_bit import LowBit
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..mixers.base import AnyMixer
+from ..models.health import require_finite
 from ..models.lowered import Lowered
 from ..models.walk import enclosing_block
 from ..registry import METHOD, WIDEST
@@ -113,6 +115,7 @@ class SurgeryLoader(HfQuantizer):
         }
         replaced = {rf"(^|\.){re.escape(_without_prefix(model, name))}$" for name in names}
         model._keys_to_ignore_on_load_unexpected = replaced.union(model._keys_to_ignore_on_load_unexpected or ())
+        is_guard = re.compile("|".join(replaced) or "$^").search
         # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
         finish = model._adjust_missing_and_unexpected_keys
 
@@ -122,9 +125,12 @@ class SurgeryLoader(HfQuantizer):
             if absent := sorted(key for key in loading_info.missing_and_mismatched() if key.startswith(ours)):
                 loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
-            finish(loading_info)
-            if surplus := sorted(key for key in loading_info.unexpected_keys if key.startswith(ours)):
+            # Before the class strikes out what it expects: GPT-2's `attn.bias` also matches a layer's `c_attn.bias`.
+            unexpected = {_without_prefix(model, key) for key in loading_info.unexpected_keys}
+            inside = tuple(_without_prefix(model, name) for name in ours)
+            if surplus := sorted(key for key in unexpected if key.startswith(inside) and not is_guard(key)):
                 raise UserError(f"The checkpoint is damaged: its config has no place for {surplus[0]}.")
+            finish(loading_info)
             # Only a model of another class has tensors, such as a new head's, that the file need not hold.
             if loading_info.missing_keys and type(model).__name__ in (model.config.architectures or ()):
                 raise UserError(f"The checkpoint is damaged: {min(loading_info.missing_keys)} is missing.")
@@ -144,10 +150,9 @@ class SurgeryLoader(HfQuantizer):
             if isinstance(module, Structure) and not any(tensor.is_meta for tensor in module.state_dict().values()):
                 try:
                     module.check()
-                    if not all(parameter.isfinite().all() for parameter in module.parameters(recurse=False)):
-                        raise UserError("some values are not finite")
                 except UserError as error:
                     raise UserError(f"The checkpoint is damaged: in {name}, {error}.") from None
+        require_finite(model, "The checkpoint")
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Add an empty tensor for each replaced weight or, where nothing is replaced, an axis to one small tensor.
@@ -206,6 +211,8 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[s
     fits = [core["out_features"], core["in_features"]] == widths == [rows, columns]
     if not (fits and core.get("kept", 0) <= rows * columns and 0 <= saved["low_rank"] <= WIDEST):
         raise UserError(f"it declares sizes for {name} that do not fit that {rows} x {columns} layer")
+    if isinstance(module, nn.Linear | Conv1D) and saved["transposed"] != isinstance(module, Conv1D):
+        raise UserError(f"it is wrong about whether {name} is transposed")
     if "readers" not in saved:
         return {name: StructuredLinear.rebuild(saved)}
     # This class may tie a head to the table that the saved one did not have. One that was saved untied stays so.

@@ -7,11 +7,12 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..errors import UserError
+from ..errors import UserError, explained
 from ..models.source import Source
 from ..recipes.file import write_recipe
 from ..report.card import write_card
-from ..report.schema import Report, set_bytes
+from ..report.schema import REPORT_VERSION, Report, set_bytes
+from ..report.screen import summarize
 from .folder import ADAPTER, REPORT, staged, write_report
 from .side_files import SideFiles
 from .size import stored_bytes
@@ -47,11 +48,16 @@ def save_checkpoint(
 
 def read_report(checkpoint: Source) -> Report | None:
     """None for a checkpoint that `save_pretrained` wrote, which has no report."""
-    file = checkpoint.fetch(REPORT)
-    try:
-        return None if file is None else json.loads(file.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise UserError(f"{file} is damaged: {error}.") from None
+    if (file := checkpoint.fetch(REPORT)) is None:
+        return None
+    errors = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
+    advice = f"{file} is damaged, or another tool's. Move it away to go on without a report"
+    with explained(advice, *errors, cause=repr):
+        report = json.loads(file.read_text(encoding="utf-8-sig"))
+        if report.get("report_version", REPORT_VERSION) > REPORT_VERSION:
+            raise UserError(f"{file} has version {report['report_version']}. Upgrade structsurgeon.")
+        _ = report["source"], report["recipe"].keys(), "layers" in report and summarize(report)
+    return report
 
 
 def report_to_extend(checkpoint: Source) -> Report:

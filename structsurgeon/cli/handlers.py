@@ -106,7 +106,6 @@ def _export(arguments: Namespace) -> Outcome:
 
 
 def _push(arguments: Namespace) -> Outcome:
-    require_access(arguments.repo)
     result = push(Path(arguments.model), arguments.repo, private=arguments.private)
     return Outcome(result, f"Pushed: {result['url']}")
 
@@ -123,7 +122,7 @@ def _patches(arguments: Namespace) -> Outcome:
 
 def _before_work(arguments: Namespace) -> None:
     if arguments.push_to_hub:
-        require_access(arguments.push_to_hub)
+        require_access(arguments.push_to_hub, private=arguments.private)
 
 
 def _after_work(arguments: Namespace, out: Path) -> str:

@@ -1,27 +1,45 @@
 """The `structsurgeon` command."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from ..errors import UserError
+from ..report.escapes import harmless
 from ..report.schema import to_json
 from .arguments import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    logger, warnings = logging.getLogger("structsurgeon"), _Warnings()
+    logger.addHandler(warnings)
     try:
         from .handlers import COMMANDS  # This brings in torch, which takes seconds.
 
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
             outcome = COMMANDS[arguments.command](arguments)
     except UserError as error:
-        print(f"structsurgeon: {error}", file=sys.stderr)
+        _show(f"structsurgeon: {error}", sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("structsurgeon: interrupted.", file=sys.stderr)
+        _show("structsurgeon: interrupted.", sys.stderr)
         return 130
+    finally:
+        logger.removeHandler(warnings)
     if outcome is not None:
-        print(to_json(outcome.result) if arguments.json else outcome.screen)
+        _show(to_json(outcome.result) if arguments.json else outcome.screen, sys.stdout)
     return 0
+
+
+def _show(text: str, stream: TextIO) -> None:
+    """With what would steer the terminal, or what it cannot encode, written as escapes."""
+    encoding = stream.encoding or "utf-8"
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _show(self.format(record), sys.stderr)

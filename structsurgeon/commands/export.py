@@ -8,6 +8,7 @@ from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.side_files import find_side_files
 from ..checkpoint.size import size_of
 from ..errors import UserError
+from ..models.health import require_finite
 from ..models.placement import require_device
 from ..models.source import Source
 from ..onnx import needing_extra
@@ -24,6 +25,7 @@ def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: st
         model = checkpoint.model(device)
         unmark_converted(model)
         densify(model)
+        require_finite(model, f"The dense model, in {model.dtype},")
         size = size_of(model)
         report["values"] = {"before": report.get("values", {"before": size.values})["before"], "after": size.values}
         report["bytes"] = {"before": report.get("bytes", {"before": size.bytes})["before"], "after": size.bytes}

@@ -7,7 +7,7 @@ import tempfile
 from collections import namedtuple
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -19,15 +19,17 @@ from ..checkpoint.folder import TRAINING, claimed, digest
 from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.side_files import SideFiles, find_side_files
 from ..checkpoint.size import size_of
-from ..data.calibration import HELD_OUT_TOKENS, divide
+from ..data.calibration import HELD_OUT_TOKENS, Split, divide
 from ..data.corpus import Example
 from ..data.reading import characters_for, read_inputs
-from ..data.tasks import task_for
+from ..data.tasks import WINDOW, Task, task_for
 from ..errors import UserError, require_choice
 from ..layer import StructuredLinear
 from ..linalg import quick_products
 from ..measure.quality import RUINED, quality_warnings
+from ..measure.saved_dtype import warnings_in_saved_dtype
 from ..models.convolutions import LoweredConvolution
+from ..models.health import require_finite
 from ..models.placement import recomputing, require_device
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
@@ -36,11 +38,17 @@ from ..report.schema import Report
 from ..training.loop import Loop
 from ..training.methods import make_trainable
 from ..training.objective import Objective
-from ..training.state import Position, read_position
+from ..training.state import STATE_VERSION, Position, read_position
 
 logger = logging.getLogger(__name__)
 
 _ExampleV1 = namedtuple("Example", "text label media messages")  # type: ignore[name-match]
+
+
+class _Trained(NamedTuple):
+    best: dict[str, Tensor]  # the parameters
+    task: Task
+    held_out: Split
 
 
 def finetune(
@@ -65,10 +73,10 @@ def finetune(
     size = checkpoint.stored_bytes() or 0
     with claimed(out, overwrite, size, source=checkpoint.name) if accelerator.is_main_process else nullcontext():
         side_files = find_side_files(checkpoint, (out, inputs.data, inputs.eval_data))
-        best = _train(checkpoint, inputs, options, accelerator, file, report, teacher=teacher, overwrite=overwrite)
+        trained = _train(checkpoint, inputs, options, accelerator, file, report, teacher=teacher, overwrite=overwrite)
         if not accelerator.is_main_process:
             return None
-        _save(checkpoint, options, best, report, out, side_files)
+        _save(checkpoint, options, trained, report, out, side_files)
         shutil.rmtree(file.parent, ignore_errors=True)
     return report
 
@@ -83,11 +91,12 @@ def _train(
     *,
     teacher: str | None,
     overwrite: bool,
-) -> dict[str, Tensor]:
-    """The best parameters, going on from the state in `file` if there is one. The run is recorded in the report."""
-    corpus, other = read_inputs(inputs, characters_for(options.max_tokens))
-    assert corpus is not None
+) -> _Trained:
+    """Goes on from the state in `file` if there is one. The run is recorded in the report."""
     saved = read_position(file)
+    version = STATE_VERSION if saved is None else saved.version
+    corpus, other = read_inputs(inputs, characters_for(options.most_tokens if version > 1 else options.max_tokens))
+    assert corpus is not None
     model, processor = checkpoint.model(), checkpoint.processor()
     if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
@@ -107,7 +116,7 @@ def _train(
     run = digest(options, corpora, original, tensors=model.state_dict().values())
     if saved is not None and saved.run != run and not overwrite:
         raise UserError(f"{file.parent} is an unfinished run with other options or data. Pass --overwrite to drop it.")
-    position = saved if saved is not None and saved.run == run else Position(run)
+    position = saved if saved is not None and saved.run == run else Position(run, version=version)
     if position.step:
         logger.warning("Resuming after step %d.", position.step)
     accelerator.wait_for_everyone()  # All have looked at the folder before one writes to it.
@@ -118,7 +127,7 @@ def _train(
         best = loop.run(position, examples, held_out)
     accelerator.end_training()
     _record(report, position, options, corpus.name, held_out.name)
-    return best
+    return _Trained(best, task, held_out)
 
 
 def _accelerator(options: Options, device: str | None, log_with: str | None, out: Path) -> Accelerator:
@@ -176,13 +185,13 @@ def _record(report: Report, position: Position, options: Options, data: str, hel
 
 
 def _save(
-    checkpoint: Source, options: Options, best: dict[str, Tensor], report: Report, out: Path, side_files: SideFiles
+    checkpoint: Source, options: Options, result: _Trained, report: Report, out: Path, side_files: SideFiles
 ) -> None:
     """The best parameters go into a fresh copy of the model, which no wrapper or hook has touched."""
     model = checkpoint.model()
     dtypes, dtype = {name: value.dtype for name, value in model.state_dict().items()}, model.dtype
     trained = make_trainable(model, options)
-    trained.load_state_dict(best, strict=False)
+    trained.load_state_dict(result.best, strict=False)
     with tempfile.TemporaryDirectory() as adapter:
         if options.method == "lora":
             trained.save_pretrained(adapter, save_embedding_layers=False)
@@ -192,6 +201,8 @@ def _save(
             parameter.data = parameter.data.to(dtypes.get(name, dtype))
         for name, buffer in model.named_buffers():
             buffer.data = buffer.data.to(dtypes.get(name, buffer.dtype))
+        require_finite(model, f"The trained model, in {dtype},")
+        report["warnings"] += warnings_in_saved_dtype(model, result.task, result.held_out.first(WINDOW))
         if "layers" in report:
             _recount(report, model)
         lora = Path(adapter) if options.method == "lora" else None

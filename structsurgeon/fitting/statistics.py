@@ -8,7 +8,7 @@ import glob
 import json
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import WorkLost
 from ..linalg import add_gram, from_panels, panels_size
 from .moments import Moments, TableMoments
 
@@ -32,11 +32,18 @@ class Statistics:
         """`weighted` asks for observations through `add_weighted`, wherever a layer has a gradient."""
         self.folder, self.weighted = folder, weighted
         self._rows: Counter[str] = Counter()
+        self._expected: set[str] = set()
         self._on_device: dict[str, Tensor] = {}
 
     def holds(self, layer: str, *, table: bool = False) -> bool:
         """A head is a layer to some cores and a table to others."""
-        return self._counts(layer).get("table") == table
+        counts = self._counts(layer)
+        whole = all((self.folder / f"{layer}.{side}").exists() for side in filter(counts.get, _SIDES))
+        return whole and counts.get("table") == table
+
+    def expect(self, layers: Iterable[str]) -> None:
+        """These have been observed, so files of theirs that are missing are lost, and do not stand for no data."""
+        self._expected.update(layers)
 
     @contextmanager
     def collecting(self, layers: Sequence[str], tables: Collection[str] = ()) -> Iterator[None]:
@@ -132,7 +139,12 @@ class Statistics:
 
     def _counts(self, layer: str) -> dict[str, int]:
         file = self.folder / f"{layer}.json"
-        return json.loads(file.read_text()) if file.exists() else {}
+        try:
+            return json.loads(file.read_text())
+        except (FileNotFoundError, ValueError):
+            if layer in self._expected:
+                raise WorkLost(f"{file} was missing or damaged.") from None
+            return {}
 
     def _scratch(self, key: str) -> Path:
         return self.folder / f"{key}.{os.getpid()}.partial"
@@ -192,7 +204,8 @@ class Statistics:
     def _mapped(self, layer: str, side: str, size: int) -> Tensor:
         file = self.folder / f"{layer}.{side}"
         if not file.exists() or file.stat().st_size != 4 * size:
-            raise UserError(f"The statistics in {self.folder} are damaged. Delete that folder, and run again.")
+            file.unlink(missing_ok=True)
+            raise WorkLost(f"{file} was missing or damaged.")
         return torch.from_file(str(file), size=size, dtype=torch.float32)
 
 

@@ -19,11 +19,12 @@ from .walk import find_blocks
 class Placement(NamedTuple):
     device: torch.device | None = None  # None leaves each tensor on its own.
     stream: bool = False  # Each block is brought to the device only while it runs.
+    widen: bool = True
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """On the device. On the CPU also in float32, since half precision is very slow on most."""
+        """On the device. With `widen`, on the CPU also in float32, since half precision is very slow on most."""
         device = self.device or tensor.device
-        narrow = device.type == "cpu" and tensor.dtype in (torch.float16, torch.bfloat16)
+        narrow = self.widen and device.type == "cpu" and tensor.dtype in (torch.float16, torch.bfloat16)
         return tensor.detach().to(device, torch.float32 if narrow else tensor.dtype)
 
     def suited_to(self, model: nn.Module) -> "Placement":

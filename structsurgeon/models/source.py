@@ -24,6 +24,7 @@ from ..recipes.recipe import DTYPES
 from ..registry import METHOD
 
 _MERGE = "Merge it into its base with PEFT's `merge_and_unload()`, and use the model that this gives."
+_CARD_KEYS = "license", "license_name", "license_link", "pipeline_tag", "library_name", "language"
 _CAUSES = {
     "trust_remote_code": "it comes with code of its own. Pass --trust-remote-code if you have read and trust that.",
     "gated repo": "it is gated. Ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN.",
@@ -107,7 +108,7 @@ class Source:
         """The model's tokenizer or processor, or None if it comes with neither."""
         try:
             processor = transformers.AutoProcessor.from_pretrained(self.name, **self._options)
-        except (OSError, ValueError, ImportError, TypeError) as error:
+        except Exception as error:  # tokenizers raises that very class for a damaged file.
             has_tokenizer = any(map(self.fetch, ("tokenizer.json", "tokenizer_config.json")))
             if not (has_tokenizer or any(map(self.fetch, ("preprocessor_config.json", "processor_config.json")))):
                 return None
@@ -149,16 +150,18 @@ class Source:
     def stored_bytes(self) -> int | None:
         """The size of the model's safetensors files, if it has such files."""
         index = self.fetch("model.safetensors.index.json")
-        names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
+        with explained(f"{index} is damaged", ValueError, KeyError, TypeError, AttributeError):
+            names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
         return sum(file.stat().st_size for name in names if (file := self.fetch(name))) or None
 
     def card_metadata(self) -> dict[str, Any]:
-        """What a derived model's card should say of this one: its id, if it is on the Hub, and its licence."""
-        metadata: dict[str, Any] = {} if Path(self.name).exists() else {"base_model": self.name}
+        """What a derived model's card should say of this one: its id, if it is on the Hub, and its own card's keys."""
+        on_hub = not self.is_local and self.fetch("config.json")  # A folder may be gone since it was loaded.
+        metadata: dict[str, Any] = {"base_model": self.name} if on_hub else {}
         if card := self.fetch("README.md"):
-            with suppress(ValueError, YAMLError):
+            with suppress(ValueError, TypeError, YAMLError, RecursionError):
                 own = ModelCard(card.read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
-                metadata |= {key: own[key] for key in ("license", "license_name", "license_link") if key in own}
+                metadata |= {key: own[key] for key in _CARD_KEYS if _is_text(own.get(key))}
         return metadata
 
     def is_converted(self) -> bool:
@@ -195,7 +198,7 @@ class Source:
         return getattr(transformers, name)
 
     def _opening(self) -> AbstractContextManager[None]:
-        general = EOFError, OSError, ValueError, RuntimeError, ImportError
+        general = EOFError, OSError, ValueError, RuntimeError, ImportError, TypeError, KeyError, AttributeError
         formats = SafetensorError, pickle.PickleError, StrictDataclassError
         return explained(f"Cannot open the model {self.name!r}", *general, *formats, cause=_cause)
 
@@ -221,6 +224,10 @@ def _sizes_in(folder: Path) -> dict[str, int]:
     files = (file for entry in entries for file in (entry, *entry.rglob("*")) if file.is_file())
     sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
     return {name: size for name, size in sizes.items() if not _is_hidden(name)}
+
+
+def _is_text(value: Any) -> bool:
+    return all(isinstance(each, str) for each in (value if isinstance(value, list) else [value]))
 
 
 def _is_hidden(name: str) -> bool:

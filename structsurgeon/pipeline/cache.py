@@ -1,17 +1,21 @@
 """A conversion's work in progress, on disk: what lets it resume, and lets several processes share it."""
 
 import json
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..checkpoint.folder import digest, write_tensors, writing
-from ..errors import UserError
+from ..errors import UserError, WorkLost
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
 WORK_VERSION = 4
@@ -46,8 +50,23 @@ class Cache:
             with safe_open(file, "pt") as stored:
                 names = stored.keys()
                 return {name: stored.get_tensor(name) for name in names}, json.loads(stored.metadata()["notes"])
-        except SafetensorError:
-            raise UserError(f"{file} is damaged. Delete it, and run again.") from None
+        except (FileNotFoundError, SafetensorError, KeyError, TypeError, ValueError):
+            with writing(file.parent):
+                file.unlink(missing_ok=True)
+            raise WorkLost(f"{file} was missing or damaged.") from None
+
+    def remaking_what_is_lost(self, stages: Callable[[], Result]) -> Result:
+        """Each try goes on from the files that are there, as a new run would. Several processes cannot turn back."""
+        losses = set[str]()
+        while True:
+            try:
+                return stages()
+            except WorkLost as lost:
+                if str(lost) in losses or self.processes.num_processes > 1:
+                    raise UserError(f"{lost} Run the same command again, to make it anew.") from None
+                logger.warning("%s It is made again.", lost)
+                losses.add(str(lost))
+                self.files_read.clear()
 
     def memoized(self, origin: str, key: Any, compute: Callable[[], Tensor]) -> Tensor:
         """Computed once, by the main process, so that all get the same."""

@@ -30,6 +30,7 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
         torch.manual_seed(plan.recipe.seed)
         with evaluating(job.model, job.placement), quick_products(exact=False):
             observe(job.model, [t.slot for t in plan.targets if t.block in blocks], task, fitting.batches, statistics)
+        statistics.expect(target.slot.name for target in plan.targets)
     job.cache.processes.wait_for_everyone()
     return statistics
 

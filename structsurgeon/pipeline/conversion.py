@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ..checkpoint.loader import mark_converted
 from ..data.reading import Corpora
 from ..errors import UserError
+from ..models.health import require_finite
 from ..models.placement import Placement
 from ..models.source import require_no_adapter, require_unconverted
 from ..recipes.recipe import Recipe
@@ -50,20 +51,31 @@ def convert_model(
     require_no_adapter(model)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("Some of the model's weights are offloaded. `structsurgeon convert --stream` needs no room.")
+    require_finite(model, f"The original, in {model.dtype},")
     with torch.inference_mode(False), torch.random.fork_rng():
-        torch.manual_seed(recipe.seed)
-        plan = (
-            plan_insertions(model, recipe)
-            if recipe.insert
-            else plan_conversion(model, limit.largest(recipe) if limit else recipe)
-        )
         # A tokenizer keeps the truncation of its last call, and would be saved with it.
-        job = start_job(model, recipe, copy.deepcopy(processor), corpora, cache, placement)
-        report = _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
+        stages = functools.partial(_run, model, recipe, copy.deepcopy(processor), corpora, cache, placement, limit)
+        report = cache.remaking_what_is_lost(stages)
     if report is not None:
         report["seconds"] = round(time.monotonic() - start, 1)
         mark_converted(model, report, processor)
     return report
+
+
+def _run(
+    model: PreTrainedModel,
+    recipe: Recipe,
+    processor: Any,
+    corpora: Corpora,
+    cache: Cache,
+    placement: Placement,
+    limit: Limit | None,
+) -> Report | None:
+    torch.manual_seed(recipe.seed)
+    largest = limit.largest(recipe) if limit and not recipe.insert else recipe
+    plan = plan_insertions(model, recipe) if recipe.insert else plan_conversion(model, largest)
+    job = start_job(model, recipe, processor, corpora, cache, placement)
+    return _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
 
 
 def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:

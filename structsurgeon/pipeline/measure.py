@@ -1,14 +1,15 @@
 """The measured part of a conversion's report, taken before the model is changed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..data.tasks import CausalTask
-from ..measure.quality import compare_quality, compare_samples, quality_of
-from ..measure.scores import Variant, as_is, collect
+from ..measure.quality import compare_samples, quality_of
+from ..measure.saved_dtype import compare_as_saved, is_widened
+from ..measure.scores import Variant, as_is, collect, mean
 from ..measure.timing import compare_speed
 from ..models.placement import evaluating, on_device
 from ..models.walk import enclosing_block
@@ -20,19 +21,28 @@ class Measured(NamedTuple):
     quality: Quality
     samples: dict[str, str] | None = None
     speed: dict[str, Any] | None = None
+    warnings: Sequence[str] = ()
 
 
 def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Measured:
-    """`parts` are already rounded to their saved dtype, so what is measured is what will be saved."""
+    """`parts` are already rounded to their saved dtype, so what is measured is what will be saved.
+
+    A CPU runs a half-precision model in float32, and once more as it is saved. If that is worse, it is reported.
+    """
     (task, _, held_out), original = job.data, as_is(job.model)
     if task is None or held_out is None:
         return Measured(Quality(metric=None, data=None, before=None, after=None, divergence=None, agreement=None))
     with ready_to_run(job, parts):
-        return Measured(
-            compare_quality(original, converted, task, held_out),
-            compare_samples(original, converted, task) if isinstance(task, CausalTask) else None,
-            None if job.placement.stream else compare_speed(original, converted, task, rounds=3),
-        )
+        scores = collect(converted, original, task, held_out.batches, "Measuring")
+        samples = compare_samples(original, converted, task) if isinstance(task, CausalTask) else None
+        speed = None if job.placement.stream else compare_speed(original, converted, task, rounds=3)
+    warnings: Sequence[str] = ()
+    if is_widened(job.model, job.placement):
+        with ready_to_run(job._replace(placement=job.placement._replace(widen=False)), parts):
+            widened = mean(scores, "distance") or 0
+            worse, warnings = compare_as_saved(converted, original, task, held_out.batches, job.model.dtype, widened)
+        scores = worse or scores
+    return Measured(quality_of(scores, task, held_out.name), samples, speed, warnings)
 
 
 @contextmanager

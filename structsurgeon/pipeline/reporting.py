@@ -106,7 +106,11 @@ def add_results(report: Report, job: Job, fitted: Fitted, measured: Measured, wa
         "samples": measured.samples,
         "speed": measured.speed,
         "mixer_contribution": fitted.contribution,
-        "warnings": [*warnings, *quality_warnings(measured.quality, [entry["error"] for entry in report["layers"]])],
+        "warnings": [
+            *warnings,
+            *measured.warnings,
+            *quality_warnings(measured.quality, [entry["error"] for entry in report["layers"]]),
+        ],
         "source_card": Source(source, report["recipe"]["revision"]).card_metadata() if source else {},
     }
 

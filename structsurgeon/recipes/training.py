@@ -40,3 +40,9 @@ class Options:
             raise UserError(f"--task-weight is a fraction from 0 to 1, not {self.task_weight}.")
         if not 0 <= self.seed < 2**32:
             raise UserError(f"--seed must be from 0 to 2^32 - 1, not {self.seed}.")
+
+    @property
+    def most_tokens(self) -> int | None:
+        """About the most that the run can use, where its limits tell."""
+        by_steps = self.max_steps and self.max_steps * (self.batches_per_step or 1) * self.batch_tokens
+        return min(filter(None, (self.max_tokens, by_steps)), default=None)

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from ..models.source import own_auto_class
+from .escapes import harmless
 from .schema import Layer, Report
 from .screen import describe_onnx, summarize
 
@@ -24,6 +25,8 @@ def write_card(folder: Path, report: Report, name: str) -> None:
 def model_card(report: Report, folder: Path, name: str) -> str:
     """Whatever came from a user or a model stands inside a code fence, where it stays text."""
     metadata = {"library_name": "transformers", "tags": ["structsurgeon"], **report.get("source_card", {})}
+    if "base_model" in metadata:  # Of the Hub's four relations, this one stands for any kind of compression.
+        metadata["base_model_relation"] = "finetune" if report["recipe"].get("insert") else "quantized"
     usage = _usage(json.loads((folder / "config.json").read_bytes()), name)
     original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
     paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", "# A model converted by structsurgeon"]
@@ -83,4 +86,4 @@ def _plot(layers: list[Layer]) -> str:
 
 def _fenced(text: str, language: str) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{language}\n{text}\n{fence}"
+    return f"{fence}{language}\n{harmless(text)}\n{fence}"

@@ -1,7 +1,6 @@
 """The training loop, on Accelerate."""
 
 import itertools
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -13,28 +12,20 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
-from ..data.calibration import Split, make_split, shuffled
+from ..data.calibration import Split
 from ..data.corpus import Example
-from ..data.tasks import Batch, Task
+from ..data.tasks import Batch
 from ..errors import UserError
 from ..measure.quality import quality_of
 from ..measure.scores import as_is, collect
 from ..progress import progress
 from ..recipes.training import LEARNING_RATES, Options
+from .batches import parts_of_epochs, whole_epochs
 from .objective import Objective
 from .state import Position, gather_state, restore_state, snapshot, write_state
 
 _WARM_UP = 0.05
 _SECONDS_BETWEEN_SAVES = 120.0
-
-
-def epoch(task: Task, examples: Sequence[Example], options: Options, number: int) -> list[Batch]:
-    """One pass over the data. It depends on its arguments alone, which is what lets a run resume."""
-    with torch.random.fork_rng():
-        torch.manual_seed((options.seed + 0x9E3779B1 * number) % 2**32)  # The generator takes only 32 bits.
-        running = task.predicts_tokens and all(example.label is None for example in examples[:1])
-        ordered = examples if running else shuffled(examples)
-        return shuffled(make_split(task, "the training data", ordered, math.inf, options.batch_tokens).batches)
 
 
 class Loop:
@@ -61,10 +52,12 @@ class Loop:
 
     def run(self, position: Position, examples: Sequence[Example], held_out: Split) -> dict[str, Tensor]:
         """Train from `position`, which is kept up to date, and return the best parameters."""
-        first = epoch(self.objective.task, examples, self.options, 0)
-        later = (epoch(self.objective.task, examples, self.options, number) for number in itertools.count(1))
-        batches = itertools.chain(first, itertools.chain.from_iterable(later))
-        self.one_pass = sum(batch.tokens for batch in first)
+        options = self.options
+        limited = position.version > 1 and (options.most_tokens or options.max_minutes)
+        parts = (parts_of_epochs if limited else whole_epochs)(self.objective.task, examples, options)
+        first = next(parts)
+        batches = itertools.chain(first, itertools.chain.from_iterable(parts))
+        self.one_pass = sum(batch.tokens for batch in first)  # It counts only in a run with no limit.
         self.position, self.held_out = position, held_out
         if position.evaluations:
             self.best = restore_state(self.file, self.parameters, self.optimizer)

@@ -1,30 +1,55 @@
-"""LoRA on structured layers, through PEFT."""
+"""LoRA on structured layers. Importing this teaches PEFT about them, and importing PEFT imports this."""
 
+import functools
 import os
+import sys
 import warnings
 from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import Linear
-from peft.tuners.tuners_utils import check_adapters_to_merge
+from peft.tuners import lora, tuners_utils
 from torch import nn
 
 from ..errors import UserError
-from ..layer import StructuredLinear
+from ..layer import LowRank, StructuredLinear
+from ..table import StructuredTable, TableEmbedding, TableHead
+
+_KEEPING_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 
 
-class StructuredLora(Linear):
-    """PEFT's own merge writes to `weight`, which is a temporary here. This one keeps the adapter's two factors."""
+class _OnStructured:
+    """PEFT merges, and makes some starts, by writing to `weight`. That is a temporary here, so it would be lost."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, base_layer: nn.Module, *args: Any, config: peft.LoraConfig, **kwargs: Any) -> None:
+        config.fan_in_fan_out = getattr(base_layer, "transposed", isinstance(base_layer, nn.Embedding))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Unsupported layer type")
-            super().__init__(*args, **kwargs)
+            super().__init__(base_layer, *args, config=config, **kwargs)  # type: ignore[call-arg]
+
+    def update_layer(self, *args: Any, config: peft.LoraConfig, **kwargs: Any) -> None:
+        if config.init_lora_weights not in _KEEPING_THE_WEIGHT:
+            raise UserError(f"init_lora_weights={config.init_lora_weights!r} would rewrite a converted layer's weight.")
+        super().update_layer(*args, config=config, **kwargs)  # type: ignore[misc]
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        raise UserError("An adapter on a low-bit embedding or head cannot be merged. Keep it as an adapter.")
+
+
+class EmbeddingLora(_OnStructured, lora.Embedding):
+    pass
+
+
+class HeadLora(_OnStructured, lora.Linear):
+    pass
+
+
+class StructuredLora(_OnStructured, lora.Linear):
+    """A merge keeps the adapter's two factors in the layer."""
 
     @torch.no_grad()
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        for name in check_adapters_to_merge(self, adapter_names):
+        for name in tuners_utils.check_adapters_to_merge(self, adapter_names):
             if name not in self.lora_A:
                 continue
             if name in self.lora_variant or self.lora_bias[name]:
@@ -33,25 +58,68 @@ class StructuredLora(Linear):
             if safe_merge and not (up.isfinite().all() and down.isfinite().all()):
                 raise UserError(f"The adapter {name} holds values that are not finite.")
             self.get_base_layer().add_low_rank(up, down)
+            self.get_base_layer().low_rank.requires_grad_(False)
             self.merged_adapters.append(name)
 
+    @torch.no_grad()
     def unmerge(self) -> None:
-        raise UserError("An adapter that is merged into a structured layer cannot be taken out again.")
+        layer = self.get_base_layer()
+        while self.merged_adapters:
+            up, down = layer.low_rank.up, layer.low_rank.down
+            rank = len(down) - self.r[self.merged_adapters.pop()]
+            layer.low_rank = LowRank(up[:, :rank].clone(), down[:rank].clone()).requires_grad_(False) if rank else None
 
 
 def add_adapter(model: nn.Module, rank: int) -> peft.PeftModel:
-    names = [name for name, module in model.named_modules() if type(module) is StructuredLinear]
-    if not names:
-        raise UserError("--method lora adapts replaced layers, and this model has none. Use --method full.")
-    return peft.get_peft_model(model, _knowing_ours(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names)))
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank)
+    config.target_modules = {name for name in _replaced(model) if _may_adapt(config, model, name)}
+    if not config.target_modules:
+        raise UserError("--method lora adapts replaced layers, and this model has none for it. Use --method full.")
+    return peft.get_peft_model(model, config)
 
 
 def load_adapter(model: nn.Module, adapter: str | os.PathLike[str], **options: Any) -> peft.PeftModel:
-    """`peft.PeftModel.from_pretrained` for a converted model. `merge_and_unload` on the result keeps the effect."""
-    config = _knowing_ours(peft.LoraConfig.from_pretrained(os.fspath(adapter)))
-    return peft.PeftModel.from_pretrained(model, os.fspath(adapter), config=config, **options)
+    """The same as `peft.PeftModel.from_pretrained`. `merge_and_unload` on the result keeps the effect."""
+    return peft.PeftModel.from_pretrained(model, os.fspath(adapter), **options)
 
 
-def _knowing_ours(config: peft.LoraConfig) -> peft.LoraConfig:
-    config._register_custom_module({StructuredLinear: StructuredLora})  # PEFT does not save this with the adapter.
+def _replaced(model: nn.Module) -> list[str]:
+    """The replaced projections. One that has an adapter already stands under that adapter's name."""
+    layers = ((name, module) for name, module in model.named_modules() if isinstance(module, StructuredLinear))
+    return [name.partition(".base_layer")[0] for name, layer in layers if not isinstance(layer, StructuredTable)]
+
+
+def _may_adapt(config: peft.LoraConfig, model: nn.Module, name: str) -> bool:
+    """State-space models read some layers' weights and never call them, so PEFT refuses those."""
+    try:
+        tuners_utils._check_lora_target_modules_mamba(config, model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
+def _knowing_ours(create: Any, config: peft.LoraConfig, *args: Any, **kwargs: Any) -> nn.Module:
+    """A user's own registration comes first. PEFT saves none with an adapter, so this is done at each use."""
+    ours = {StructuredLinear: StructuredLora, TableEmbedding: EmbeddingLora, TableHead: HeadLora}
+    theirs, config._custom_modules = config._custom_modules, ours | (config._custom_modules or {})
+    try:
+        return create(config, *args, **kwargs)
+    finally:
+        config._custom_modules = theirs
+
+
+def _with_replaced(find_linear: Any, config: peft.PeftConfig, model: nn.Module) -> peft.PeftConfig:
+    """Adds the replaced projections to "all-linear", which leaves out the head."""
+    targets = getattr(config, "target_modules", None)
+    config = find_linear(config, model)
+    if isinstance(targets, str) and targets.lower() == peft.utils.constants.INCLUDE_LINEAR_LAYERS_SHORTHAND:
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+        config.target_modules |= {name for name in _replaced(model) if model.get_submodule(name) is not head}
     return config
+
+
+lora.LoraModel._create_new_module = staticmethod(functools.partial(_knowing_ours, lora.LoraModel._create_new_module))
+_find_linear = tuners_utils._maybe_include_all_linear_layers
+for _name, _module in [*sys.modules.items()]:  # Several of PEFT's modules have imported it by name.
+    if _name.startswith("peft.") and _find_linear is vars(_module).get(_find_linear.__name__):
+        setattr(_module, _find_linear.__name__, functools.partial(_with_replaced, _find_linear))

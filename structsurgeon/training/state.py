@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..checkpoint.folder import write_tensors
-from ..errors import UserError
+from ..errors import UserError, explained
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # In a run of version 1, all the data is read and tokenized whatever --max-steps is.
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -35,14 +36,16 @@ class Position:
 def read_position(file: Path) -> Position | None:
     if not file.exists():
         return None
-    try:
-        with safe_open(file, "pt") as tensors:
-            saved = json.loads(tensors.metadata()["position"])
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{file} is damaged ({error}). Delete it to start again.") from None
-    if saved["version"] != STATE_VERSION:
-        raise UserError(f"{file} has format version {saved['version']}. Upgrade structsurgeon to resume it.")
-    return Position(**saved)
+    with _readable(file), safe_open(file, "pt") as tensors:
+        saved = json.loads(tensors.metadata()["position"])
+        if saved["version"] > STATE_VERSION:
+            raise UserError(f"{file} has format version {saved['version']}. Upgrade structsurgeon to resume it.")
+        return Position(**saved)
+
+
+def _readable(file: Path) -> AbstractContextManager[None]:
+    errors = OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError
+    return explained(f"{file} is damaged. Delete it to start again", *errors)
 
 
 def snapshot(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -65,13 +68,14 @@ def write_state(file: Path, position: Position, tensors: dict[str, Tensor]) -> N
 @torch.no_grad()
 def restore_state(file: Path, parameters: dict[str, Tensor], optimizer: Any) -> dict[str, Tensor]:
     """Load the parameters and the optimizer's moments, and return the best parameters so far."""
-    saved = load_file(file)
-    for name, value in parameters.items():
-        value.copy_(_placed_like(saved[f"value/{name}"], value))
-        if f"step/{name}" in saved:
-            moments = {key: _placed_like(saved[f"{key}/{name}"], value) for key in _MOMENTS}
-            optimizer.state[value] = {"step": saved[f"step/{name}"].clone(), **moments}
-    return {name: saved[f"best/{name}"].clone() for name in parameters}
+    with _readable(file):
+        saved = load_file(file)
+        for name, value in parameters.items():
+            value.copy_(_placed_like(saved[f"value/{name}"], value))
+            if f"step/{name}" in saved:
+                moments = {key: _placed_like(saved[f"{key}/{name}"], value) for key in _MOMENTS}
+                optimizer.state[value] = {"step": saved[f"step/{name}"].clone(), **moments}
+        return {name: saved[f"best/{name}"].clone() for name in parameters}
 
 
 def _placed_like(whole: Tensor, like: Tensor) -> Tensor:

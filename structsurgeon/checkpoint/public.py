@@ -1,0 +1,100 @@
+"""A checkpoint's folder as it is uploaded: whole, and with no path of this machine."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING
+
+from ..errors import UserError, explained
+from ..models.source import Source
+from ..recipes.file import RECIPE, write_recipe
+from ..report.card import CARD, model_card
+from ..report.schema import to_json
+from .folder import ADAPTER, CONFIG, REPORT, edited_files, file_digest, listed_in_report, written_by_us
+from .save import read_report
+
+_NAMES_A_PATH = re.compile(r"source|data|eval_data|base_model|\w*name_or_path")
+_PATH = re.compile(r"[/~\\]|\.\.[/\\]|[A-Za-z]:[/\\]")
+
+
+def require_whole(folder: Path) -> None:
+    """What would not load from the Hub is not sent there."""
+    checkpoint, files = Source(str(folder)), written_by_us(folder)
+    if not (read_report(checkpoint) and CONFIG in files):
+        checkpoint.record()
+        raise UserError(f"{folder} has no report.json. Load the model in Python, and call its `push_to_hub`.")
+    for name in listed_in_report(folder, "files").keys() - files:
+        if re.search(r"\.(json|safetensors|onnx.*)$", name) and not name.startswith(f"{ADAPTER}/"):
+            raise UserError(f"The checkpoint is damaged: {folder / name} is missing.")
+    for name in files:
+        with explained(f"{folder / name} is cut short or damaged", SafetensorError, ValueError, RecursionError):
+            if name.endswith(".safetensors"):
+                _require_numbers(folder / name)
+            elif name.endswith(".json"):
+                json.loads((folder / name).read_bytes())
+    config = json.loads((folder / CONFIG).read_bytes())
+    if "quantization_config" in config and config.get("model_type") in CONFIG_MAPPING:  # Its own code is not run.
+        checkpoint.model()
+
+
+def _require_numbers(file: Path) -> None:
+    with safe_open(file, "pt") as stored:
+        names = stored.keys()
+        for name in names:
+            if stored.get_tensor(name).isnan().any():
+                raise ValueError(f"{name} holds NaN")
+
+
+def public_files(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
+    """Each of our files by its name. Those that must change for `repo` are written anew in `scratch`."""
+    files, edited = {name: folder / name for name in sorted(written_by_us(folder))}, edited_files(folder)
+    records = {name: json.loads(file.read_bytes()) for name, file in files.items() if name.endswith((CONFIG, REPORT))}
+    paths = sorted(set(_local_paths(records)), key=len, reverse=True)
+
+    def write(name: str, text: str) -> None:
+        files[name] = scratch / name
+        files[name].parent.mkdir(parents=True, exist_ok=True)
+        files[name].write_text(text, encoding="utf-8")
+
+    report = _without(paths, records.pop(REPORT))
+    for name, record in records.items():
+        if (public := _without(paths, record)) != record:
+            write(name, json.dumps(public, indent=2) + "\n")
+    for name in {CARD, RECIPE} & {*edited}:
+        write(name, _without(paths, files[name].read_text(encoding="utf-8", errors="replace")))
+    if CARD in files and CARD not in edited:
+        write(CARD, model_card(report, folder, repo))
+    if RECIPE in files and RECIPE not in edited:
+        write_recipe(scratch, report["recipe"])
+        files[RECIPE] = scratch / RECIPE
+    report["files"] = [*files]
+    report["digests"] = {
+        name: digest if name in edited else file_digest(files[name])
+        for name, digest in report.get("digests", {}).items()
+        if name in files
+    }
+    write(REPORT, to_json(report, indent=2) + "\n")
+    return files
+
+
+def _local_paths(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, each in value.items() if isinstance(value, dict) else ((key, each) for each in value):
+            yield from _local_paths(each, name)
+    elif isinstance(value, str) and _NAMES_A_PATH.fullmatch(key) and _PATH.match(value) and PureWindowsPath(value).name:
+        yield value
+
+
+def _without(paths: list[str], value: Any) -> Any:
+    """A path keeps its last name, after `./` so that nobody takes it for a name on the Hub."""
+    if isinstance(value, dict):
+        return {name: _without(paths, each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without(paths, each) for each in value]
+    if isinstance(value, str) and paths:
+        return re.sub("|".join(map(re.escape, paths)), lambda found: f"./{PureWindowsPath(found[0]).name}", value)
+    return value
