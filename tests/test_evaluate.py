@@ -64,6 +64,7 @@ def test_a_classifier_that_ignores_its_input_is_ruined_however_rare_the_other_cl
     labels = (torch.arange(400) % 10 == 0).long()
     own = torch.zeros_like(labels) if always_the_commonest else labels.index_fill(0, torch.tensor([0, 10]), 0)
     scores = Scores(group=torch.arange(400), label=labels, prediction=own, reference_prediction=labels)
+    scores["agreement"] = own == labels
     quality = quality_of(scores, Task, "")
     assert quality["after"] >= 0.9 and quality_warnings(quality) == warnings
 

@@ -17,6 +17,7 @@ from ..checkpoint.save import save_checkpoint
 from ..checkpoint.side_files import find_side_files, note_unused_tensors
 from ..data.reading import characters_for, read_inputs
 from ..models.placement import Placement, require_device
+from ..models.sentence import open_encoder
 from ..models.source import Source
 from ..pipeline.cache import Cache, Processes
 from ..pipeline.conversion import convert_model
@@ -59,7 +60,8 @@ def convert_to_folder(
         folder = stack.enter_context(_work_folder(out, processes))
         model, leftovers = source.model_and_leftovers()
         work, placement = Cache(folder, reusable, processes), Placement(own_device, stream).suited_to(model)
-        if (report := convert_model(model, recipe, processor, corpora, work, placement, limit)) is None:
+        encoder = open_encoder(source) if any(corpora) else None
+        if (report := convert_model(model, recipe, processor, corpora, work, placement, limit, encoder)) is None:
             return None
         note_unused_tensors(report, type(model).__name__, leftovers)
         # Neither unused tensors in the original's files nor a wider dtype in memory may count as a saving.

@@ -14,6 +14,7 @@ from ..data.reading import Data, characters_for, read_corpus, read_inputs
 from ..errors import UserError
 from ..layer import StructuredLinear
 from ..models.placement import Placement
+from ..models.sentence import open_encoder, unwrap
 from ..models.source import Source
 from ..pipeline.cache import Cache
 from ..pipeline.conversion import convert_model
@@ -25,7 +26,7 @@ _IN_PYTHON = "(given in Python)"
 
 
 def convert(
-    model: PreTrainedModel,
+    model: torch.nn.Module,
     mixer: str | None = None,
     *,
     core: str | None = None,
@@ -49,6 +50,7 @@ def convert(
 ) -> Report:
     """Replace the model's projections with structured layers, in place, and return the report.
 
+    The model is one of transformers, or a `SentenceTransformer` or `CrossEncoder` around one.
     The arguments are the options of `structsurgeon convert`, with the same defaults. `data` and `eval_data` are a
     path, a Hub data set's name, or a list of texts or conversations. `tokenizer`, which may be a processor, defaults
     to the one saved with the model. After an error the model is as it was.
@@ -56,8 +58,10 @@ def convert(
     Raises:
         UserError: an argument, the model or the data cannot be used.
     """
+    inner, own_tokenizer, encoder = unwrap(model)
+    is_bare, model = inner is model, inner
     if not isinstance(model, PreTrainedModel):
-        raise UserError(f"convert takes a transformers model, not a {type(model).__name__}.")
+        raise UserError(f"convert takes a transformers or sentence-transformers model, not a {type(model).__name__}.")
     given = {"data": data, "eval_data": eval_data}
     paths = {name: os.fspath(value) for name, value in given.items() if isinstance(value, str | os.PathLike)}
     lists = {name: value for name, value in given.items() if value is not None and name not in paths}
@@ -82,11 +86,14 @@ def convert(
     own, other = [
         read_corpus(lists[name], limit=length) if name in lists else r for name, r in zip(given, read, strict=True)
     ]
-    if tokenizer is None and model.name_or_path:
-        tokenizer = Source(model.name_or_path, recipe.revision).processor()
+    tokenizer = own_tokenizer if tokenizer is None else tokenizer
+    if is_bare and model.name_or_path:
+        source = Source(model.name_or_path, recipe.revision)
+        tokenizer = source.processor() if tokenizer is None else tokenizer
+        encoder = open_encoder(source) if (own or other) and model.base_model is model else None
     with tempfile.TemporaryDirectory(prefix="structsurgeon-") as scratch:
         work = Cache(Path(cache or scratch))
-        report = convert_model(model, recipe, tokenizer, (own, other), work, Placement(), limit)
+        report = convert_model(model, recipe, tokenizer, (own, other), work, Placement(), limit, encoder)
         assert report is not None
         with torch.inference_mode(False):
             for layer in (module for module in model.modules() if isinstance(module, StructuredLinear)):

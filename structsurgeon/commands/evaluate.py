@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..measure.quality import quality_of, quality_warnings
 from ..measure.scores import as_is, collect
 from ..models.placement import require_device
+from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
 from ..report.schema import Estimate, figures_of
@@ -25,12 +26,13 @@ def evaluate(
         raise UserError(f"--max-tokens must be above 0, not {max_tokens}.")
     corpus, _ = read_inputs(inputs, characters_for(max_tokens))
     assert corpus is not None
-    models = [each.model(device) for each in (source, against and source.original(against)) if each]
+    sources = [each for each in (source, against and source.original(against)) if each]
+    models = [each.model(device) for each in sources]
     if against is not None:
         require_alike(*models)
     if device == "cpu":
         models = [model.float() for model in models]
-    task = task_for(models[-1], source.processor(), corpus)
+    task = task_for(models[-1], source.processor(), corpus, open_encoder(sources[-1]))
     examples = task.examples(corpus)
     with torch.random.fork_rng():
         torch.manual_seed(0)  # The same tokens are masked, and the same examples chosen, on every run.

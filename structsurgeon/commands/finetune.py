@@ -19,7 +19,7 @@ from ..checkpoint.folder import TRAINING, claimed, digest
 from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.side_files import SideFiles, find_side_files
 from ..checkpoint.size import size_of
-from ..data.calibration import HELD_OUT_TOKENS, Split, divide
+from ..data.calibration import Split, divide
 from ..data.corpus import Example
 from ..data.reading import characters_for, read_inputs
 from ..data.tasks import WINDOW, Task, task_for
@@ -31,6 +31,7 @@ from ..measure.saved_dtype import warnings_in_saved_dtype
 from ..models.convolutions import LoweredConvolution
 from ..models.health import require_finite
 from ..models.placement import recomputing, require_device
+from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
 from ..recipes.training import Options
@@ -100,11 +101,11 @@ def _train(
     model, processor = checkpoint.model(), checkpoint.processor()
     if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
-    task = task_for(model, processor, corpus)
+    task = task_for(model, processor, corpus, open_encoder(checkpoint))
     torch.manual_seed(options.seed)
-    examples, held_out = divide(task, corpus, other, HELD_OUT_TOKENS)
+    examples, held_out = divide(task, corpus, other)
     can_score = held_out.batches[0].labels is not None and bool(examples)
-    labelled = can_score and examples[0].label is not None and task.batches(examples[:1], 1)[0].labels is not None
+    labelled = can_score and examples[0].is_labelled and task.batches(examples[:1], 1)[0].labels is not None
     weight = 0.5 * labelled if options.task_weight is None else options.task_weight
     if weight and not (labelled or task.predicts_tokens):
         raise UserError("--task-weight needs labels, in both the training data and the held-out data.")
@@ -162,14 +163,17 @@ def _load_teacher(source: Source | None, student: PreTrainedModel, device: torch
 def _portable(row: Example) -> tuple:
     """The row as the digest of a version 1 state has it. An archive is unpacked into another folder on each run."""
     media = Path(row.media).name if isinstance(row.media, str) else row.media
-    return row._replace(media=media) if row.other_texts else _ExampleV1(row.text, row.label, media, row.messages)
+    is_later = row.other_texts or row.words
+    return row._replace(media=media) if is_later else _ExampleV1(row.text, row.label, media, row.messages)
 
 
 def _record(report: Report, position: Position, options: Options, data: str, held_out: str) -> None:
     """The report's quality becomes that of the trained model. What training has outdated goes."""
     start, best = position.evaluations[0], position.evaluations[position.best]
     quality: Any = {"metric": best["metric"], "data": held_out, "before": best["original"], "after": best["value"]}
-    report["quality"] = quality | {name: best[name] for name in ("divergence", "agreement")}
+    report["quality"] = best.get("quality") or quality | {name: best[name] for name in ("divergence", "agreement")}
+    for evaluation in position.evaluations:  # A state of an earlier release has no intervals.
+        evaluation.pop("quality", None)
     kept = [warning for warning in report.get("warnings", ()) if warning != RUINED or best["original"] is None]
     report |= {"samples": None, "warnings": [*kept, *quality_warnings(report["quality"])]}
     report.setdefault("training", []).append(

@@ -1,6 +1,7 @@
 """Choose the batches that a model is fitted on, and the ones that it is measured on."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ from transformers import PreTrainedModel
 from ..errors import UserError
 from .corpus import Corpus, Example
 from .sampling import Memoize, sample_batches
-from .tasks import WINDOW, Batch, CausalTask, Task, is_causal, task_for
+from .tasks import MEDIA_TOKENS, WINDOW, Batch, CausalTask, Task, is_causal, task_for
 
 _SAMPLES = "samples from the original model"
-HELD_OUT_TOKENS = 4096
+_HELD_OUT_TOKENS = 4096  # where each token is a prediction
+_HELD_OUT_FOR_EXAMPLES = 24576  # where an example makes only one, or a few
+_FOR_A_LIMIT, _FOR_TRAINING = 4, 2  # times as much
+_PARTS = {10: "a tenth", 5: "a fifth", 2: "half"}
 
 
 class Split(NamedTuple):
@@ -45,20 +49,22 @@ def prepare(
     *,
     memoize: Memoize = lambda key, draw: draw(),
     fitting: bool = True,
+    encoder: Any = None,
+    for_a_limit: bool = False,
 ) -> Calibration:
     """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on."""
     if data is None and eval_data is None and (processor is None or not is_causal(model)):
         return Calibration()
-    task = task_for(model, processor, data or eval_data)
+    task = task_for(model, processor, data or eval_data, encoder)
     task.needs_labels = False
-    held_out_tokens = min(HELD_OUT_TOKENS, tokens // 4)
+    held_out_tokens = _to_measure_on(task, tokens) * (_FOR_A_LIMIT if for_a_limit else 1)
     fitted_on = held_out = None
     if data is not None:
-        examples, held_out = divide(task, data, eval_data, held_out_tokens)
+        examples, held_out = _divide(task, data, eval_data, held_out_tokens, tokens)
         # Many short passages from all over the data give better statistics than a few long ones.
         fitted_on = make_split(task, data.name, shuffled(examples), tokens)
     elif eval_data is not None:
-        held_out = make_split(task, eval_data.name, task.examples(eval_data), held_out_tokens)
+        held_out = _measured_on(task, eval_data, held_out_tokens)
     if data is None and isinstance(task, CausalTask) and (fitting or held_out is None):
         own, more = sample_batches(
             model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens, memoize=memoize
@@ -67,14 +73,41 @@ def prepare(
     return Calibration(task, fitted_on if fitting else None, held_out)
 
 
-def divide(task: Task, data: Corpus, eval_data: Corpus | None, tokens: int) -> tuple[list[Example], Split]:
-    """The examples to fit on, and up to `tokens` tokens that are not among them."""
+def divide(task: Task, data: Corpus, eval_data: Corpus | None) -> tuple[list[Example], Split]:
+    """The examples to train on, and others by which to choose the best state."""
+    tokens = _to_measure_on(task, math.inf) * (1 if task.predicts_tokens else _FOR_TRAINING)
+    return _divide(task, data, eval_data, tokens, math.inf)
+
+
+def _to_measure_on(task: Task, fitted: float) -> int:
+    usual = min(_HELD_OUT_TOKENS, fitted / 4) if task.predicts_tokens else min(_HELD_OUT_FOR_EXAMPLES, fitted)
+    return int(usual) * task.measuring
+
+
+def _divide(
+    task: Task, data: Corpus, eval_data: Corpus | None, tokens: int, fitted: float
+) -> tuple[list[Example], Split]:
+    """The examples to take `fitted` tokens from, and up to `tokens` tokens that are not among them."""
     if eval_data is not None and (rest_of_data := data.without(eval_data)).rows:
-        others = task.examples(eval_data)
-        held_out = make_split(task, eval_data.name, others if task.predicts_tokens else _mixed(others), tokens)
-        return task.examples(rest_of_data), held_out
-    examples, rest = task.hold_out(task.examples(data))
-    return examples, make_split(task, f"a tenth of {data.name}", rest, tokens)
+        examples = task.examples(rest_of_data)
+        return examples, _measured_on(task, eval_data, tokens)
+    examples = task.examples(data)
+    parts = 10 if task.predicts_tokens else _parts(examples, tokens, fitted)
+    examples, rest = task.hold_out(examples, parts)
+    return examples, make_split(task, f"{_PARTS[parts]} of {data.name}", rest, tokens)
+
+
+def _parts(examples: list[Example], tokens: int, fitted: float) -> int:
+    """More than a tenth is held out where that is too little, and the fit can spare it."""
+    total = sum(example.size / 4 if example.media is None else MEDIA_TOKENS for example in examples)
+    possible = [10, *(parts for parts in _PARTS if total - total / parts >= fitted)]
+    return next((parts for parts in possible if total / parts >= tokens), possible[-1])
+
+
+def _measured_on(task: Task, corpus: Corpus, tokens: int) -> Split:
+    examples = task.examples(corpus)
+    mixed = examples if task.predicts_tokens else shuffled(examples, torch.Generator().manual_seed(0))
+    return make_split(task, corpus.name, mixed, tokens)
 
 
 def make_split(task: Task, name: str, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> Split:
@@ -86,7 +119,3 @@ def make_split(task: Task, name: str, examples: Sequence[Example], tokens: float
 
 def shuffled(items: Sequence[Any], generator: torch.Generator | None = None) -> list[Any]:
     return [items[at] for at in torch.randperm(len(items), generator=generator).tolist()]
-
-
-def _mixed(examples: list[Example]) -> list[Example]:
-    return shuffled(examples, torch.Generator().manual_seed(0))

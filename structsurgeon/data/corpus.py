@@ -29,6 +29,10 @@ class Example(NamedTuple):
         return {"text": self.text, **dict(self.other_texts)}
 
     @property
+    def is_labelled(self) -> bool:
+        return self.label is not None or self.answers is not None or bool(self.tags)
+
+    @property
     def size(self) -> int:
         """What it counts towards a limit on reading, in characters."""
         media = 0 if self.media is None else max(_PASSAGE, len(self.media) // 16)

@@ -70,10 +70,19 @@ def _grouped(metric: str, scores: Scores, own: Tensor | None, other: Tensor | No
 def quality_warnings(quality: Quality, layer_errors: Sequence[float] = ()) -> list[str]:
     """Where there was nothing to measure on, the layers' errors decide. A NaN counts as ruin."""
     if compared := [each for each in figures_of(quality) if each["before"] is not None and each.get("samples", 1)]:
-        usable = all(map(_is_usable, compared)) and (quality["divergence"] or 0) < _RUINOUS_NATS
+        usable = (quality["divergence"] or 0) < _RUINOUS_NATS
+        if quality["metric"] == "accuracy":  # It cannot fall where the original is no better than chance.
+            usable &= (quality["agreement"] or 0) > _RUINOUS_LIKENESS
+        usable = _beats_the_original(quality) or (usable and all(map(_is_usable, compared)))
     else:
         usable = sum(layer_errors) <= _RUINOUS_ERROR * len(layer_errors)
     return [] if usable else [RUINED]
+
+
+def _beats_the_original(quality: Quality) -> bool:
+    """On the labels, and beyond doubt. A model that was trained on them may then differ from it as it likes."""
+    gain, own = (quality.get(name) or (0, 0) for name in ("difference_interval", "interval"))
+    return not quality.get("lower_is_better") and gain[0] > 0 and own[0] > quality.get("chance", 0)
 
 
 def _is_usable(figure: Estimate) -> bool:

@@ -44,6 +44,7 @@ def convert_model(
     cache: Cache,
     placement: Placement,
     limit: Limit | None,
+    encoder: Any = None,
 ) -> Report | None:
     """Convert in place. In all processes but the main one the report is None, and the model stays as it is."""
     start = time.monotonic()
@@ -54,7 +55,8 @@ def convert_model(
     require_finite(model, f"The original, in {model.dtype},")
     with torch.inference_mode(False), torch.random.fork_rng():
         # A tokenizer keeps the truncation of its last call, and would be saved with it.
-        stages = functools.partial(_run, model, recipe, copy.deepcopy(processor), corpora, cache, placement, limit)
+        own = copy.deepcopy(processor)
+        stages = functools.partial(_run, model, recipe, own, corpora, cache, placement, limit, encoder)
         report = cache.remaking_what_is_lost(stages)
     if report is not None:
         report["seconds"] = round(time.monotonic() - start, 1)
@@ -70,11 +72,12 @@ def _run(
     cache: Cache,
     placement: Placement,
     limit: Limit | None,
+    encoder: Any,
 ) -> Report | None:
     torch.manual_seed(recipe.seed)
     largest = limit.largest(recipe) if limit and not recipe.insert else recipe
     plan = plan_insertions(model, recipe) if recipe.insert else plan_conversion(model, largest)
-    job = start_job(model, recipe, processor, corpora, cache, placement)
+    job = start_job(model, recipe, processor, corpora, cache, placement, encoder=encoder, for_a_limit=bool(limit))
     return _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
 
 

@@ -26,7 +26,7 @@ class Job(NamedTuple):
     placement: Placement
     cache: Cache
     data: Calibration
-    key: str  # a digest of the model, the seed and the calibration data
+    key: str  # a digest of the model, its task, the seed and the calibration data
 
     def statistics(self, recipe: Recipe) -> Statistics:
         weighted = recipe.resolved_effort.weighted
@@ -39,22 +39,32 @@ class Job(NamedTuple):
 
 
 def start_job(
-    model: PreTrainedModel, recipe: Recipe, processor: Any, corpora: Corpora, cache: Cache, placement: Placement
+    model: PreTrainedModel,
+    recipe: Recipe,
+    processor: Any,
+    corpora: Corpora,
+    cache: Cache,
+    placement: Placement,
+    *,
+    encoder: Any = None,
+    for_a_limit: bool = False,
 ) -> Job:
     """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
     device, tokens = placement.device and placement.device.type, recipe.resolved_effort.tokens
+    batches = functools.partial(prepare, model, processor, *corpora, tokens, encoder=encoder, for_a_limit=for_a_limit)
     if recipe.insert:  # Nothing is fitted, so nothing is cached.
         with evaluating(model, placement):
-            return Job(model, placement, cache, prepare(model, processor, *corpora, tokens, fitting=False), "")
+            return Job(model, placement, cache, batches(fitting=False), "")
     origin = digest(
         WORK_VERSION, recipe.seed, device, model.config.to_json_string(), tensors=model.state_dict().values()
     )
     with evaluating(model, placement), quick_products(exact=False), torch.no_grad():
-        memoize = functools.partial(cache.memoized, origin)
-        data = prepare(model, processor, *corpora, tokens, memoize=memoize)
+        data = batches(memoize=functools.partial(cache.memoized, origin))
         if data.task is not None and data.fitting is not None:
             data.task.run(model, data.fitting.batches[0])
-    return Job(model, placement, cache, data, digest(origin, data.fitting and batches_digest(data.fitting.batches)))
+    task = data.task and digest(type(data.task).__name__, data.task.head, tensors=data.task.head.state_dict().values())
+    key = digest(origin, task, data.fitting and batches_digest(data.fitting.batches))
+    return Job(model, placement, cache, data, key)
 
 
 def batches_digest(batches: Sequence[Batch]) -> str:

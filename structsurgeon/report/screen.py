@@ -10,6 +10,7 @@ from ..recipes.recipe import DEFAULT_BITS, LOW_BIT
 from .schema import Onnx, Report, figures_of
 
 TIMED = ("prompt", "token", "batch", "compiled")
+_FEW = 20  # samples
 NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: test the model on its task."
 
 
@@ -82,7 +83,8 @@ def describe_intervals(figures: Iterable[Mapping[str, Any]]) -> Iterator[str]:
             line = f"95% interval of {name}: {interval[0]:.4g} to {interval[1]:.4g}"
             if change and None not in change and figure["before"] != 1:
                 line += f", and of its change: {change[0]:+.3g} to {change[1]:+.3g}"
-            yield f"{line} ({figure['samples']:,} samples)."
+            few = ", too few to rely on" * (figure["samples"] < _FEW and name != "perplexity")
+            yield f"{line} ({figure['samples']:,} samples{few})."
         elif figure.get("samples", 2) < 2:
             yield f"Too little data for an interval of {name}: do not rely on that figure."
         if figure["metric"] == "similarity":
@@ -122,6 +124,16 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
+def _doubts(search: Mapping[str, Any], quality: Any) -> Iterator[str]:
+    if quality["metric"] == "similarity":
+        yield "That limit held for the similarity, so the task's accuracy may have dropped by much more."
+    figure = next((each for each in figures_of(quality) if each["metric"] != "perplexity"), None)
+    if search["option"] == "--max-accuracy-drop" and figure and (change := figure.get("difference_interval")):
+        worst = 100 * (change[1] if figure.get("lower_is_better") else -change[0])
+        if worst > search["limit"]:
+            yield f"Within its interval the drop may be {worst:.2g} points. Confirm it on more data, with `evaluate`."
+
+
 def _notes(report: Report) -> Iterable[str]:
     if "quality" not in report:
         return
@@ -141,8 +153,7 @@ def _notes(report: Report) -> Iterable[str]:
             f"{found} is the least that met {search['option']} {search['limit']:g} on that data, "
             f"in {len(search['tries'])} tries."
         )
-        if quality["metric"] == "similarity":
-            yield "That limit held for the similarity, so the task's accuracy may have dropped by much more."
+        yield from _doubts(search, quality)
     for run in report.get("training", ()):
         yield describe_training(run)
     if report["recipe"]["insert"] and "training" not in report:

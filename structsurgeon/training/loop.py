@@ -155,10 +155,10 @@ class Loop:
         metric, value = quality["metric"], quality["after"]
         record: dict[str, Any] = {"step": position.step, "objective": self.objective.value(scores)}
         record |= {"metric": metric, "original": quality["before"], "value": value}
-        record |= {name: quality[name] for name in ("divergence", "agreement")}
+        record |= {name: quality[name] for name in ("divergence", "agreement")} | {"quality": quality}
         position.evaluations.append(record)
         start, best = position.evaluations[0], position.evaluations[position.best]
-        no_worse = value <= start["value"] if metric == "perplexity" else value >= start["value"]
+        no_worse = value <= start["value"] if quality.get("lower_is_better") else value >= start["value"]
         if record is start or (no_worse and record["objective"] < best["objective"]):
             position.best, self.best = len(position.evaluations) - 1, snapshot(self.parameters)
         self.accelerator.log({"held_out_objective": record["objective"], metric: value}, position.step)

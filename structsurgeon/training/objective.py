@@ -26,7 +26,7 @@ class Objective(NamedTuple):
         if wanted is not None:
             total = total + (1 - self.task_weight) * distance(rows, wanted, are_logits).mean()
         if labels is not None and self.task_weight:
-            total = total + self.task_weight * nn.functional.nll_loss(rows, labels, ignore_index=IGNORED)
+            total = total + self.task_weight * self.task.losses(rows, labels).sum() / (labels != IGNORED).sum()
         penalties = [mixer.penalty() for mixer in _outermost_mixers(student)]
         return total + sum(each.full_tensor() if isinstance(each, DTensor) else each for each in penalties)
 
@@ -34,8 +34,7 @@ class Objective(NamedTuple):
         """The same mix over held-out scores, without the penalties."""
         total = self.task_weight * float(scores["loss"].mean()) if self.task_weight else 0.0
         if self.teacher is not None:
-            apart = scores["divergence"] if "divergence" in scores else 1 - scores["similarity"]
-            total += (1 - self.task_weight) * float(apart.mean())
+            total += (1 - self.task_weight) * float(scores["distance"].mean())
         return total
 
 

@@ -13,14 +13,35 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from ...errors import UserError
 from ..chat import with_chat_template
 from ..corpus import AUDIO, IMAGE, Corpus
-from .base import IGNORED, WINDOW, Batch, Outputs, Task
+from .answering import AnsweringTask
+from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task
+from .embedding import EmbeddingTask
 from .figures import Figure
 from .media import DescribingTask, MediaTask
+from .scoring import ScoringTask
+from .tagging import TaggingTask
 from .text import CausalTask, MaskedTask, Seq2SeqTask, TextTask
 
-__all__ = ["IGNORED", "WINDOW", "Batch", "CausalTask", "Figure", "Outputs", "Task", "TextTask", "is_causal", "task_for"]
+__all__ = [
+    "IGNORED",
+    "MEDIA_TOKENS",
+    "WINDOW",
+    "Batch",
+    "CausalTask",
+    "Figure",
+    "Outputs",
+    "Task",
+    "TextTask",
+    "is_causal",
+    "task_for",
+]
 
 _MEDIA_INPUTS = {IMAGE: {"pixel_values", "flattened_patches"}, AUDIO: {"input_features", "input_values"}}
+_BY_CHARACTERS = {  # These need to know where each token lies in the text, which only a fast tokenizer tells.
+    "QuestionAnswering": AnsweringTask,
+    "QuestionAnsweringSimple": AnsweringTask,
+    "TokenClassification": TaggingTask,
+}
 
 
 def is_causal(model: PreTrainedModel) -> bool:
@@ -28,8 +49,11 @@ def is_causal(model: PreTrainedModel) -> bool:
     return reads_text and model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
 
 
-def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = None) -> Task:
-    """`processor` is the model's tokenizer or processor, or None if it has none. With no corpus, the data is text."""
+def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = None, encoder: Any = None) -> Task:
+    """`processor` is the model's tokenizer or processor, or None if it has none. With no corpus, the data is text.
+
+    `encoder` is the `SentenceTransformer` that the model is a part of, if any.
+    """
     arguments = inspect.signature(model.forward).parameters.keys()
     reads = [kind for kind, names in _MEDIA_INPUTS.items() if arguments & names]
     reads += ["text"] * (model.main_input_name == "input_ids")
@@ -41,6 +65,8 @@ def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = Non
         if processor is None or isinstance(processor, PreTrainedTokenizerBase):
             raise UserError(f"{given.capitalize()} data needs the model's processor, and none was found.")
         return (DescribingTask if model.can_generate() else MediaTask)(model, processor, given)
+    if encoder is not None:
+        return EmbeddingTask(model, encoder)
     tokenizer = processor if isinstance(processor, PreTrainedTokenizerBase) else getattr(processor, "tokenizer", None)
     if tokenizer is None:
         raise UserError("Text needs the model's tokenizer, and none was found. In Python, pass `tokenizer=`.")
@@ -50,4 +76,9 @@ def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = Non
         return Seq2SeqTask(model, tokenizer)
     if type(model).__name__ in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() and tokenizer.mask_token_id is not None:
         return MaskedTask(model, tokenizer)
+    head = type(model).__name__.rpartition("For")[2]
+    if head == "SequenceClassification" and model.config.num_labels == 1:
+        return ScoringTask(model, tokenizer)
+    if head in _BY_CHARACTERS and tokenizer.is_fast:
+        return _BY_CHARACTERS[head](model, tokenizer)
     return TextTask(model, tokenizer)

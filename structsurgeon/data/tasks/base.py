@@ -3,6 +3,7 @@
 import inspect
 import logging
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 IGNORED = -100
 WINDOW = 1024
 MEDIA_TOKENS = 200  # What an image or a sound counts as: about the patches of a ViT.
+_FEWEST_FAMILIES = 20  # With fewer, as with the hypotheses of zero-shot labels, the held-out part would lack some.
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification", "WithTeacher")
 
 
@@ -55,9 +57,12 @@ class Task:
     one_at_a_time = False
     needs_labels = True  # Otherwise labels that are not the model's are set aside, with a warning.
     media: str | None = None
+    measuring = 1  # how many times the usual amount of held-out data its figures need
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.config, self.arguments = model.config, inspect.signature(model.forward).parameters.keys()
+        self.options: dict[str, Any] = {}  # for each call of the model
+        self.head = nn.Sequential()  # what follows the model, and is not converted
         # Labels in the data mean nothing to a model that does not choose one class for each example.
         self.classifies = type(model).__name__.endswith(_CLASSIFIERS) and model.config.num_labels > 1
         self.classifies &= getattr(model.config, "problem_type", None) in (None, "single_label_classification")
@@ -70,15 +75,16 @@ class Task:
         try:
             classes = self._numbered({str(example.label) for example in examples}, corpus.classes)
         except UserError as error:
-            if self.needs_labels and not corpus.labels_are_folders:
-                raise
-            logger.warning("The labels of %s are not used. %s", corpus.name, error)
+            self._set_labels_aside(corpus, error)
             classes = {}
         return [example._replace(label=classes.get(str(example.label))) for example in examples]
 
-    def hold_out(self, examples: list[Example]) -> tuple[list[Example], list[Example]]:
-        """The examples to fit on, and a tenth to measure on, which is the same on every call."""
-        return cut_a_tenth(random.Random(0).sample(examples, len(examples)))  # Files are often sorted by class.
+    def hold_out(self, examples: list[Example], parts: int = 10) -> tuple[list[Example], list[Example]]:
+        """The examples to fit on, and one of so many parts to measure on, which is the same on every call."""
+        families = _families(examples)
+        halves = cut_last(random.Random(0).sample(families, len(families)), parts)  # Files are often sorted by class.
+        fitted_on, held_out = ([example for family in half for example in family] for half in halves)
+        return fitted_on, held_out
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         """Batches of about `size` tokens each and `tokens` in all, from the start of `examples`."""
@@ -116,13 +122,18 @@ class Task:
         inputs = {name: tensor.to(model.device) for name, tensor in self._inputs(batch).items()}
         caches = self.arguments & {"use_cache", "past_key_values", "cache"}
         with failing_as(type(model).__name__):
-            return model(**inputs, **({"use_cache": False} if caches else {}), return_dict=True)
+            return model(**inputs, **({"use_cache": False} if caches else {}), **self.options, return_dict=True)
 
     def _require_kind(self, corpus: Corpus) -> None:
         if corpus.media != self.media:
             raise UserError(f"{corpus.name} holds {corpus.media or 'text'} data, and not {self.media or 'text'}.")
         if corpus.rows and corpus.rows[0].messages:
             raise UserError(f"{corpus.name} holds conversations, which only a causal language model reads, as text.")
+
+    def _set_labels_aside(self, corpus: Corpus, cause: UserError) -> None:
+        if self.needs_labels and not corpus.labels_are_folders:
+            raise cause
+        logger.warning("The labels of %s are not used. %s", corpus.name, cause)
 
     def _classes(self, examples: Sequence[Example]) -> Tensor | None:
         labels = [int(example.label) for example in examples if self.classifies and example.label is not None]
@@ -159,6 +170,16 @@ def failing_as(name: str) -> AbstractContextManager[None]:
     return explained(f"{name} fails on this data", *kinds)
 
 
-def cut_a_tenth(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    cut = len(examples) - max(1, round(len(examples) / 10))
-    return examples[:cut], examples[cut:]
+def cut_last(items: list[Any], parts: int) -> tuple[list[Any], list[Any]]:
+    cut = len(items) - max(1, round(len(items) / parts))
+    return items[:cut], items[cut:]
+
+
+def _families(examples: list[Example]) -> list[list[Example]]:
+    """Pairs stay together by the half that repeats most: the questions on a passage, or the passages for a query."""
+    by_first, by_second = defaultdict(list), defaultdict(list)
+    for example in examples if examples and examples[0].other_texts else ():
+        by_first[example.text].append(example)
+        by_second[example.other_texts].append(example)
+    ways = [[*way.values()] for way in (by_first, by_second) if len(way) >= _FEWEST_FAMILIES]
+    return min(ways, key=len, default=[[example] for example in examples])

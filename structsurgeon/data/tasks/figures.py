@@ -30,3 +30,24 @@ class Figure(NamedTuple):
         if reference is not None:
             reference = torch.stack([torch.as_tensor(reference, dtype=torch.float64) * counts, counts], 1)
         return cls(metric, torch.stack([scores, counts], 1), reference, **options)
+
+
+def rank_correlation(
+    metric: str, truth: list[float], own: list[float], reference: list[float] | None, samples: list[list[int]]
+) -> Figure:
+    """Spearman's, which is Pearson's on the ranks. `samples` has the places of the scores that belong together."""
+    from scipy.stats import rankdata
+
+    def sums(scores: list[float]) -> Tensor:
+        x, y = (torch.from_numpy(rankdata(each)).double() for each in (truth, scores))
+        terms = torch.stack([torch.ones_like(x), x, y, x * x, y * y, x * y], 1)
+        return torch.stack([terms[places].sum(0) for places in samples])
+
+    return Figure(metric, sums(own), None if reference is None else sums(reference), _correlation)
+
+
+def _correlation(totals: Tensor) -> Tensor:
+    """A side that never varies tells nothing of the other."""
+    _, x, y, xx, yy, xy = (totals / totals[..., :1]).unbind(-1)
+    spread = (xx - x * x) * (yy - y * y)
+    return torch.where(spread <= 0, 0, (xy - x * y) / spread.sqrt()).clamp(-1, 1)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...errors import UserError
 from ..chat import Template
 from ..corpus import Corpus, Example
-from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_a_tenth, labelled_outputs
+from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_last, labelled_outputs
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +83,10 @@ class _RunningText(TextTask):
 
     def examples(self, corpus: Corpus) -> list[Example]:
         self._require_kind(corpus)
-        return _unpaired(corpus).passages()
+        return unpaired(corpus).passages()
 
-    def hold_out(self, examples: list[Example]) -> tuple[list[Example], list[Example]]:
-        return cut_a_tenth(examples)  # Neighbouring passages are too much alike to be told apart at random.
+    def hold_out(self, examples: list[Example], parts: int = 10) -> tuple[list[Example], list[Example]]:
+        return cut_last(examples, parts)  # Neighbouring passages are too much alike to be told apart at random.
 
     def special_tokens(self) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after a text."""
@@ -121,7 +121,7 @@ class _RunningText(TextTask):
 class CausalTask(_RunningText):
     def examples(self, corpus: Corpus) -> list[Example]:
         if corpus.media or not corpus.rows[0].messages:
-            if (corpus := _unpaired(corpus)).labels_are_answers:
+            if (corpus := unpaired(corpus)).labels_are_answers:
                 corpus = corpus._replace(rows=[Example(f"{row.text}\n{row.label}") for row in corpus.rows])
             return super().examples(corpus)
         if not self.tokenizer.chat_template:
@@ -160,7 +160,7 @@ class Seq2SeqTask(_RunningText):
         self.start = model.generation_config.decoder_start_token_id or 0
 
     def examples(self, corpus: Corpus) -> list[Example]:
-        corpus = _unpaired(corpus)
+        corpus = unpaired(corpus)
         return super().examples(corpus) if corpus.rows[0].label is None else TextTask.examples(self, corpus)
 
     def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
@@ -179,7 +179,7 @@ class Seq2SeqTask(_RunningText):
         return super()._sequences(examples, min(size, _LONGEST_COPY))
 
 
-def _unpaired(corpus: Corpus) -> Corpus:
+def unpaired(corpus: Corpus) -> Corpus:
     if corpus.main_text and corpus.rows and corpus.rows[0].other_texts:
         half = "first" if corpus.main_text == "text" else "second"
         advice = "To read other columns, name one or two with --text-column."

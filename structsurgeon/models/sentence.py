@@ -1,0 +1,44 @@
+"""The sentence-transformers model around a transformer, if there is one."""
+
+import json
+import logging
+from typing import Any, NamedTuple
+
+from ..errors import first_line
+from .source import Source
+
+logger = logging.getLogger(__name__)
+
+
+class Unwrapped(NamedTuple):
+    model: Any
+    processor: Any = None
+    encoder: Any = None  # the `SentenceTransformer`, if it embeds what the model makes of its tokens
+
+
+def unwrap(model: Any) -> Unwrapped:
+    """The transformer in a `SentenceTransformer` or a `CrossEncoder`. Anything else is given back."""
+    if (inner := getattr(model, "transformers_model", None)) is None:
+        return Unwrapped(model)
+    pools = model.model_type == "SentenceTransformer"
+    pools &= getattr(model[0], "module_output_name", None) == "token_embeddings"  # A router's is not.
+    return Unwrapped(inner, model.processor, model if pools else None)
+
+
+def open_encoder(source: Source) -> Any:
+    """The `SentenceTransformer` that the source's files describe, or None."""
+    if not source.fetch("modules.json"):
+        return None
+    from sentence_transformers import SentenceTransformer  # It takes seconds to import.
+
+    try:
+        settings = source.fetch("config_sentence_transformers.json")
+        if settings and json.loads(settings.read_bytes()).get("model_type") not in (None, "SentenceTransformer"):
+            return None
+        options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
+        # Its own copy of the weights is only mapped from the files, and never runs.
+        whole = SentenceTransformer(source.name, device="cpu", local_files_only=source.is_local, **options)
+    except (AttributeError, ImportError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        logger.warning("The pooling of %s cannot be opened, so raw outputs stand in: %s", source, first_line(error))
+        return None
+    return unwrap(whole).encoder
