@@ -1,8 +1,8 @@
 /* A layer with the low-bit core, for up to FEW_TOKENS: the time goes into reading the codes, once. */
 #include "work.h"
 
-/* Long runs of memory read fastest, but a thread that falls behind should not keep the others waiting for long. */
-enum { JOBS_FOR_EACH_THREAD = 4, LEAST_JOB_BYTES = 32768, MOST_JOB_BYTES = 524288 };
+/* Each job costs a little to begin, but a thread that falls behind should not keep the others waiting for long. */
+enum { LEAST_JOB_BYTES = 32768, MOST_JOB_BYTES = 131072 };
 
 typedef struct {
     Work work;
@@ -37,14 +37,16 @@ static void multiply(void *given, int64_t job, int thread) {
 
 static void leave(void *given, int64_t index, int thread) {
     Work *work = given;
-    work->run->leave_token(&work->call, ((Tokens *)work)->tokens[index].out, index);
+    float *out = ((Tokens *)work)->tokens[index].out;
+    prefetch(out, work->call.outputs * sizeof(float)); /* from the other cores */
+    work->run->leave_token(&work->call, out, index);
 }
 
 static void steps(Work *work) {
     const Call *call = &work->call;
-    int64_t bytes = call->low_bit.code_bytes * call->tokens, jobs = JOBS_FOR_EACH_THREAD * call->threads;
+    int64_t bytes = call->low_bit.code_bytes * call->tokens;
     if (!bytes) return;
-    jobs = MIN(ROUND_UP(MAX(jobs, bytes / MOST_JOB_BYTES), call->threads), DIVIDE_UP(bytes, LEAST_JOB_BYTES));
+    int64_t jobs = MIN(ROUND_UP(DIVIDE_UP(bytes, MOST_JOB_BYTES), call->threads), DIVIDE_UP(bytes, LEAST_JOB_BYTES));
     int64_t rows = ((Tokens *)work)->job_rows = ROUND_UP(DIVIDE_UP(call->outputs, jobs), STRIP);
     share(call->in_mixer.depth ? call->threads : 1, call->tokens, enter, work);
     share(call->threads, DIVIDE_UP(call->outputs, rows), multiply, work);

@@ -23,6 +23,7 @@ enum {
     TAPS = 128,     /* the longest Sprugnoli series */
     GROUP = 64,     /* columns that share a step, among a row's weights and among a token's activations */
     PANEL = 1024,   /* bytes of each row in a panel, so that the strip that meets it stays in the first-level cache */
+    READ_AHEAD = 6144, /* bytes of codes that are asked for before their turn: about what arrives during one wait */
 };
 
 /* `prepare` replaces those of another type with a float32 copy. */
@@ -133,6 +134,16 @@ typedef struct {
 } Routines;
 
 extern HIDDEN const Routines PORTABLE, WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_NEON;
+
+/* Asks for memory that will soon be read, so that the waits for its cache lines overlap. */
+SHARED void prefetch(const void *at, int64_t bytes) {
+    for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch((const char *)at + offset, 0, 2);
+}
+
+SHARED void prefetch_floats(const Floats *floats, int64_t first, int64_t last) {
+    int64_t size = floats->type == FLOAT32 ? 4 : 2;
+    if (floats->at) prefetch((const char *)floats->at + first * size, (last - first) * size);
+}
 
 /* Up to 64 bits of a mask row, from byte `at`. */
 SHARED uint64_t mask_word(const uint8_t *row, int64_t at, int64_t row_bytes) {

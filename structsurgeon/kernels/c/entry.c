@@ -119,15 +119,12 @@ int find_rows(Work *work, Rows *rows, int64_t first, int64_t last) {
     for (int64_t i = first / ROW_BLOCK * ROW_BLOCK; i < first; i++)
         rows->codes += call->low_bit.widths[i] * DIVIDE_UP(call->inputs, 8);
     rows->first_outlier = outliers_before(call, first), rows->last_outlier = outliers_before(call, last);
-    for (int64_t k = rows->first_outlier, least = first * call->inputs; k < rows->last_outlier; k++) {
-        int64_t position = call->low_bit.positions[k];
-        if (position < least || position >= last * call->inputs) {
-            work->status = BAD_OUTLIERS;
-            return 0;
-        }
-        least = position + 1;
-    }
-    return 1;
+    const int32_t *positions = call->low_bit.positions + rows->first_outlier;
+    int64_t count = rows->last_outlier - rows->first_outlier;
+    int bad = count > 0 && (positions[0] < first * call->inputs || positions[count - 1] >= last * call->inputs);
+    for (int64_t k = 1; k < count; k++) bad |= positions[k] <= positions[k - 1];
+    if (bad) work->status = BAD_OUTLIERS;
+    return !bad;
 }
 
 /* y = out_mixer(core(in_mixer(x))) + bias. With no core it is the input mixer alone. */

@@ -3,16 +3,26 @@
 
 #include <stdatomic.h>
 
+/* The jobs [next, end) that are left of one thread's share. */
+typedef struct {
+    _Alignas(64) atomic_llong next;
+    int64_t end;
+} Queue;
+
 typedef struct {
     Job *job;
     void *work;
-    int64_t count;
     int threads;
-    _Alignas(64) atomic_llong next;
+    Queue *queues;
 } Task;
 
+/* A thread takes its own jobs in turn, which lets it read ahead, and then helps with those of the slower ones. */
 static void take_jobs(Task *task, int thread) {
-    for (int64_t index; (index = atomic_fetch_add(&task->next, 1)) < task->count;) task->job(task->work, index, thread);
+    for (int k = 0; k < task->threads; k++) {
+        Queue *queue = task->queues + (thread + k) % task->threads;
+        for (int64_t index; queue->next < queue->end && (index = atomic_fetch_add(&queue->next, 1)) < queue->end;)
+            task->job(task->work, index, thread);
+    }
 }
 
 #ifdef _OPENMP
@@ -86,7 +96,14 @@ static void run_together(Task *task) {
 #endif
 
 void share(int threads, int64_t count, Job *job, void *work) {
-    Task task = {job, work, count, threads, 0};
-    if (threads > 1 && count > 1) run_together(&task);
-    else take_jobs(&task, 0);
+    if (threads < 2 || count < 2) {
+        for (int64_t index = 0; index < count; index++) job(work, index, 0);
+        return;
+    }
+    Queue queues[threads];
+    for (int k = 0; k < threads; k++) {
+        atomic_init(&queues[k].next, count * k / threads);
+        queues[k].end = count * (k + 1) / threads;
+    }
+    run_together(&(Task){job, work, threads, queues});
 }

@@ -1,6 +1,6 @@
 /* The low-bit core's product with a few tokens, along its rows. Included once for each instruction set. */
 
-enum { MOST_AT_ONCE = 4, READ_AHEAD = 2048 }; /* tokens that share one unpacking; bytes */
+enum { MOST_AT_ONCE = 4 }; /* tokens that share one unpacking */
 
 ROUTINE void enter_token(const Call *call, Token *token, int64_t index, float *own) {
     int64_t n = call->inputs;
@@ -53,6 +53,7 @@ INLINE void rounded_row(
     uint8_t spare[GROUP];
     for (; g < groups; g++) {
         Planes planes = any_group(row, line, g, spare, width);
+        __builtin_prefetch(row + 8 * width * g + READ_AHEAD);
         UNROLLED for (int t = 0; t < count; t++)
             sums[0][t] += group_product(planes, tokens[t].codes + g * GROUP, width) * factors[t * stride + g];
     }
@@ -100,16 +101,17 @@ INLINE void float_rows(const Call *call, const Token *tokens, const Rows *rows, 
 INLINE void add_outliers(const Call *call, const Token *token, const Rows *rows) {
     const Floats values = call->low_bit.values;
     const int32_t *positions = call->low_bit.positions;
-    const uint32_t n = call->inputs;
-    for (int64_t k = rows->first_outlier; k < rows->last_outlier; k++)
-        token->out[positions[k] / n] += float_at(&values, k) * token->x[positions[k] % n];
+    const uint64_t n = call->inputs, inverse = DIVIDE_UP(1ull << 63, n); /* It divides 31 bits exactly. */
+    for (int64_t k = rows->first_outlier; k < rows->last_outlier; k++) {
+        uint64_t i = (unsigned __int128)inverse * (2u * positions[k]) >> 64;
+        token->out[i] += float_at(&values, k) * token->x[positions[k] - i * n];
+    }
 }
 
 ROUTINE void token_product(const Call *call, const Token *tokens, const Rows *rows, float *own) {
-    const Floats *values = &call->low_bit.values;
     int64_t count = call->tokens;
-    for (int64_t k = rows->first_outlier; k < rows->last_outlier; k += 16)
-        __builtin_prefetch((const char *)values->at + k * (values->type == FLOAT32 ? 4 : 2), 0, 2);
+    prefetch(rows->codes, READ_AHEAD);
+    prefetch_floats(&call->low_bit.values, rows->first_outlier, rows->last_outlier);
     if (call->rounded) {
         for (int64_t t = 0; t + 4 <= count; t += 4) rounded_rows(call, tokens + t, rows, own, 4);
         if (count & 2) rounded_rows(call, tokens + (count & ~3), rows, own, 2);
