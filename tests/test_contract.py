@@ -137,6 +137,7 @@ class TestEveryMixer:
         assert relative(reduced.T, weight) > 0.05
         assert_close(reduced.T @ joined.to_dense(), weight)
         assert_close(joined.after(reduced.T), weight)
+        assert_close(joined.remainder(weight), reduced.T)
         assert_close(joined.transposed().to_dense(), joined.to_dense().T)
         assert_close(joined.to_dense().det(), (torch.ones(20).double() * joined.gains()).prod())
 

@@ -95,7 +95,7 @@ def _most_saving(columns: Tensor) -> float:
 
 def _moved_out(mixer: Factors, weight: Tensor, metric: Tensor) -> tuple[Tensor, Tensor]:
     """The R with `weight == R @ mixer`, and the metric of the mixer's outputs."""
-    return torch.linalg.solve(mixer.to_dense(), weight, left=False), mixer(mixer(metric).T)
+    return mixer.remainder(weight), mixer(mixer(metric).T)
 
 
 def _error_at(problem: Problem, size: int, itemsize: int, allowed: Sequence[int]) -> float:

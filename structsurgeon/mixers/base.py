@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..kernels import cpu, gpu, reference
-from ..kernels.packing import Form, pack_order, require_permutation
+from ..kernels.packing import Form, Kind, pack_order, require_permutation, unpack_order
 from ..structure import Structure
+from . import sweeps
 
 
 class AnyMixer(Structure):
@@ -118,6 +119,10 @@ class Factors(Mixer):
     def transposed(self) -> Self:
         """The mixer whose matrix is the transpose of this one's."""
 
+    def remainder(self, matrix: Tensor) -> Tensor:
+        """The R for which `self.after(R)` is the (rows, width) `matrix`."""
+        return torch.linalg.solve(self.to_dense(), matrix, left=False)
+
     def gains(self) -> Tensor | float:
         """How much the mixer enlarges each channel. The product over the channels is the determinant."""
         return 1.0
@@ -154,6 +159,15 @@ class PathFactors(Factors):
     def after(self, matrix: Tensor) -> Tensor:
         _, coefficients, kind = self.kernel_form()
         return _apply(matrix, Form(self.order.flip(0, 1), coefficients.flip(0, 1), kind))
+
+    def remainder(self, matrix: Tensor) -> Tensor:
+        _, coefficients, kind = self.kernel_form()
+        if kind != Kind.PRODUCT:
+            return super().remainder(matrix)
+        columns = matrix.T.contiguous()
+        for order, multipliers in zip(unpack_order(self.order), coefficients, strict=True):
+            columns[order] = sweeps.eliminate(columns[order], multipliers)
+        return columns.T
 
     def transposed(self) -> Self:
         # A factor's transpose is the same factor along the reversed order.
