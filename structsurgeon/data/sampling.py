@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, DynamicLayer, GenerationConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, DynamicLayer, GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from ..errors import UserError
 from ..progress import progress
@@ -76,7 +76,7 @@ def _sample(model: PreTrainedModel, starts: list[Tensor], length: int) -> Tensor
     bytes_each = 8 * length * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 12)
     groups = [group for start in starts for group in start.chunk(math.ceil(len(start) * bytes_each / _CACHE_BYTES))]
     with progress("Sampling", sum(map(len, starts)) * length) as bar:
-        settings: dict[str, Any] = {"streamer": _Ticker(bar), "do_sample": True, "top_k": 0}
+        settings: dict[str, Any] = {"streamer": _Ticker(bar), "draw": True}
         samples = [
             generate(model, group, length - group.shape[1], cache=_roomy_cache(model, group, length), **settings)
             for group in groups
@@ -102,14 +102,29 @@ def generate(
     new_tokens: int,
     streamer: Any = None,
     cache: Cache | None = None,
+    draw: bool = False,
     **settings: Any,
 ) -> Tensor:
-    """`ids` and exactly `new_tokens` more, whatever the model's own generation config says."""
+    """`ids` and exactly `new_tokens` more, whatever the model's own generation config says.
+
+    Each is the likeliest, or with `draw` a sample from the whole distribution.
+    """
     with _generation_config(model, GenerationConfig(max_new_tokens=new_tokens, **settings)):
         # transformers renamed the argument within the range of versions that we allow.
         name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         ids, extras = ids.to(model.device), {} if cache is None else {name: cache}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **extras)
+        processors = LogitsProcessorList([_drawn] if draw else [])
+        mask = torch.ones_like(ids)
+        return model.generate(ids, attention_mask=mask, streamer=streamer, logits_processor=processors, **extras)
+
+
+def _drawn(ids: Tensor, scores: Tensor) -> Tensor:
+    """Scores whose best token is a sample. It takes one random number, where `multinomial` takes one for each token."""
+    sums = scores.softmax(-1).cumsum_(-1)
+    if not sums[:, -1].isfinite().all():
+        raise UserError("The original model's outputs are not finite.")
+    drawn = torch.searchsorted(sums, (1 - torch.rand_like(sums[:, -1:])) * sums[:, -1:])
+    return sums.zero_().scatter_(1, drawn, 1)
 
 
 @contextmanager
