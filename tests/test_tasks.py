@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import random
 from pathlib import Path
 
@@ -256,15 +257,33 @@ def test_an_answer_anywhere_in_a_long_context_is_labelled_and_read_back(seed, pa
     assert len(found) > 8 and [figure.own[:, 0].tolist() for figure in task.figures(found, None)] == [[1, 1]] * 2
 
 
-def test_entity_f1_is_seqevals_whatever_numbers_the_data_gives_its_tags(paired, text):
+@pytest.mark.parametrize("model_names_them", [True, False])
+def test_entity_f1_is_seqevals_whoever_names_the_tags(model_names_them, paired, text):
     original = model_for("tagging")
     model, rows = shake(copy.deepcopy(original), 0.03), [*rows_for("tagging", original, paired, text)]
     wanted = f1_score([row["ner_tags"] for row in rows], [tags_of(model, paired, row["tokens"]) for row in rows])
-    corpus = read_corpus([row | {"ner_tags": [4 - TAGS.index(tag) for tag in row["ner_tags"]]} for row in rows])
+    order = TAGS[::-1] if model_names_them else TAGS
+    if not model_names_them:
+        model.config.id2label = {at: f"LABEL_{at}" for at in range(5)}
+    corpus = read_corpus([row | {"ner_tags": [order.index(tag) for tag in row["ner_tags"]]} for row in rows])
     task = task_for(model, paired)
-    batches = task.batches(task.examples(corpus._replace(classes=tuple(TAGS[::-1]))), torch.inf)
+    batches = task.batches(task.examples(corpus._replace(classes=tuple(order))), torch.inf)
     quality = quality_of(collect(as_is(model), as_is(original), task, batches, None), task, "")
     assert quality["before"] == 1 > quality["after"] == pytest.approx(wanted) == quality["figures"][0]["after"]
+
+
+def test_text_with_no_entities_gives_no_figure(paired, text):
+    model = model_for("tagging")
+    model.classifier.bias.data[0] += 20
+    report = structsurgeon.convert(model, "none", data=text.splitlines()[:30], tokenizer=paired)
+    assert math.isnan(report["quality"]["after"]) and "nothing to measure entity agreement on" in summarize(report)
+
+
+@pytest.mark.parametrize("task", ["regression", "tagging"])
+def test_labels_that_the_model_cannot_give_stop_an_evaluation(run, prepared, task):
+    Path("a.jsonl").write_text(json.dumps({"text": "a", "label": "high", "tokens": ["a"], "ner_tags": ["B-DATE"]}))
+    cause = "'high' is not a number" if task == "regression" else "no class 'b-date'"
+    assert cause in run("evaluate", prepared(task)[0], "--data", "a.jsonl", status=2)
 
 
 def test_held_out_pairs_share_no_passage_and_grow_with_what_can_be_spared(paired, text):

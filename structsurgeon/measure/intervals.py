@@ -14,8 +14,8 @@ _DRAWS_AT_ONCE = 2**20
 def estimate(figure: Figure, *, identical: bool = False) -> Estimate:
     """`identical` says that the two models gave the very same outputs."""
     sides = torch.stack([each.double() for each in (figure.own, figure.reference) if each is not None])
-    after, *before = figure.of_totals(sides.sum(1)).tolist()
     count = sides.shape[1]
+    after, *before = figure.of_totals(sides.sum(1)).tolist() if count else [torch.nan] * len(sides)
     result = Estimate(metric=figure.metric, before=before[0] if before else None, after=after, samples=count)
     result |= {"interval": None, "difference_interval": None}
     if figure.lower_is_better:

@@ -69,13 +69,13 @@ def _grouped(metric: str, scores: Scores, own: Tensor | None, other: Tensor | No
 
 def quality_warnings(quality: Quality, layer_errors: Sequence[float] = ()) -> list[str]:
     """Where there was nothing to measure on, the layers' errors decide. A NaN counts as ruin."""
+    usable = (quality["divergence"] or 0) < _RUINOUS_NATS
     if compared := [each for each in figures_of(quality) if each["before"] is not None and each.get("samples", 1)]:
-        usable = (quality["divergence"] or 0) < _RUINOUS_NATS
         if quality["metric"] == "accuracy":  # It cannot fall where the original is no better than chance.
             usable &= (quality["agreement"] or 0) > _RUINOUS_LIKENESS
         usable = _beats_the_original(quality) or (usable and all(map(_is_usable, compared)))
     else:
-        usable = sum(layer_errors) <= _RUINOUS_ERROR * len(layer_errors)
+        usable &= sum(layer_errors) <= _RUINOUS_ERROR * len(layer_errors)
     return [] if usable else [RUINED]
 
 

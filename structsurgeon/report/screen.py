@@ -34,7 +34,7 @@ def summarize(report: Report) -> str:
     if low_bit and "bits" in report:
         rows[1:3] = [change_row("Bits for each value", report["bits"], "{:.2f}".format)]
     for figure in figures_of(quality):
-        if None not in (figure.get("before"), figure.get("after")):
+        if None not in (figure.get("before"), figure.get("after")) and figure.get("samples", 1):
             rows.append(change_row(_capitalized(metric_name(figure["metric"])), figure, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
     parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
@@ -49,6 +49,8 @@ def describe_training(run: dict[str, Any]) -> str:
     done = f"Fine-tuned ({run['options']['method']}) on {run['tokens']:,} tokens of {printable(run['data'])}"
     if not run["best_step"]:
         return f"{done}. No state was better than the start, so the start was kept."
+    if None in (quality["before"], quality["after"]):
+        return f"{done}."
     change = f"{metric_name(quality['metric'])} went from {quality['before']:.4g} to {quality['after']:.4g}"
     return f"{done}: {change}, at step {run['best_step']} of {run['steps']}."
 
@@ -85,7 +87,9 @@ def describe_intervals(figures: Iterable[Mapping[str, Any]]) -> Iterator[str]:
                 line += f", and of its change: {change[0]:+.3g} to {change[1]:+.3g}"
             few = ", too few to rely on" * (figure["samples"] < _FEW and name != "perplexity")
             yield f"{line} ({figure['samples']:,} samples{few})."
-        elif figure.get("samples", 2) < 2:
+        elif figure.get("samples") == 0:
+            yield f"The data holds nothing to measure {name} on, so that is not known."
+        elif figure.get("samples") == 1:
             yield f"Too little data for an interval of {name}: do not rely on that figure."
         if figure["metric"] == "similarity":
             yield NOT_QUALITY

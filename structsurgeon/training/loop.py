@@ -158,8 +158,8 @@ class Loop:
         record |= {name: quality[name] for name in ("divergence", "agreement")} | {"quality": quality}
         position.evaluations.append(record)
         start, best = position.evaluations[0], position.evaluations[position.best]
-        no_worse = value <= start["value"] if quality.get("lower_is_better") else value >= start["value"]
-        if record is start or (no_worse and record["objective"] < best["objective"]):
+        worse = value > start["value"] if quality.get("lower_is_better") else value < start["value"]
+        if record is start or (not worse and record["objective"] < best["objective"]):
             position.best, self.best = len(position.evaluations) - 1, snapshot(self.parameters)
         self.accelerator.log({"held_out_objective": record["objective"], metric: value}, position.step)
 

@@ -98,7 +98,8 @@ class Task:
         if rows.ndim == 4:  # Images have their classes or features before their pixels.
             rows = rows.movedim(1, -1)
         labels = None if batch.labels is None else batch.labels.to(rows.device)
-        return Outputs(rows.flatten(0, -2), logits is not None and rows.shape[-1] > 1, labels)
+        are_scores = rows.shape[-1] == 1 or getattr(self.config, "problem_type", None) == "regression"
+        return Outputs(rows.flatten(0, -2), logits is not None and not are_scores, labels)
 
     def losses(self, rows: Tensor, labels: Tensor) -> Tensor:
         """For each labelled prediction. Logits come as log probabilities."""

@@ -73,9 +73,9 @@ class ScoringTask(TextTask):
             same = [_same_best(each, ours, theirs) for each in contests]
             chance = sum(1 / len(each) for each in contests) / len(contests)
             figures.append(Figure.mean("best_passage_agreement", same, 1, chance=chance))
-        if len({*theirs}) > 1:
-            figures.append(rank_correlation("rank_agreement", theirs, ours, theirs, queries))
-        return figures
+        if len({*theirs}) < 2:
+            return [*figures, Figure.mean("rank_agreement", [], 1)]
+        return [*figures, rank_correlation("rank_agreement", theirs, ours, theirs, queries)]
 
 
 def _with_rivals(queries: list[list[Example]]) -> Iterator[list[Example]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...errors import UserError
 from ..corpus import Corpus, Example
@@ -23,11 +24,17 @@ _PREFIXES = {"B-": "B-", "I-": "I-", "E-": "E-", "S-": "S-", "L-": "E-", "U-": "
 class TaggingTask(TextTask):
     """The model is fitted for every token. A word's tag is that of its first."""
 
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(model, tokenizer)
+        self.tags = dict(self.config.id2label)
+
     def examples(self, corpus: Corpus) -> list[Example]:
         examples = super().examples(unpaired(corpus))
         if not (tags := {tag for example in examples for tag in example.tags}):
             return examples
         named = self.config.id2label[0] != "LABEL_0"
+        if not named and len(corpus.classes) == len(self.tags):
+            self.tags = dict(enumerate(corpus.classes))
         names = {str(at): name for at, name in enumerate(corpus.classes) if named}
         if named and not names and all(map(str.isdecimal, tags)):
             own = list(self.config.id2label.values())[:5]
@@ -62,7 +69,7 @@ class TaggingTask(TextTask):
     def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
         """For each sentence, the entities that the model finds, and the true ones."""
         assert batch.marks is not None
-        if "O" not in self.config.id2label.values():  # No tag stands for nothing, so accuracy tells the truth.
+        if "O" not in self.tags.values():  # No tag stands for nothing, so accuracy tells the truth.
             return []
         chosen = outputs.rows.argmax(-1).cpu().view(batch.marks.shape)
         return [
@@ -84,7 +91,7 @@ class TaggingTask(TextTask):
     def _entities(self, tags: list[int]) -> set[tuple[str, int, int]]:
         from seqeval.metrics.sequence_labeling import get_entities  # It takes seconds to import.
 
-        names = (re.sub("^([BIESLU])_", r"\1-", self.config.id2label[tag]) for tag in tags)
+        names = (re.sub("^([BIESLU])_", r"\1-", self.tags[tag]) for tag in tags)
         plain = [n if n == "O" else _PREFIXES[n[:2]] + n[2:] if n[:2] in _PREFIXES else f"I-{n}" for n in names]
         return {*get_entities(plain)}
 
