@@ -29,3 +29,4 @@ CORES = _Registry(
 )
 DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.
 METHOD = "structsurgeon"  # The `quant_method` under which transformers knows our checkpoints.
+STUB = "structsurgeon_loader.py"  # what `add-loader` puts into a checkpoint

@@ -37,7 +37,7 @@ def test_the_command_line_answers_without_torch(arguments, shown):
 @pytest.mark.parametrize(
     "imports",
     [
-        "import structsurgeon; import transformers",
+        "import structsurgeon; import transformers; import peft, sys; sys.modules['structsurgeon.training.lora']",
         "import transformers; transformers.GPT2Model; import structsurgeon",
         f"import structsurgeon, transformers.quantizers as q;"
         f"q.AutoQuantizationConfig.from_pretrained({str(CHECKPOINT)!r});"

@@ -1,6 +1,7 @@
 """PEFT as it comes, on converted models."""
 
 import copy
+from pathlib import Path
 
 import peft
 import pytest
@@ -66,6 +67,26 @@ def test_the_trainer_trains_saves_reloads_and_merges(low_bit, tmp_path):
     assert_close(logits(loaded), logits(model), **CLOSE)
     assert_close(logits(loaded.merge_and_unload()), logits(model), **CLOSE)
     assert loaded.config.tie_word_embeddings
+
+
+def test_the_guides_snippet_runs(low_bit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gpt2-4bit").symlink_to(low_bit.name)
+    guide = (Path(__file__).parents[1] / "docs/deploying.md").read_text(encoding="utf-8")
+    exec(guide.partition("### Adapting and merging")[2].split("```")[1].removeprefix("python"), {})
+    assert Source("gpt2-merged").record()["layers"]["transformer.h.0.mlp.c_fc"]["low_rank"] == 8
+
+
+@pytest.mark.parametrize("family", ["mixtral", "convnext"])
+def test_all_linear_reloads_beside_experts_and_convolutions(family, tmp_path):
+    model = build(family)
+    structsurgeon.convert(
+        model, bits=8, effort="fast", **({"targets": ["convolutions", "pwconv1"]} if family == "convnext" else {})
+    )
+    fresh, tuned = copy.deepcopy(model), adapted(model)
+    tuned.save_pretrained(tmp_path)
+    assert not torch.allclose(outputs(model), outputs(fresh), atol=1e-3)
+    assert_close(outputs(peft.PeftModel.from_pretrained(fresh, tmp_path).merge_and_unload()), outputs(model), **CLOSE)
 
 
 @pytest.mark.parametrize("target", ["wte", "lm_head"])

@@ -36,19 +36,26 @@ def claimed(out: Path, overwrite: bool, size: int, *, source: str, cache: Path |
             for folder in reversed([each for each in (out, *out.parents) if not each.exists()]):
                 undo.callback(remove_if_empty, folder)
             out.mkdir(parents=True, exist_ok=True)
-            try:
-                undo.enter_context(FileLock(out / _LOCK, timeout=0))  # The system frees it when a process dies.
-            except Timeout:
-                raise UserError(f"Another run is writing to {out}. Wait for it, or choose another --out.") from None
-        undo.callback(_remove_lock, out)
+        undo.enter_context(locked(out))
         _require_replaceable(out, overwrite, cache)
         require_space(out, size, "the checkpoint")
         yield
 
 
-def _remove_lock(out: Path) -> None:
-    with suppress(OSError):  # Windows removes it on release.
-        (out / _LOCK).unlink()
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK, timeout=0)  # The system frees it when a process dies.
+    with writing(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes it on release.
+            (folder / _LOCK).unlink()
+        lock.release()
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -155,6 +162,14 @@ def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     with writing(file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+        _flush(scratch)
+        scratch.replace(file)
+
+
+def write_text(file: Path, text: str) -> None:
+    """Whole or not at all. A link, as into the Hub's cache, is replaced and not followed."""
+    with writing(file.parent):
+        (scratch := file.with_name(f".{file.name}.partial")).write_text(text, encoding="utf-8")
         _flush(scratch)
         scratch.replace(file)
 

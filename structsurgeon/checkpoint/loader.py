@@ -30,6 +30,7 @@ from ..surgery.lowering import lower
 from ..surgery.swap import guards, swap
 from ..surgery.ties import release_ties
 from ..table import StructuredTable, TableEmbedding, TableReader, table_readers
+from .stub import forget_stub
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
 
@@ -138,6 +139,7 @@ class SurgeryLoader(HfQuantizer):
         model._adjust_missing_and_unexpected_keys = require_complete
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        forget_stub(model.config)
         model.is_quantized = False  # Otherwise .half() and .float() refuse.
         model.push_to_hub = functools.partial(_push_to_hub, model)
         for module, name in self._guard(model):

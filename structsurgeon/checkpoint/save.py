@@ -16,6 +16,7 @@ from ..report.screen import summarize
 from .folder import ADAPTER, REPORT, staged, write_report
 from .side_files import SideFiles
 from .size import stored_bytes
+from .stub import stub_files
 
 
 def save_checkpoint(
@@ -25,6 +26,8 @@ def save_checkpoint(
     out: Path,
     side_files: SideFiles | None = None,
     adapter: Path | None = None,
+    *,
+    stub: bool = False,
 ) -> None:
     """The report gets the true size of the files. `adapter` is a folder to copy in."""
     with staged(out) as folder:
@@ -35,6 +38,8 @@ def save_checkpoint(
             side_files.copy_into(folder, report)
         if adapter is not None:
             shutil.copytree(adapter, folder / ADAPTER, dirs_exist_ok=True)
+        for name, text in stub_files(folder).items() if stub else ():
+            (folder / name).write_text(text, encoding="utf-8")
         if "bytes" in report:
             set_bytes(report, report["bytes"]["before"], stored_bytes(folder))
             size, stored = report["recipe"].get("size"), report["bytes"]["after"]

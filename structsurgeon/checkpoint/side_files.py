@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..errors import UserError, explained
 from ..models.source import Source
 from ..recipes.file import RECIPE
+from ..registry import STUB
 from ..report.card import CARD, PLOT
 from ..report.schema import Report
 from .folder import ADAPTER, CONFIG, REPORT, edited_files
@@ -54,7 +55,7 @@ def find_side_files(source: Source, inputs: Iterable[str | Path | None] = ()) ->
             entries[PurePosixPath(name).parts[0]][name] = size
     names, left = list[str](), edited_files(Path(source.name)) if converted and source.is_local else []
     for entry, files in sorted(entries.items()):
-        if entry == CONFIG or (converted and entry in (*_OURS, ADAPTER)):
+        if entry == CONFIG or (converted and entry in (*_OURS, ADAPTER, STUB)):
             continue
         if entry in modules:
             names += (name for name in files if not _has_safe_twin(name, files))

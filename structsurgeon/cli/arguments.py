@@ -9,6 +9,7 @@ from ..effort import EFFORTS
 from ..recipes.recipe import DTYPES, INSERTIONS, NO_MIXER, Recipe
 from ..recipes.training import LEARNING_RATES, PRECISIONS, Options
 from ..registry import CORES, MIXERS
+from .examples import examples_of
 
 _DATA = "a text file, a table, a folder or archive of those or of images or sounds, or a Hub data set"
 
@@ -22,10 +23,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, *, device: str | None = "cpu") -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.epilog, added.formatter_class = examples_of(name), argparse.RawDescriptionHelpFormatter
         added.add_argument("--json", action="store_true", help="print one JSON object on standard output")
         if name != "patches":
             added.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
-        if name not in ("patches", "push"):
+        if name not in ("patches", "push", "add-loader"):
             added.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
             added.add_argument("--dtype", help=f"{', '.join(DTYPES)} (default: auto, the model's own)")
             added.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
@@ -54,6 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "save a converted model as a plain dense checkpoint, or as ONNX")
     export.add_argument("--format", default="dense", help="dense or onnx (default: dense)")
     _output_options(export, default=None)
+    command("add-loader", "let tools that take only a name open a checkpoint folder")
     push = command("push", "upload a checkpoint folder to the Hub")
     push.add_argument("repo", metavar="REPO", help="such as your-name/gpt2-bidiag")
     push.add_argument("--private", action="store_true", help="create the repository as private")

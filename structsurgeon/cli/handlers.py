@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint.hub import push, require_access
+from ..commands.add_loader import add_loader
 from ..commands.bench import bench
 from ..commands.convert import convert_to_folder, default_folder
 from ..commands.diagnose import diagnose
@@ -23,6 +24,7 @@ from ..recipes.recipe import Inputs, Recipe
 from ..recipes.training import Options
 from ..report.schema import Report
 from ..report.screen import describe_onnx, describe_training, summarize
+from ..report.usage import usage_of
 from .arguments import given
 from .tables import bench_table, diagnosis_table, evaluation_table, layer_table
 
@@ -55,12 +57,12 @@ def _convert(arguments: Namespace) -> Outcome | None:
 
 
 def _next_command(report: Report, out: Path, source: Source) -> str:
-    folder = repr(str(out)) + ", trust_remote_code=True" * source.trust_remote_code
+    _, imports, call = usage_of(report, out, str(out))
     if report["samples"]:
-        use = f"transformers.pipeline('text-generation', {folder})('Once upon a time', max_new_tokens=30)"
-    else:
-        use = f"transformers.AutoModel.from_pretrained({folder})"
-    code = f"import structsurgeon, transformers; print({use})"
+        folder = repr(str(out)) + ", trust_remote_code=True" * source.trust_remote_code
+        imports = "from transformers import pipeline"
+        call = f"pipeline('text-generation', {folder})('Once upon a time', max_new_tokens=30)"
+    code = f"import structsurgeon; {imports}; print({call})"
     plain = not set(code) & set('"$`\\!')
     return f"{shlex.quote(sys.executable)} -c " + (f'"{code}"' if plain else shlex.quote(code))
 
@@ -105,6 +107,11 @@ def _export(arguments: Namespace) -> Outcome:
     return Outcome(report, f"{describe_onnx(report['onnx'])}\n\n{saved}" if "onnx" in report else saved)
 
 
+def _add_loader(arguments: Namespace) -> Outcome:
+    result = add_loader(Source(arguments.model))
+    return Outcome(result, f"Added {result['file']}. Tools now open {arguments.model} with trust_remote_code.")
+
+
 def _push(arguments: Namespace) -> Outcome:
     result = push(Path(arguments.model), arguments.repo, private=arguments.private)
     return Outcome(result, f"Pushed: {result['url']}")
@@ -143,6 +150,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome | None]] = {
     "evaluate": _evaluate,
     "bench": _bench,
     "export": _export,
+    "add-loader": _add_loader,
     "push": _push,
     "patches": _patches,
 }

@@ -16,6 +16,7 @@ from ..checkpoint.folder import CONVERTING, claimed, remove_if_empty
 from ..checkpoint.save import save_checkpoint
 from ..checkpoint.side_files import find_side_files, note_unused_tensors
 from ..data.reading import characters_for, read_inputs
+from ..kernels import cpu
 from ..models.placement import Placement, require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source
@@ -46,6 +47,7 @@ def convert_to_folder(
 ) -> Report | None:
     """The report, or None in all processes but the first. What can be refused is, before the weights are read."""
     require_device(device)
+    cpu.instruction_set()  # If the kernels are missing, this says so before the long work.
     size = int(inspect(source, recipe)["bytes"]["after"])
     fitted = sum(file.stat().st_size for file in out.glob(f"{CONVERTING}/fitted/*"))
     reusable, needed = None if cache is None else Path(cache), size + max(0, size - fitted)  # Blocks, then the whole.

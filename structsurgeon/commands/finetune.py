@@ -35,6 +35,7 @@ from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
 from ..recipes.training import Options
+from ..registry import STUB
 from ..report.schema import Report
 from ..training.loop import Loop
 from ..training.methods import make_trainable
@@ -210,7 +211,7 @@ def _save(
         if "layers" in report:
             _recount(report, model)
         lora = Path(adapter) if options.method == "lora" else None
-        save_checkpoint(model, checkpoint.processor(), report, out, side_files, lora)
+        save_checkpoint(model, checkpoint.processor(), report, out, side_files, lora, stub=bool(checkpoint.fetch(STUB)))
 
 
 def _recount(report: Report, model: PreTrainedModel) -> None:

@@ -51,13 +51,18 @@ _chosen_activations: ContextVar[str | None] = ContextVar("activations", default=
 @functools.cache
 def _library() -> Any:
     spec = importlib.util.find_spec(f"{__package__}._cpu")
-    if spec is None:
-        logger.warning(
-            "structsurgeon was installed without a C compiler, so converted models run on plain torch, which is "
-            "several times slower. Install gcc or clang, then install structsurgeon again."
-        )
-        return None
-    return ctypes.CDLL(spec.origin)
+    try:
+        if spec is not None:
+            return ctypes.CDLL(spec.origin)
+        cause = "were not built: there was no C compiler, or it failed"
+    except OSError as error:
+        cause = f"cannot be loaded: {error}"
+    logger.warning(
+        "structsurgeon's kernels %s. So converted models run on plain torch, which is several times slower. Install "
+        "gcc or clang, then install structsurgeon again; `pip install -v` shows the compiler's errors.",
+        cause,
+    )
+    return None
 
 
 @functools.cache

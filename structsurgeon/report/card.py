@@ -1,17 +1,16 @@
 """The model card."""
 
-import json
 import re
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from ..models.source import own_auto_class
+from ..registry import STUB
 from .escapes import harmless
 from .schema import Layer, Report
 from .screen import describe_onnx, summarize
+from .usage import usage_of
 
 CARD, PLOT = "README.md", "layers.svg"
 
@@ -24,10 +23,11 @@ def write_card(folder: Path, report: Report, name: str) -> None:
 
 def model_card(report: Report, folder: Path, name: str) -> str:
     """Whatever came from a user or a model stands inside a code fence, where it stays text."""
-    metadata = {"library_name": "transformers", "tags": ["structsurgeon"], **report.get("source_card", {})}
+    library, imports, call = usage_of(report, folder, name)
+    usage = f"{imports}\n\nmodel = {call}"
+    metadata = {"library_name": library, "tags": ["structsurgeon"], **report.get("source_card", {})}
     if "base_model" in metadata:  # Of the Hub's four relations, this one stands for any kind of compression.
         metadata["base_model_relation"] = "finetune" if report["recipe"].get("insert") else "quantized"
-    usage = _usage(json.loads((folder / "config.json").read_bytes()), name)
     original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
     paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", "# A model converted by structsurgeon"]
     if "layers" in report:
@@ -50,14 +50,9 @@ def model_card(report: Report, folder: Path, name: str) -> str:
             "Without the import, transformers stops with a size mismatch. Do not follow its advice to pass "
             "`ignore_mismatched_sizes=True`: that would fill those weights with random numbers.",
         ]
+    if (folder / STUB).exists():
+        paragraphs.append(f"A tool that takes only a name needs `trust_remote_code`: `{STUB}` then does that import.")
     return "\n\n".join(paragraphs) + "\n"
-
-
-def _usage(config: dict[str, Any], name: str) -> str:
-    model_class, arguments = config["architectures"][0], repr(name)
-    if own := own_auto_class(model_class, config.get("auto_map")):
-        model_class, arguments = own, f"{name!r}, trust_remote_code=True"
-    return f"from transformers import {model_class}\n\nmodel = {model_class}.from_pretrained({arguments})"
 
 
 def _has_errors(report: Report) -> bool:

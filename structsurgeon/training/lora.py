@@ -13,6 +13,7 @@ from torch import nn
 
 from ..errors import UserError
 from ..layer import LowRank, StructuredLinear
+from ..models.convolutions import LoweredConvolution
 from ..table import StructuredTable, TableEmbedding, TableHead
 
 _KEEPING_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
@@ -109,12 +110,13 @@ def _knowing_ours(create: Any, config: peft.LoraConfig, *args: Any, **kwargs: An
 
 
 def _with_replaced(find_linear: Any, config: peft.PeftConfig, model: nn.Module) -> peft.PeftConfig:
-    """Adds the replaced projections to "all-linear", which leaves out the head."""
+    """Adds the replaced projections to "all-linear", which leaves out the head and convolutions."""
     targets = getattr(config, "target_modules", None)
     config = find_linear(config, model)
     if isinstance(targets, str) and targets.lower() == peft.utils.constants.INCLUDE_LINEAR_LAYERS_SHORTHAND:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-        config.target_modules |= {name for name in _replaced(model) if model.get_submodule(name) is not head}
+        inner = {each.linear for each in model.modules() if isinstance(each, LoweredConvolution)}
+        config.target_modules |= {name for name in _replaced(model) if model.get_submodule(name) not in {head, *inner}}
     return config
 
 

@@ -1,0 +1,31 @@
+"""The examples with which each command's help ends."""
+
+_EXAMPLES = {
+    "convert": {
+        "gpt2 --bits 4 --out gpt2-4bit": "about an eighth of the bytes, fitted on the model's own samples",
+        "gpt2 --size 60MB --data notes.txt --out gpt2-60mb": "to a size, fitted on your text",
+        "gpt2 --keep 0.5 --data notes.txt": "half of the projections' values",
+    },
+    "inspect": {
+        "gpt2 --bits 4": "the layers and the size that this would give",
+        "gpt2-bidiag --diagnose --targets 'h.0.*'": "the mixers of the first block",
+    },
+    "finetune": {
+        "gpt2-4bit --data notes.txt --out gpt2-tuned --max-minutes 30": "distil from the original",
+        "gpt2-4bit --data notes.txt --out gpt2-lora --method lora --task-weight 1": "learn the text itself",
+    },
+    "evaluate": {"gpt2-4bit --data other.txt --against gpt2": "both models' scores, and how far apart they are"},
+    "bench": {"gpt2-4bit": "time and memory, beside the original's", "gpt2-4bit --compile": "also compiled"},
+    "export": {
+        "gpt2-4bit --format onnx --out gpt2-onnx": "for ONNX Runtime, and still small",
+        "gpt2-4bit --out gpt2-dense": "for stock transformers, at the original's size",
+    },
+    "add-loader": {"gpt2-4bit": "then: transformers serve gpt2-4bit --trust-remote-code"},
+    "push": {"gpt2-4bit your-name/gpt2-4bit --private": "after `hf auth login`"},
+    "patches": {"": "list them", "gpt2": "print one"},
+}
+
+
+def examples_of(command: str) -> str:
+    shown = (f"  # {what}\n  structsurgeon {command} {given}".rstrip() for given, what in _EXAMPLES[command].items())
+    return "\n".join(["examples:", *shown])
