@@ -1,13 +1,16 @@
+import copy
 import json
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from accelerate import FullyShardedDataParallelPlugin
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -19,6 +22,7 @@ from structsurgeon.models.source import Source
 from structsurgeon.recipes.training import Options
 from structsurgeon.training import batches, loop
 from structsurgeon.training.objective import Objective
+from structsurgeon.training.sharding import shard
 
 from .tiny import build, example, outputs
 
@@ -193,6 +197,24 @@ def test_two_processes_give_the_weights_of_one(run, checkpoint, text_file):
     assert json.loads(result.stdout)["training"][0]["best_step"] == 8
     start, one, two = (torch.cat([t.flatten() for t in weights(f).values()]) for f in (checkpoint, "one", "two"))
     assert (two - one).norm() < 2e-3 * (one - start).norm()
+
+
+@pytest.mark.parametrize(("family", "options"), [("bert", {}), ("vit", {}), ("t5", {}), ("bart", {"bits": 8})])
+def test_a_sharded_student_gives_the_same_gradients(family, options):
+    model = build(family)
+    structsurgeon.convert(model, effort="fast", **options)
+    whole, plugin = copy.deepcopy(model), FullyShardedDataParallelPlugin(fsdp_version=2)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        shard(model, SimpleNamespace(state=SimpleNamespace(fsdp_plugin=plugin)))
+        for each in (model, whole):
+            each(**example(each)).logits.square().sum().backward()
+        found = {name: each.grad.full_tensor() for name, each in model.named_parameters() if each.grad is not None}
+    finally:
+        torch.distributed.destroy_process_group()
+    assert found and all(
+        torch.allclose(each, whole.get_parameter(name).grad, atol=1e-4) for name, each in found.items()
+    )
 
 
 def test_penalties_enter_the_loss_once(tokenizer):

@@ -22,6 +22,7 @@ from ..progress import progress
 from ..recipes.training import LEARNING_RATES, Options
 from .batches import parts_of_epochs, whole_epochs
 from .objective import Objective
+from .sharding import shard
 from .state import Position, gather_state, restore_state, snapshot, write_state
 
 _WARM_UP = 0.05
@@ -43,11 +44,16 @@ class Loop:
         self.dtype = dtype  # in which the result will be saved
         self.accelerator, self.objective, self.options, self.file = accelerator, objective, options, file
         self.rate = options.learning_rate or LEARNING_RATES[options.method]
+        if accelerator.is_fsdp2:
+            shard(student, accelerator)
         trained = {name: value for name, value in student.named_parameters() if value.requires_grad}
         if not trained:
             raise UserError(f"--method {options.method} finds nothing to train in this model.")
         optimizer = torch.optim.Adam(trained.values(), lr=self.rate, betas=(0.9, 0.98))
-        self.student, self.optimizer = accelerator.prepare(student, optimizer)
+        if accelerator.is_fsdp2:  # `prepare` tells parameters apart by address, and empty shards have none.
+            self.student, self.optimizer = student, accelerator.prepare_optimizer(optimizer)
+        else:
+            self.student, self.optimizer = accelerator.prepare(student, optimizer)
         self.parameters = dict(zip(trained, self.optimizer.param_groups[0]["params"], strict=True))
 
     def run(self, position: Position, examples: Sequence[Example], held_out: Split) -> dict[str, Tensor]:
