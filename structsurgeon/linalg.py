@@ -19,8 +19,8 @@ def quick_products(*, exact: bool) -> Iterator[None]:
     """
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
-    if torch.cpu._is_avx512_bf16_supported() and not (exact and torch.cpu._is_amx_tile_supported()):
-        settings.fp32_precision = "bf16"
+    quick = torch.cpu._is_avx512_bf16_supported() and not (exact and torch.cpu._is_amx_tile_supported())
+    settings.fp32_precision = "bf16" if quick else "ieee"
     try:
         yield
     finally:
@@ -54,6 +54,25 @@ def _views(panels: Tensor, width: int) -> Iterator[tuple[int, int, Tensor]]:
     parts = panels.split([(stop - start) * stop for start, stop in _panels(width)])
     for (start, stop), part in zip(_panels(width), parts, strict=True):
         yield start, stop, part.view(-1, stop)
+
+
+def cholesky_(matrix: Tensor) -> bool:
+    """Replaces a symmetric matrix with its lower factor, or spoils it and is False if it is not positive definite.
+
+    By panels, so that most of the work is in matrix products, which can be quicker than LAPACK's.
+    """
+    for start, stop in _panels(len(matrix)):
+        panel = matrix[start:, start:stop]
+        with quick_products(exact=True):
+            panel -= matrix[start:, :start] @ matrix[start:stop, :start].T
+        corner, failed = torch.linalg.cholesky_ex(panel[: stop - start])
+        if failed:
+            return False
+        matrix[stop:, start:stop] = torch.linalg.solve_triangular(
+            corner.T, panel[stop - start :], upper=True, left=False
+        )
+        matrix[start:stop, start:stop], matrix[start:stop, stop:] = corner, 0
+    return True
 
 
 def kth_largest(values: Tensor, k: int) -> float:

@@ -16,6 +16,7 @@ from structsurgeon.fitting.budget import share
 from structsurgeon.fitting.matrix import fit_matrix
 from structsurgeon.fitting.moments import Moments
 from structsurgeon.fitting.statistics import Statistics
+from structsurgeon.linalg import cholesky_
 from structsurgeon.mixers.sweeps import heaviest_path
 from structsurgeon.pipeline.calibrate import _probe
 from structsurgeon.registry import MIXERS
@@ -216,3 +217,12 @@ def test_a_budget_counts_values_or_bytes():
     core, mixer = Sparse(16, 4, 10), MIXERS["bidiag"].factors(16, 2)
     assert Budget(100).less(core, mixer).amount == 100 - 10 - 2 * 15
     assert Budget(0, "bytes", torch.bfloat16).cost(core, mixer) == (10 * 2 + 4 * 2) + (2 * 15 * 2 + 2 * 16 * 2)
+
+
+@pytest.mark.parametrize("size", [1, 384, 900])
+def test_cholesky_by_panels_is_lapacks(size):
+    matrix = torch.randn(size, 2 * size + 1).double().cov().view(size, size)
+    assert cholesky_(lower := matrix.clone())
+    assert_close(lower, torch.linalg.cholesky(matrix))
+    matrix[-1, -1] = 0
+    assert not cholesky_(matrix)

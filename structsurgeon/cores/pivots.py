@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.low_bit import GROUP
+from ..linalg import cholesky_
 
 
 class Pivots(NamedTuple):
@@ -42,14 +43,12 @@ def _factor(metric: Tensor, order: Tensor) -> Pivots:
     """Cholesky from the last channel back, at a unit diagonal. Rounding may have left the metric short of definite."""
     backwards = order.flip(0)
     roots = metric.diagonal()[backwards].clamp_min(1e-30).sqrt()
-    scaled = metric[backwards[:, None], backwards].div_(roots).div_(roots[:, None])
     for damping in (1e-6, 1e-4, 1e-2, 1.0):
-        scaled.diagonal().fill_(1 + damping)
-        lower, failed = torch.linalg.cholesky_ex(scaled)
-        if not failed:
+        lower = metric[backwards[:, None], backwards].div_(roots).div_(roots[:, None])
+        lower.diagonal().fill_(1 + damping)
+        if cholesky_(lower):
             break
     else:
         raise ValueError("The metric is not positive definite.")
-    del scaled
     diagonal = lower.mul_(roots[:, None]).diagonal().clone()
     return Pivots(order, diagonal.square()[backwards.argsort()], lower.div_(diagonal).flip(0, 1))

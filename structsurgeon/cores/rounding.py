@@ -96,7 +96,7 @@ def _round_panel(weight: Tensor, widths: Tensor, rows: Pivots, columns: Pivots) 
     return codes, scales
 
 
-def _survey(problem: Problem, itemsize: int, allowed: Sequence[int]) -> Survey:
+def _survey(problem: Problem, itemsize: int, allowed: Sequence[int] = WIDTHS) -> Survey:
     weight = problem.weight
     sample = weight[:: math.ceil(weight.numel() / _PANEL_VALUES)]
     sizes = typical_sizes((sample / typical_sizes(sample)[:, None]).T).clamp_min(1e-3)
