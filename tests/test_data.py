@@ -100,7 +100,7 @@ def test_every_window_starts_with_bos_where_the_tokenizer_adds_one(text, tokeniz
 
 
 def test_an_encoder_decoder_copies_short_passages_and_loses_no_token(tokenizer, text_file, monkeypatch):
-    monkeypatch.setattr("structsurgeon.data.tasks.text._LONGEST_COPY", 20)
+    monkeypatch.setattr("structsurgeon.data.tasks.translating._LONGEST_COPY", 20)
     task = task_for(build("t5"), tokenizer)
     examples = task.examples(read_corpus(text_file))[:5]
     batches = task.batches(examples, math.inf)

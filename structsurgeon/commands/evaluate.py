@@ -33,14 +33,13 @@ def evaluate(
     if device == "cpu":
         models = [model.float() for model in models]
     task = task_for(models[-1], source.processor(), corpus, open_encoder(sources[-1]))
+    task.original = None if against is None else lambda: models[-1]
     examples = task.examples(corpus)
     with torch.random.fork_rng():
         torch.manual_seed(0)  # The same tokens are masked, and the same examples chosen, on every run.
         examples = examples if task.predicts_tokens else shuffled(examples)
         split = make_split(task, corpus.name, examples, max_tokens or math.inf)
-    if against is None and (
-        split.batches[0].labels is None or (task.media and task.predicts_tokens and not examples[0].text)
-    ):
+    if against is None and not (examples[0].text if task.describes else split.batches[0].labels is not None):
         raise UserError(f"{corpus.name} has no labels for this model. Give labelled data, or pass --against MODEL.")
     model, *reference = map(as_is, models)
     scores = collect(model, reference[0] if reference else None, task, split.batches, "Evaluating")

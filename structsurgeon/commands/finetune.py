@@ -1,6 +1,7 @@
 """`structsurgeon finetune`: win back quality, and save the best state as a new checkpoint."""
 
 import dataclasses
+import functools
 import logging
 import shutil
 import tempfile
@@ -103,6 +104,8 @@ def _train(
     if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
     task = task_for(model, processor, corpus, open_encoder(checkpoint))
+    teacher_model = functools.cache(lambda: _load_teacher(checkpoint.original(teacher), model, accelerator.device))
+    task.original = None if options.task_weight == 1 else teacher_model
     torch.manual_seed(options.seed)
     examples, held_out = divide(task, corpus, other)
     can_score = held_out.batches[0].labels is not None and bool(examples)
@@ -112,7 +115,7 @@ def _train(
         raise UserError("--task-weight needs labels, in both the training data and the held-out data.")
     options = dataclasses.replace(options, task_weight=weight)
     original = None if weight == 1 else checkpoint.original(teacher)
-    objective = Objective(task, None if weight == 1 else _load_teacher(original, model, accelerator.device), weight)
+    objective = Objective(task, None if weight == 1 else teacher_model(), weight)
 
     corpora = [each and [_portable(row) for row in each.rows] for each in (corpus, other)]
     run = digest(options, corpora, original, tensors=model.state_dict().values())

@@ -56,7 +56,7 @@ def prepare(
     if data is None and eval_data is None and (processor is None or not is_causal(model)):
         return Calibration()
     task = task_for(model, processor, data or eval_data, encoder)
-    task.needs_labels = False
+    task.needs_labels, task.original = False, lambda: model
     held_out_tokens = _to_measure_on(task, tokens) * (_FOR_A_LIMIT if for_a_limit else 1)
     fitted_on = held_out = None
     if data is not None:

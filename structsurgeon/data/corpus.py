@@ -30,7 +30,7 @@ class Example(NamedTuple):
 
     @property
     def is_labelled(self) -> bool:
-        return self.label is not None or self.answers is not None or bool(self.tags)
+        return bool(self.label) or self.answers is not None or bool(self.tags)
 
     @property
     def size(self) -> int:

@@ -69,6 +69,10 @@ def collect(
                         parts[name].append(torch.empty(len(rows), dtype=score.dtype))
                     parts[name][-1][at : at + _CHUNK] = score
             bar.update(batch.tokens)
+        for variant, made in ((model, predicted), (reference, wanted)):
+            if variant is not None:
+                with variant() as module:
+                    made += task.generations(module, batches)
     scores = Scores({name: torch.cat(chunks) for name, chunks in parts.items()})
     scores.figures = task.figures(predicted, None if reference is None else wanted)
     if (errors := scores.pop("squared_error", None)) is not None:

@@ -96,7 +96,7 @@ def describe_intervals(figures: Iterable[Mapping[str, Any]]) -> Iterator[str]:
 
 
 def metric_name(metric: str | None) -> str:
-    return str(metric).replace("_", " ").replace("f1", "F1")
+    return str(metric).replace("_", " ").replace("f1", "F1").replace("chrf", "chrF")
 
 
 def _capitalized(name: str) -> str:

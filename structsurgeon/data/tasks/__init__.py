@@ -17,10 +17,11 @@ from .answering import AnsweringTask
 from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task
 from .embedding import EmbeddingTask
 from .figures import Figure
-from .media import DescribingTask, MediaTask
+from .media import DescribingTask, MediaTask, SpellingTask
 from .scoring import ScoringTask
 from .tagging import TaggingTask
-from .text import CausalTask, MaskedTask, Seq2SeqTask, TextTask
+from .text import CausalTask, MaskedTask, TextTask
+from .translating import Seq2SeqTask
 
 __all__ = [
     "IGNORED",
@@ -64,6 +65,8 @@ def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = Non
     if given != "text":
         if processor is None or isinstance(processor, PreTrainedTokenizerBase):
             raise UserError(f"{given.capitalize()} data needs the model's processor, and none was found.")
+        if type(model).__name__.endswith("ForCTC") and hasattr(processor, "tokenizer"):
+            return SpellingTask(model, processor, given)
         return (DescribingTask if model.can_generate() else MediaTask)(model, processor, given)
     if encoder is not None:
         return EmbeddingTask(model, encoder)

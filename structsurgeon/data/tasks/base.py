@@ -4,7 +4,7 @@ import inspect
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -54,10 +54,12 @@ class Task:
     """A model that makes one prediction for each example, or has no head."""
 
     predicts_tokens = False
+    describes = False  # An example's text is what the model should write of its image or sound.
     one_at_a_time = False
     needs_labels = True  # Otherwise labels that are not the model's are set aside, with a warning.
     media: str | None = None
     measuring = 1  # how many times the usual amount of held-out data its figures need
+    original: Callable[[], PreTrainedModel] | None = None  # It writes the texts that the data does not give.
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.config, self.arguments = model.config, inspect.signature(model.forward).parameters.keys()
@@ -107,6 +109,10 @@ class Task:
 
     def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
         """What `figures` needs to know of one model on one batch, for which `run` gave `outputs`."""
+        return []
+
+    def generations(self, model: nn.Module, batches: Sequence[Batch]) -> list[Any]:
+        """In place of `predictions`, where the model writes freely."""
         return []
 
     def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:

@@ -12,6 +12,7 @@ import numpy as np
 import soundfile
 import soxr
 import torch
+from accelerate.utils import extract_model_from_parallel
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -21,6 +22,8 @@ from ...errors import explained
 from ...progress import progress
 from ..corpus import AUDIO, HUB, Example
 from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task, failing_as, labelled_outputs
+from .figures import Figure
+from .generated import Written, chrf, generate_greedily, room_for, word_error_rate
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ class MediaTask(Task):
         super().__init__(model)
         self.processor, self.media = processor, media
         self.one_at_a_time = media == AUDIO or "input_ids" in self.arguments  # Their lengths differ.
+        self._warned = False
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         examples, step = _first(examples, tokens), 1 if self.one_at_a_time else max(1, size // MEDIA_TOKENS)
@@ -59,11 +63,33 @@ class MediaTask(Task):
             options["sampling_rate"] = extractor.sampling_rate
             return dict(extractor(sounds, **options) if text is None else self.processor(audio=sounds, **options))
 
+    def _truth(self, example: Example) -> str | None:
+        """The example's text, unless that runs on past what the model hears."""
+        if not (example.text and self.media == AUDIO and _is_cut(example.media)):
+            return example.text
+        if not self._warned:
+            logger.warning("Sounds over %d seconds are cut, and so their texts are not used.", _LONGEST_SOUND)
+            self._warned = True
+        return None
+
+
+class SpellingTask(MediaTask):
+    """A CTC model. Most of its frames are blank, so its transcript is what counts."""
+
+    describes = True
+
+    def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Written]:
+        text = self.processor.tokenizer.decode(outputs.rows.argmax(-1).tolist())
+        return [Written(text, self._truth(batch.media[0]))]
+
+    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+        return word_error_rate(own, reference)
+
 
 class DescribingTask(MediaTask):
-    """A model that writes about its input is teacher-forced with the example's text or, with none, with its own."""
+    """A model that writes about its input is teacher-forced with the given text or, with none, with the original's."""
 
-    predicts_tokens = True
+    predicts_tokens = describes = True
 
     def __init__(self, model: PreTrainedModel, processor: Any, media: str) -> None:
         super().__init__(model, processor, media)
@@ -72,7 +98,7 @@ class DescribingTask(MediaTask):
         self.has_decoder = getattr(model.config, "is_encoder_decoder", False)
         self.prompt = None if self.has_decoder else _prompt(processor, media)
         self._made: dict[Example, Batch] = {}  # The model may be trained later, and the batches must not change.
-        self._warned = False
+        self.limit = getattr(self.config, "max_target_positions", None) or WINDOW
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         examples = _first(examples, tokens)
@@ -83,24 +109,28 @@ class DescribingTask(MediaTask):
                 bar.update()
         return [self._made[example] for example in examples]
 
-    @torch.no_grad()
+    def generations(self, model: nn.Module, batches: Sequence[Batch]) -> list[Written]:
+        written = []
+        for batch in batches if self.tokenizer is not None else ():
+            assert batch.labels is not None and self.tokenizer is not None
+            ids, start = self._written(model, batch.media[0], room_for(int((batch.labels != IGNORED).sum())))
+            text = self.tokenizer.decode(ids[start:], skip_special_tokens=True)
+            written.append(Written(text, self._truth(batch.media[0])))
+        return written
+
+    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+        return (word_error_rate if self.media == AUDIO else chrf)(own, reference)
+
+    def _written(self, model: nn.Module, example: Example, tokens: int) -> tuple[Tensor, int]:
+        """And where the text starts. `generate` knows what comes before it, such as Whisper's language and task."""
+        inputs = _fitting(extract_model_from_parallel(model), self._processed([example], self.prompt))
+        output = generate_greedily(model, inputs, min(tokens, self.limit // 2), output_scores=True)
+        return (ids := output["sequences"][0].cpu()), len(ids) - len(output["scores"])
+
     def _batch(self, example: Example) -> Batch:
-        """`generate` knows what comes before the text, such as the language and the task for Whisper."""
-        given = bool(example.text) and self.tokenizer is not None
-        if given and self.media == AUDIO and _is_cut(example.media):
-            given = False  # Its text runs on past what the model hears.
-            if not self._warned:
-                logger.warning("Sounds over %d seconds are cut, and so their texts are not used.", _LONGEST_SOUND)
-                self._warned = True
-        inputs = _fitting(self.model, self._processed([example], self.prompt))
-        limit = getattr(self.config, "max_target_positions", None) or WINDOW
-        settings = {"max_new_tokens": 1 if given else min(_LONGEST_DESCRIPTION, limit // 2), "do_sample": False}
-        with failing_as(type(self.model).__name__):
-            output = self.model.generate(
-                **inputs, **settings, max_length=None, num_beams=1, return_dict_in_generate=True, output_scores=True
-            )
-        ids = output["sequences"][0].cpu()
-        start = len(ids) - len(output["scores"])
+        given, limit = self.tokenizer is not None and self._truth(example), self.limit
+        writer = self.model if given or self.original is None else self.original()
+        ids, start = self._written(writer, example, 1 if given else _LONGEST_DESCRIPTION)
         if given and self.tokenizer is not None:
             text = self.tokenizer(f" {example.text}", add_special_tokens=False).input_ids
             end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]

@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
-_LONGEST_COPY = 96  # t5-small copies this many tokens at 0.3 nats each, but 128 at 1.9 and 511 at over 10.
 
 Encoded = tuple[dict[str, Any], Example]
 """One sequence as the model's named inputs, with any `labels` and `marks`, and where it came from."""
@@ -76,7 +75,7 @@ class TextTask(Task):
                 yield {name: encoded[name] for name in names if name in encoded}, example
 
 
-class _RunningText(TextTask):
+class RunningText(TextTask):
     """Passages are packed into windows of the model's full length, each with the tokenizer's special tokens."""
 
     predicts_tokens = True
@@ -118,7 +117,7 @@ class _RunningText(TextTask):
         return labelled_outputs(logits, batch.labels)
 
 
-class CausalTask(_RunningText):
+class CausalTask(RunningText):
     def examples(self, corpus: Corpus) -> list[Example]:
         if corpus.media or not corpus.rows[0].messages:
             if (corpus := unpaired(corpus)).labels_are_answers:
@@ -144,39 +143,12 @@ class CausalTask(_RunningText):
         return Outputs(logits.flatten(0, 1), True, batch.labels.flatten().to(logits.device))
 
 
-class MaskedTask(_RunningText):
+class MaskedTask(RunningText):
     def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
         draw = torch.rand(ids.shape).masked_fill(torch.isin(ids, torch.tensor(self.tokenizer.all_special_ids)), 2)
         hidden = (draw < _MASKED_SHARE) | (draw == draw.min())
         inputs = {"input_ids": ids.masked_fill(hidden, self.tokenizer.mask_token_id)}
         return Batch(inputs, ids.masked_fill(~hidden, IGNORED))
-
-
-class Seq2SeqTask(_RunningText):
-    """The decoder is teacher-forced with each example's label or, in plain text, with the source text itself."""
-
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        super().__init__(model, tokenizer)
-        self.start = model.generation_config.decoder_start_token_id or 0
-
-    def examples(self, corpus: Corpus) -> list[Example]:
-        corpus = unpaired(corpus)
-        return super().examples(corpus) if corpus.rows[0].label is None else TextTask.examples(self, corpus)
-
-    def batch(self, ids: Tensor, examples: Sequence[Example]) -> Batch:
-        labels = ids
-        if examples[0].label is not None:
-            texts = [example.label for example in examples]
-            targets = self.tokenizer(text_target=texts, truncation=True, max_length=self.window).input_ids
-            # The decoder is causal, so what fills a short target's row cannot reach its predictions.
-            labels = nn.utils.rnn.pad_sequence([*map(torch.tensor, targets)], True, IGNORED)
-        shifted = pad(labels[:, :-1].clamp_min(0), (1, 0), value=self.start)
-        return Batch({"input_ids": ids, "decoder_input_ids": shifted}, labels)
-
-    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[Encoded]:
-        if examples and examples[0].label is not None:
-            return TextTask._sequences(self, examples, size)
-        return super()._sequences(examples, min(size, _LONGEST_COPY))
 
 
 def unpaired(corpus: Corpus) -> Corpus:
