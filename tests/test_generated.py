@@ -94,10 +94,12 @@ def test_a_translator_that_stops_at_once_is_ruined_whatever_its_perplexity(run, 
 
 
 def test_a_limit_rests_on_the_chrf(tokenizer, lines):
-    report = structsurgeon.convert(lively("bart"), data=lines, tokenizer=tokenizer, max_accuracy_drop=60, effort="fast")
+    options = {"max_accuracy_drop": 60, "effort": "fast", "mixer": "none", "targets": "fc2"}
+    report = structsurgeon.convert(lively("bart"), data=lines, tokenizer=tokenizer, **options)
     [figure] = report["quality"]["figures"]
     assert figure["metric"] == "chrf_against_original" and figure["before"] == 1 and figure["after"] >= 0.4
-    assert len({round(each["after"], 6) for each in report["search"]["tries"]}) > 1
+    [chosen] = (each for each in report["search"]["tries"] if each["keep"] == report["search"]["keep"])
+    assert chosen["spent"] == pytest.approx(100 * (1 - figure["after"]))
 
 
 @pytest.mark.usefixtures("fresh_accelerate")

@@ -168,6 +168,15 @@ def test_prose_is_no_table_and_a_pipe_loses_nothing(read, tmp_path):
     assert read_corpus(pipe).rows == [Example(prose.strip())]
 
 
+def test_a_stray_semicolon_makes_no_header(read):
+    assert texts(read("a.csv", "Kommentar\nja\nnein; doch\ngut\n")) == ["ja", "nein; doch", "gut"]
+
+
+def test_a_class_folders_accents_are_composed(tmp_path):
+    corpus = read_corpus(write(tmp_path, {"cafe\u0301/a.png": "", "tea/b.png": ""}))
+    assert [row.label for row in corpus.rows] == ["caf\xe9", "tea"]
+
+
 def test_nan_in_a_list_is_no_text():
     assert texts(read_corpus([np.nan, "a", None, np.float32("nan"), "b"])) == ["a", "b"]
 

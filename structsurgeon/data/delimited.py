@@ -82,6 +82,7 @@ def _header(lines: list[str], delimiters: str, columns: Columns) -> tuple[int, s
             if plausible and (len(row) > widest_above or unmistakable):
                 alike = sum(len(below) == len(row) > 1 for below in rows[at:])
                 # After a row of two cells or more, a wider one is more likely data than a header.
-                if widest_above < 2 or unmistakable or (known and alike > len(rows) / 2 and len(rows[at - 1]) < 2):
+                is_first = widest_above < 2 and (known or not widest_above or alike > len(rows) / 2)
+                if is_first or unmistakable or (known and alike > len(rows) / 2 and len(rows[at - 1]) < 2):
                     candidates.append(((known, alike, 1), at, delimiter))
     return max(candidates, key=lambda candidate: candidate[0])[1:]

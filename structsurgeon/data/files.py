@@ -71,7 +71,7 @@ def open_text(file: Path) -> Iterator[Text]:
         with Text(stream, "utf-8-sig") as text:
             yield text
     except UnicodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UserError(f"{file} is not UTF-8 text, or holds NUL bytes. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
@@ -96,8 +97,8 @@ def read_corpus(
 
 
 def _printable(name: str) -> str:
-    """A file's name need not be UTF-8."""
-    return name.encode(errors="replace").decode()
+    """A file's name need not be UTF-8, and macOS stores its accents apart."""
+    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
 
 
 def _given(data: Iterable[Any], columns: Columns) -> Reading:
