@@ -222,7 +222,8 @@ def test_a_budget_counts_values_or_bytes():
 @pytest.mark.parametrize("size", [1, 384, 900])
 def test_cholesky_by_panels_is_lapacks(size):
     matrix = torch.randn(size, 2 * size + 1).double().cov().view(size, size)
-    assert cholesky_(lower := matrix.clone())
+    lower = matrix.clone()
+    assert cholesky_(lower)
     assert_close(lower, torch.linalg.cholesky(matrix))
     matrix[-1, -1] = 0
     assert not cholesky_(matrix)

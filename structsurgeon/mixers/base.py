@@ -164,7 +164,7 @@ class PathFactors(Factors):
         _, coefficients, kind = self.kernel_form()
         if kind != Kind.PRODUCT:
             return super().remainder(matrix)
-        columns = matrix.T.contiguous()
+        columns = matrix.T.clone(memory_format=torch.contiguous_format)
         for order, multipliers in zip(unpack_order(self.order), coefficients, strict=True):
             columns[order] = sweeps.eliminate(columns[order], multipliers)
         return columns.T
