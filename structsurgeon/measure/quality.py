@@ -81,7 +81,7 @@ def quality_warnings(quality: Quality, layer_errors: Sequence[float] = ()) -> li
 
 def _beats_the_original(quality: Quality) -> bool:
     """On the labels, and beyond doubt. A model that was trained on them may then differ from it as it likes."""
-    gain, own = (quality.get(name) or (0, 0) for name in ("difference_interval", "interval"))
+    gain, own = quality.get("difference_interval") or [0.0], quality.get("interval") or [0.0]
     return not quality.get("lower_is_better") and gain[0] > 0 and own[0] > quality.get("chance", 0)
 
 

@@ -71,9 +71,9 @@ class AnsweringTask(TextTask):
         figures = []
         if own[0][0].answers is not None:
             truths = [[text for _, text in example.answers or ()] or [""] for example in ours]
-            after, before = (side and _squad([*side.values()], truths) for side in (ours, theirs))
+            after, before = (_squad([*side.values()], truths) if side else {} for side in (ours, theirs))
             for name, key in (("answer_f1", "f1"), ("exact_match", "exact_match")):
-                figures.append(Figure.mean(name, after[key], before and before[key]))
+                figures.append(Figure.mean(name, after[key], before.get(key)))
         if theirs is not None:
             same = _squad([*ours.values()], [[answer] for answer in theirs.values()])["exact_match"]
             figures.append(Figure.mean("answer_agreement", same, 1))
