@@ -196,6 +196,11 @@ def test_embeddings_and_their_neighbours_are_those_of_sentence_transformers(prep
     quality, _ = measured(whole.transformers_model, original.transformers_model, None, data, original)
     assert 0.3 < quality["after"] == pytest.approx(overlap) and overlap < 1
 
+    nearest = [each.similarity(*[each.encode(passages)] * 2).topk(7).indices[:, 1:] for each in (original, whole)]
+    overlap = sum(int(torch.isin(a, b).sum()) for a, b in zip(*nearest, strict=True)) / 6 / len(passages)
+    quality, _ = measured(whole.transformers_model, original.transformers_model, None, passages, original)
+    assert quality["after"] == pytest.approx(overlap) and overlap < 1
+
 
 def test_a_decoder_that_was_saved_with_its_head_embeds_without_it(paired, text, tmp_path):
     build("qwen3").save_pretrained(tmp_path)
