@@ -297,12 +297,26 @@ def test_a_half_precision_model_gets_inputs_in_its_dtype(family, folder, request
     torch.testing.assert_close(task.run(half, batch).rows.float(), task.run(model, batch).rows, atol=0.02, rtol=0.02)
 
 
-@pytest.mark.parametrize("form", ["loose", "described", "zip"])
-def test_a_hub_data_sets_sounds_need_no_torchcodec(hub, monkeypatch, tmp_path, audio_folder, form):
+@pytest.fixture
+def data_hub(hub, monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    return hub
+
+
+def test_a_hub_data_sets_loose_images_are_fetched_when_used(data_hub, image_folder):
+    images = sorted(image_folder.glob("*/*"))[:2]
+    contents = {f"{at}.png": image.read_bytes() for at, image in enumerate(images)}
+    data_hub.repos["datasets/tests/images"] = {"private": False, "sha": "4" * 40, "files": contents}
+    corpus = read_corpus("tests/images")
+    assert corpus.media == "image" and data_hub.sent == 0
+    assert _open_image(corpus.rows[1].media) == _open_image(str(images[1]))
+
+
+@pytest.mark.parametrize("form", ["loose", "described", "zip"])
+def test_a_hub_data_sets_sounds_need_no_torchcodec(data_hub, audio_folder, form):
     contents = {f"{at}.wav": (audio_folder / f"{2 * at}.wav").read_bytes() for at in range(2)}
     if form == "described":
         contents["metadata.csv"] = b"file_name,transcription\n0.wav,low\n1.wav,high\n"
@@ -311,7 +325,7 @@ def test_a_hub_data_sets_sounds_need_no_torchcodec(hub, monkeypatch, tmp_path, a
             for name, content in contents.items():
                 archive.writestr(name, content)
         contents = {"sounds.zip": packed.getvalue()}
-    hub.repos[f"datasets/tests/{form}"] = {"private": False, "sha": "4" * 40, "files": contents}
+    data_hub.repos[f"datasets/tests/{form}"] = {"private": False, "sha": "4" * 40, "files": contents}
     corpus = read_corpus(f"tests/{form}")
     assert corpus.media == "audio" and texts(corpus) == (["low", "high"] if form == "described" else ["", ""])
     assert np.array_equal(_open_sound(corpus.rows[1].media, 8000), _open_sound(str(audio_folder / "2.wav"), 8000))

@@ -56,7 +56,7 @@ def conversation(turns: Any, place: str, arguments: dict[str, Any] | None = None
             parts = [part.get("text") if isinstance(part, dict) else part for part in content]
             if not all(isinstance(part, str) for part in parts):
                 raise UserError(f"{place} has a message with a part that is not text, such as an image.")
-            content = "".join(parts)
+            content = "".join(map(str, parts))
         if not (isinstance(role, str) and isinstance(content, str)):
             raise UserError(f"{place} is neither a text nor a list of messages that each have a role and a text.")
         role = role.strip().lower()
