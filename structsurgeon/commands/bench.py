@@ -1,7 +1,9 @@
-"""`structsurgeon bench`: a converted model's speed and memory against its original's."""
+"""`structsurgeon bench`: the speed and memory of a converted model, or of its ONNX export, against the original's."""
 
+import functools
 import multiprocessing
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..checkpoint.save import read_report
 from ..checkpoint.size import saved_tensors
 from ..data.corpus import AUDIO, IMAGE, Corpus
 from ..data.tasks import Task, is_causal, task_for
@@ -19,13 +22,18 @@ from ..measure.scores import as_is
 from ..measure.timing import compare_speed, seconds, workloads_for
 from ..models.placement import require_device
 from ..models.source import Source, require_alike
+from ..onnx import needing_extra
+from ..report.schema import Report
 
 
 def bench(
     checkpoint: Source, against: str | None = None, device: str = "cpu", *, compiled: bool = False
 ) -> dict[str, Any]:
     require_device(device)
-    if (source := checkpoint.original(against)) is None:
+    export = _onnx_report(checkpoint)
+    if export and (compiled or device != "cpu"):
+        raise UserError("An ONNX file is timed in ONNX Runtime on the CPU. Leave out --compile and --device.")
+    if (source := checkpoint.original(against, export)) is None:
         raise UserError(f"{checkpoint} does not name an original. Pass --against MODEL.")
     skeletons = [each.skeleton() for each in (checkpoint, source)]
     require_alike(*skeletons)
@@ -36,18 +44,31 @@ def bench(
     # Each in a fresh process, and before this one grows, since a child starts from its parent's peak.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         before, after = pool.map(_memory, (source, checkpoint), [device] * 2)
-    original, converted = source.model(device), checkpoint.model(device)
-    for parameter in (*original.parameters(), *converted.parameters()):
+    original, converted = source.model(device), _opener(checkpoint, device)()
+    for parameter in (*original.parameters(), *(() if export else converted.parameters())):
         # Some files, GPT-2's among them, map their weights unaligned, which would slow the original unfairly.
         parameter.data = parameter.data.clone()
-    task = _task(converted, checkpoint.processor())
+    task = _task(original if export else converted, checkpoint.processor())
     speed = compare_speed(as_is(original), as_is(converted), task, rounds=9, batch=True, compiled=compiled)
     limit = None
-    if "token" in speed:
+    if "token" in speed and not export:
         read = {"before": _bytes_per_token(original), "after": _bytes_per_token(converted)}
         limit = {"bytes": read, "bytes_per_second": _bandwidth(device)}
     memory = {name: {"before": before[name], "after": after[name]} for name in before}
     return {"checkpoint": checkpoint.name, "against": source.name, "speed": speed, "memory": memory, "limit": limit}
+
+
+def _onnx_report(source: Source) -> Report | None:
+    return report if (report := read_report(source)) and "onnx" in report else None
+
+
+def _opener(source: Source, device: str) -> Callable[[], Any]:
+    """What it needs is imported now, and so not counted as the model's memory."""
+    if not _onnx_report(source):
+        return functools.partial(source.model, device)
+    with needing_extra():
+        from ..onnx.runtime import Exported
+    return functools.partial(Exported.of, source)
 
 
 def _task(model: PreTrainedModel, processor: Any) -> Task:
@@ -60,12 +81,14 @@ def _memory(source: Source, device: str) -> dict[str, int]:
     """Bytes after loading and running: in the model's tensors, added to the process by both, and at its peak."""
     import resource  # Windows has none, and only this needs it.
 
-    processor, _ = source.processor(), source.skeleton()  # Their code and data are not the model's weights.
+    # Their code and data are not the model's weights.
+    task, open_model = _task(source.skeleton(), source.processor()), _opener(source, device)
     start = psutil.Process().memory_info().rss
-    model = source.model(device)
-    workloads = workloads_for(_task(model, processor), with_batch=False)[1]
+    model = open_model()
+    workloads = workloads_for(task, with_batch=False)[1]
     workloads.get("token", workloads["prompt"])[0](model)
-    memory = {"weights": sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))}
+    tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else None
+    memory = {"weights": model.stored_bytes if tensors is None else sum(tensor.nbytes for tensor in tensors)}
     memory["resident"] = psutil.Process().memory_info().rss - start
     workloads["prompt"][0](model)
     memory["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -173,9 +173,12 @@ class Source:
             raise UserError(f"{self} is not a converted checkpoint. Run `structsurgeon convert` on it first.")
         return record
 
-    def original(self, named: str | None) -> "Source | None":
-        """The model `named`, or else the one that this was converted from, at the revision that was used."""
-        record = _surgery_record(self.config()) or {}
+    def original(self, named: str | None, record: Any = None) -> "Source | None":
+        """The model `named`, or else the one that this was converted from, at the revision that was used.
+
+        An export's config does not say that, so its report is given as the `record`.
+        """
+        record = record or _surgery_record(self.config()) or {}
         name = named or record.get("source")
         recipe = record.get("recipe", {}) if name == record.get("source") else {}
         dtype = recipe.get("dtype", "auto") if self.dtype == "auto" else self.dtype

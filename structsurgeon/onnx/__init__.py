@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 from ..errors import explained, first_line
 
-FILE = "model.onnx"
+FILE, DATA = "model.onnx", "model.onnx_data"  # The second holds the weights only if they are too large for the first.
 
 
 def needing_extra() -> AbstractContextManager[None]:

@@ -14,7 +14,7 @@ from ..report.card import write_card
 from ..report.schema import Report, set_bytes
 from ..report.screen import show_bytes
 from . import FILE, graph, low_bit, parts
-from .runtime import Exported, differences, expected_of, stored_bytes
+from .runtime import Exported, differences, expected_of
 
 _NOTABLE_DIFFERENCE = 0.1  # Rounded activations give a few hundredths.
 _NOTABLE_GROWTH = 1.05
@@ -29,8 +29,8 @@ def save_folder(model: PreTrainedModel, processor: Any, report: Report, out: Pat
         bar.update()
         graph.save(graph.build(model, processor), folder / FILE)
         bar.update()
-        exported, size = Exported(folder / FILE), stored_bytes(folder)
-        found = differences(exported, inputs, expected)
+        exported = Exported(folder / FILE)
+        found, size = differences(exported, inputs, expected), exported.stored_bytes
         report["onnx"] = {
             "bytes": {"before": before, "after": size},
             "differences": found,

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
 
 from ..errors import explained, first_line
-from . import parts
+from . import DATA, parts
 from .interface import PAST, PRESENT, Flat, axes, example
 from .nodes import Nodes, narrowed
 
@@ -47,7 +47,7 @@ def build(model: PreTrainedModel, processor: Any) -> ir.Model:
 
 def save(exported: ir.Model, file: Path) -> None:
     size = sum(value.const_value.nbytes for value in exported.graph.initializers.values())
-    ir.save(exported, file, external_data=f"{file.name}_data" if size > _LARGEST_FILE else None)
+    ir.save(exported, file, external_data=DATA if size > _LARGEST_FILE else None)
 
 
 def _traced_inputs(flat: Flat, processor: Any) -> dict[str, Any]:

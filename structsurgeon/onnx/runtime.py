@@ -1,17 +1,19 @@
 """Run an exported file, and compare it with its checkpoint."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
-from ..errors import explained
+from ..errors import UserError, explained
 from ..kernels import cpu
-from . import FILE
+from ..models.source import Source
+from . import DATA, FILE
 from .interface import PAST, PRESENT, Flat, example, positions
 
 _BATCH, _LENGTH = 5, 8  # Neither is a size that was traced.
@@ -20,6 +22,7 @@ _BATCH, _LENGTH = 5, 8  # Neither is a size that was traced.
 class Exported:
     """A file in ONNX Runtime, with as much of a transformers model as timing and comparing need."""
 
+    generation_config: Any = None
     device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, file: Path) -> None:
@@ -29,9 +32,17 @@ class Exported:
         with explained(f"ONNX Runtime cannot open {file}", Exception):
             self.session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
         self.shapes = {each.name: each.shape for each in self.session.get_inputs()}
+        self.stored_bytes = sum(each.stat().st_size for each in (file, file.with_name(DATA)) if each.exists())
         self.names = [each.name for each in self.session.get_outputs()]
 
-    def __call__(self, **inputs: Any) -> dict[str, Tensor]:
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        if (file := source.fetch(FILE)) is None:
+            raise UserError(f"{source} is an ONNX export, but its {FILE} is missing.")
+        source.fetch(DATA)
+        return cls(file)
+
+    def __call__(self, **inputs: Any) -> ModelOutput:
         """An input that the graph lacks is passed by. The cache starts empty, and all tokens are of type 0."""
         feed = {name: np.asarray(inputs[name]) for name in self.shapes if name in inputs}
         for name in self.shapes.keys() - feed.keys():
@@ -40,16 +51,23 @@ class Exported:
             feed[name] = np.zeros((len(ids), shape[1], 0, shape[3]), np.float32) if empty else np.zeros_like(ids)
         with explained("ONNX Runtime cannot run the graph", Exception):
             outputs = self.session.run(None, feed)
-        return dict(zip(self.names, map(torch.from_numpy, outputs), strict=True))
+        return ModelOutput(zip(self.names, map(torch.from_numpy, outputs), strict=True))
+
+    forward = __call__
 
     def step(self, ids: Tensor, mask: Tensor, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
         """A decoder's outputs for the newest `ids`, from its `earlier` ones. The mask covers all tokens."""
         past = {name.replace(PRESENT, PAST): tensor for name, tensor in earlier.items()}
         return self(input_ids=ids, attention_mask=mask, position_ids=positions(mask)[:, -ids.shape[1] :], **past)
 
-
-def stored_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.glob(f"{FILE}*"))
+    def generate(self, ids: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
+        """Greedy, and with no stop."""
+        outputs, new = ModelOutput(), ids
+        for _step in range(self.generation_config.max_new_tokens):
+            outputs = self.step(new, attention_mask, outputs)
+            new = torch.from_numpy(outputs["logits"][:, -1:].numpy().argmax(-1))  # torch's threads would spin on.
+            ids, attention_mask = torch.cat([ids, new], 1), torch.cat([attention_mask, torch.ones_like(new)], 1)
+        return ids
 
 
 @torch.no_grad()
