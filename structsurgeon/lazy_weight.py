@@ -1,7 +1,7 @@
 """A structured layer's weight, for the parents that read it."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,9 @@ class LazyWeight(Tensor):
         + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
     )
 
-    def __new__(cls, layer: Any) -> Self:
+    def __new__(cls, layer: Any) -> Any:
+        if torch.compiler.is_exporting():  # A traced tensor has no subclass, and what goes unused is dropped.
+            return layer.to_dense().T if layer.transposed else layer.to_dense()
         shape = (layer.out_features, layer.in_features)
         stand_in = next(layer.core.parameters()).new_empty(()).expand(shape[::-1] if layer.transposed else shape)
         weight = stand_in.as_subclass(cls)

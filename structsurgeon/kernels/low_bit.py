@@ -37,7 +37,7 @@ class LowBitForm(NamedTuple):
 
 def steps(scales: Tensor) -> Tensor:
     """`(1 + (s & 7) / 8) * 2**((s >> 3) - 24)` in float32: a scale is a float's exponent and three leading digits."""
-    return (8 + (scales & 7)).float() * (1 << (scales >> 3).long()).float() * 2.0**-27
+    return (8 + (scales & 7)).float() * (2 ** (scales // 8).long()).float() * 2.0**-27
 
 
 def pack_codes(codes: Tensor, widths: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def unpack_codes(packed: Tensor, widths: Tensor, columns: int, rows: Tensor | No
     for bits in _PLANES:
         present, below = (widths & bits) // bits, _bits_below(widths, bits)
         plane = nn.functional.embedding(_plane_lines(starts + below, bits) * present[:, None], lines).flatten(1)
-        codes = codes | _unpack_plane(plane, bits) * (present << below)[:, None]
+        codes = codes | _unpack_plane(plane, bits) * present.bitwise_left_shift(below)[:, None]
     return codes[:, :columns]
 
 
@@ -92,7 +92,7 @@ def check(form: LowBitForm) -> None:
 def decode_grid(form: LowBitForm, rows: Tensor) -> Tensor:
     """These rows in float32, which is exact, before the outliers and the column scales."""
     columns = form.shape[1]
-    centres = ((1 << form.widths.index_select(0, rows).long()) - 1).float() / 2
+    centres = (2 ** form.widths.index_select(0, rows).long() - 1).float() / 2
     levels = unpack_codes(form.codes, form.widths, columns, rows) - centres[:, None]
     return levels * steps(form.scales.index_select(0, rows)).repeat_interleave(GROUP, 1)[:, :columns]
 
@@ -115,6 +115,14 @@ def complete_rows(form: LowBitForm, rows: Tensor, grid: Tensor) -> Tensor:
     outliers = form.outlier_values.new_zeros(ordered.shape[0] * columns)
     outliers = outliers.index_add(0, places * columns + positions % columns, form.outlier_values).view(-1, columns)
     weight = grid.to(dtype) + outliers.index_select(0, torch.searchsorted(ordered, rows))
+    return (weight * form.column_scales).to(form.column_scales.dtype)
+
+
+def decode_for_onnx(form: LowBitForm) -> Tensor:
+    """W, by operators that ONNX has. Its runtimes compute that once, when they load the graph."""
+    signed = LowBitForm(*(tensor.int() for tensor in form[:3]), *form[3:])  # The exporter shifts only these rightly.
+    grid = decode_grid(signed, torch.arange(form.shape[0], device=form.codes.device)).flatten()
+    weight = grid.scatter_add(0, form.outlier_positions.long(), form.outlier_values.float()).view(form.shape)
     return (weight * form.column_scales).to(form.column_scales.dtype)
 
 
@@ -146,6 +154,6 @@ def _pack_plane(fields: Tensor, bits: int) -> Tensor:
 
 
 def _unpack_plane(plane: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=plane.device)[:, None]
-    parts = [(part[:, :, None] >> shifts).flatten(1) for part in _as_groups(plane, GROUP * bits // 8)]
+    shifts = torch.arange(0, 8, bits, dtype=plane.dtype, device=plane.device)[:, None]
+    parts = [part[:, :, None].bitwise_right_shift(shifts).flatten(1) for part in _as_groups(plane, GROUP * bits // 8)]
     return torch.cat(parts, 1) & (2**bits - 1)

@@ -21,6 +21,8 @@ def product(x: Tensor, form: LowBitForm) -> Tensor:
         raise ValueError(f"This core takes {form.shape[1]} channels, but its input has {x.shape[-1]}.")
     if cpu.supports(x, *cpu.floats_of(form)):
         return cpu.structured_linear(x, core=form)
+    if _is_for_onnx():
+        return x @ low_bit.decode_for_onnx(form).T
     return _by_panels(x, form) if cpu.is_traced() else _product(x, *form)
 
 
@@ -32,7 +34,13 @@ def decode_rows(form: LowBitForm, rows: Tensor | None = None) -> Tensor:
         raise TypeError(f"Rows are looked up by integers, not by {rows.dtype}.")
     if cpu.supports(*cpu.floats_of(form)):
         return cpu.decode_rows(form, rows)
+    if _is_for_onnx():
+        return low_bit.decode_for_onnx(form).index_select(0, rows)
     return low_bit.complete_rows(form, rows.long(), _grid(form, rows.long()))
+
+
+def _is_for_onnx() -> bool:
+    return cpu.is_traced() and torch.onnx.is_in_onnx_export()
 
 
 def _grid(form: LowBitForm, rows: Tensor) -> Tensor:

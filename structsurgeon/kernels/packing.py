@@ -57,4 +57,4 @@ def unpack_mask(packed: Tensor, columns: int) -> Tensor:
 
 
 def _bit_values(device: torch.device) -> Tensor:
-    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
+    return (2 ** torch.arange(8, device=device)).to(torch.uint8)  # The ONNX exporter takes shifted bytes for signed.

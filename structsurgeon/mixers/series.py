@@ -25,8 +25,19 @@ def stable_series(theta: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         odd = odd / odd.abs().sum(-1, keepdim=True).clamp_min(1)
         return torch.fft.rfft(torch.stack([torch.zeros_like(odd), odd], -1).flatten(-2), taps)
 
-    angle = on_circle(theta)
-    return torch.fft.irfft(angle.sin(), taps), torch.fft.irfft(angle.cos() * on_circle(h).exp(), taps)
+    sine, cosine, growth = _sin_cos_exp(on_circle(theta), on_circle(h))
+    return torch.fft.irfft(sine, taps), torch.fft.irfft(cosine * growth, taps)
+
+
+def _sin_cos_exp(angle: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if not torch.compiler.is_exporting():
+        return angle.sin(), angle.cos(), exponent.exp()
+    (x, y), (size, turn) = (torch.view_as_real(z).unbind(-1) for z in (angle, exponent))  # ONNX has only the real ones.
+    sine, cosine = (
+        torch.complex(x.sin() * y.cosh(), x.cos() * y.sinh()),
+        torch.complex(x.cos() * y.cosh(), -x.sin() * y.sinh()),
+    )
+    return sine, cosine, torch.polar(size.exp(), turn)
 
 
 def literal_series(f: Sequence[Any], h: Sequence[Any], length: int) -> tuple[Series, Series]:

@@ -77,9 +77,12 @@ def _narrow_weights(op: Nodes) -> None:
 def _name_axes(graph: ir.Graph) -> None:
     """The tracer's symbols become words on the inputs and outputs. ONNX Runtime infers the other shapes again."""
     words = {}
-    cached = any(value.name.startswith(PAST) for value in graph.inputs)
+    names = [value.name for value in graph.inputs]
+    apart = {"pixel_values": {0: "image_batch_size"}} if "input_ids" in names else {}
+    if any(name.startswith(PAST) for name in names):
+        apart["attention_mask"] = {1: "total_sequence_length"}
     for value in graph.inputs:
-        own = axes(value.name) | ({1: "total_sequence_length"} if cached and value.name == "attention_mask" else {})
+        own = axes(value.name) | apart.get(value.name, {})
         words |= {str(value.shape[axis]): word for axis, word in own.items()}
         value.shape = ir.Shape([own.get(axis, size) for axis, size in enumerate(value.shape)])
     for value in graph.outputs:

@@ -74,7 +74,7 @@ class Exported:
 def expected_of(model: PreTrainedModel, processor: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Some inputs and the model's outputs, with no rounding of activations."""
     inputs = example(model, processor, _BATCH, _LENGTH)
-    with cpu.activations("float"):
+    with cpu.activations("float"), explained(f"{type(model).__name__} fails on a padded batch", Exception):
         outputs = Flat(model)(**inputs)
     return inputs, {name: value for name, value in outputs.items() if name != PRESENT}
 
