@@ -1,23 +1,30 @@
 """`export --format onnx`. Tracing is slow, so each model is traced once, and has one block."""
 
+import copy
 import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
+from torch import nn
 from torch.testing import assert_close
 
 import structsurgeon
 from structsurgeon.cli.main import main
+from structsurgeon.cli.tables import bench_table
 from structsurgeon.cores.low_bit import LowBit
+from structsurgeon.models.convolutions import LoweredConvolution
 from structsurgeon.onnx.runtime import Exported
+from structsurgeon.registry import MIXERS
 
-from .tiny import build
+from .tiny import build, example, outputs, processor_for, shake
 
 GUIDE = (Path(__file__).parents[1] / "docs/deploying.md").read_text(encoding="utf-8")
 
@@ -94,3 +101,84 @@ def test_the_guide_generates_the_checkpoints_text(decoder, tokenizer):
     prompt = tokenizer("Once upon a time", return_tensors="pt").input_ids
     expected = model.generate(prompt, max_new_tokens=20, eos_token_id=None)[0].tolist()
     assert without_torch(snippet("Generating") + "print(ids)", folder.parent).splitlines()[-1].decode() == str(expected)
+
+
+def test_bench_times_the_file(run, decoder, monkeypatch):
+    monkeypatch.setattr("structsurgeon.commands.bench.ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
+    folder = decoder[1]
+    result = run("bench", folder, "--against", folder.parent / "gpt2", "--json")
+    assert all(result["speed"][name]["after"] > 0 for name in ("prompt", "token", "batch"))
+    assert result["memory"]["weights"]["after"] == (folder / "model.onnx").stat().st_size
+    assert "Time per new token" in bench_table(result)
+    assert "Leave out --compile" in run("bench", folder, "--compile", status=2)
+
+
+@torch.no_grad()
+def test_a_sparse_encoder_with_every_mixer_embeds_as_in_the_guide(tmp_path, tokenizer, capsys):
+    model, recipe = build("bert-encoder", num_hidden_layers=1), tmp_path / "recipe.yaml"
+    layers = ("query", "key", "value", "intermediate.dense")
+    rules = [{"targets": [layer], "mixer": mixer} for layer, mixer in zip(layers, MIXERS, strict=True)]
+    recipe.write_text(json.dumps({"rules": [*rules, {"targets": ["attention.output.dense"], "core": "lu"}]}))
+    structsurgeon.convert(model, patch=recipe)
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    folder = exported(tmp_path, "minilm", shake(model, 0.1), tokenizer)
+    assert "5 layers are stored as dense matrices" in capsys.readouterr().out
+    assert report_in(folder)["outputs"] == ["last_hidden_state", "pooler_output"]
+    without_torch(snippet("Embedding") + "np.savez('found', texts=texts, embeddings=embeddings)", tmp_path)
+    found = np.load(tmp_path / "found.npz")
+    alone = [model(**tokenizer(str(text), return_tensors="pt"))[0].mean(1) for text in found["texts"]]
+    assert_close(
+        torch.tensor(found["embeddings"]).float(), nn.functional.normalize(torch.cat(alone)), atol=1e-5, rtol=1e-4
+    )
+
+
+@pytest.mark.usefixtures("float_activations")
+def test_an_image_model_keeps_its_convolutions_low_bit_and_says_what_widening_adds(tmp_path):
+    model = build("convnext", num_stages=1, hidden_sizes=[64], depths=[1])
+    structsurgeon.convert(model, bits=3.5, effort="fast")
+    folder = exported(tmp_path, "images", model, processor_for(model, None))
+    assert_close(Exported(folder / "model.onnx")(**example(model))["logits"], outputs(model), atol=1e-4, rtol=1e-4)
+    assert any(isinstance(module, LoweredConvolution) for module in model.modules())
+    assert "--runtime onnx" in report_in(folder)["notes"][0] and (folder / "preprocessor_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("t5", {}, "is an encoder-decoder"),
+        ("mamba", {}, "another state"),
+        ("wavlm", {}, "reads input_values"),
+        ("llava", {}, "writes about images"),
+        ("gpt2", {"mixer": "sprugnoli", "insert": "sequence"}, "along the sequence"),
+        ("gpt2-classifier", {}, "no padding token"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_with_its_cause(run, family, options, cause):
+    model = build(family)
+    structsurgeon.convert(model, **{"mixer": "none", "effort": "fast", **options})
+    model.save_pretrained("converted")
+    assert cause in run("export", "converted", "--format=onnx", "--out=out", status=2)
+    assert not Path("out").exists()
+
+
+def test_bad_options_and_a_missing_extra_are_named(run, decoder, monkeypatch):
+    command = ["export", decoder[1].parent / "gpt2", "--out=out"]
+    assert "dense, onnx" in run(*command, "--format=gguf", status=2)
+    assert "Leave out --device" in run(*command, "--format=onnx", "--device=cuda", status=2)
+    assert "not a converted checkpoint" in run("export", decoder[1], "--format=onnx", "--out=out", status=2)
+    for name in [name for name in sys.modules if name.startswith("structsurgeon.onnx.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "pip install '.[onnx]'" in run(*command, "--format=onnx", status=2)
+
+
+@pytest.mark.usefixtures("float_activations")
+@torch.no_grad()
+def test_a_users_own_export_as_in_the_guide(run):
+    model = build("gpt2", num_hidden_layers=1)
+    structsurgeon.convert(model, bits=5, targets=["c_fc", "wte"], effort="fast")
+    model.save_pretrained("gpt2-4bit")
+    exec(snippet("Your own export"), {})
+    ids = torch.randint(model.config.vocab_size, (3, 7))
+    assert_close(Exported(Path("own.onnx"))(input_ids=ids)["logits"], model(ids).logits, atol=1e-4, rtol=1e-4)

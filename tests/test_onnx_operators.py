@@ -6,11 +6,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from structsurgeon import StructuredLinear
+from structsurgeon.cores.base import Problem
+from structsurgeon.effort import EFFORTS
 from structsurgeon.kernels.low_bit import WIDTHS
 from structsurgeon.kernels.packing import pack_order
 from structsurgeon.onnx import low_bit, mixers
 from structsurgeon.onnx.nodes import Nodes
-from structsurgeon.registry import MIXERS
+from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.size import Budget
 
 from .low_bit_forms import random_form
 from .tiny import shake
@@ -54,3 +58,15 @@ def test_a_mixer_is_its_matrix_from_either_side(name, width):
         matrix = mixer.double().to_dense().detach()
         assert_close(found, (x.double() @ matrix.T, x.double() @ matrix), atol=1e-4, rtol=1e-4)
         mixer.float()
+
+
+def test_torchs_own_exporter_takes_sparse_layers_with_every_mixer(tmp_path):
+    problem = Problem(torch.randn(4, 4), torch.eye(4), torch.eye(4))
+    cores = [CORES[name].fit(problem, Budget(12), EFFORTS["fast"]) for name in ("sparse", "2:4", "lu", "diagonal")]
+    layers = (
+        StructuredLinear(core, shake(mixer.factors(4))) for core, mixer in zip(cores, MIXERS.values(), strict=True)
+    )
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(3, 4)
+    torch.onnx.export(model, (x,), tmp_path / "own.onnx", input_names=["x"], verbose=False)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "own.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(found), model(x).detach(), atol=1e-4, rtol=1e-4)

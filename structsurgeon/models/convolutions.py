@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from ..layer import StructuredLinear
@@ -54,7 +55,7 @@ class LoweredConvolution(Lowered):
     @property
     def weight(self) -> Tensor:
         """As the convolution held it, for parents that read it."""
-        return _LazyKernel(self)
+        return self.kernel() if torch.compiler.is_exporting() else _LazyKernel(self)
 
     @property
     def bias(self) -> Tensor | None:
