@@ -1,6 +1,5 @@
 """`export --format onnx`. Tracing is slow, so each model is traced once, and has one block."""
 
-import copy
 import json
 import re
 import subprocess
@@ -35,7 +34,7 @@ def snippet(heading):
 
 def without_torch(program, folder):
     barred = "import sys; sys.modules.update(torch=None, transformers=None, structsurgeon=None)\n"
-    return subprocess.run([sys.executable, "-c", barred + program], cwd=folder, capture_output=True, check=True).stdout
+    return subprocess.check_output([sys.executable, "-c", barred + program], cwd=folder)
 
 
 def exported(folder, name, model, processor):
@@ -81,12 +80,11 @@ def test_the_file_holds_each_code_once_and_nothing_of_ours(decoder):
     model, folder = decoder
     graph = onnx.load(folder / "model.onnx").graph
     assert {node.domain for node in graph.node} == {"", "com.microsoft"}
-    stored = {tensor.name: len(tensor.raw_data) for tensor in graph.initializer}
-    multiplied = {node.input[1] for node in graph.node if node.op_type == "MatMulNBits"}
-    looked_up = {node.input[0] for node in graph.node if node.op_type == "GatherBlockQuantized"}
+    assert {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in graph.node}
+    codes = [each for each in graph.initializer if each.data_type == onnx.TensorProto.UINT8 and len(each.dims) == 3]
     cores = [module for module in model.modules() if isinstance(module, LowBit)]
     padded = sum(int(core.widths.sum()) * core.scales.shape[1] * 8 for core in cores)
-    assert sum(stored[name] for name in multiplied | looked_up) == padded and multiplied & looked_up
+    assert sum(len(each.raw_data) for each in codes) == padded
     assert str(Path(structsurgeon.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()
     assert "quantization_config" not in transformers.AutoConfig.from_pretrained(folder).to_dict()
     report = report_in(folder)
@@ -120,8 +118,10 @@ def test_a_sparse_encoder_with_every_mixer_embeds_as_in_the_guide(tmp_path, toke
     rules = [{"targets": [layer], "mixer": mixer} for layer, mixer in zip(layers, MIXERS, strict=True)]
     recipe.write_text(json.dumps({"rules": [*rules, {"targets": ["attention.output.dense"], "core": "lu"}]}))
     structsurgeon.convert(model, patch=recipe)
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer, model_input_names=names
+    )
     folder = exported(tmp_path, "minilm", shake(model, 0.1), tokenizer)
     assert "5 layers are stored as dense matrices" in capsys.readouterr().out
     assert report_in(folder)["outputs"] == ["last_hidden_state", "pooler_output"]
@@ -177,7 +177,7 @@ def test_bad_options_and_a_missing_extra_are_named(run, decoder, monkeypatch):
 @torch.no_grad()
 def test_a_users_own_export_as_in_the_guide(run):
     model = build("gpt2", num_hidden_layers=1)
-    structsurgeon.convert(model, bits=5, targets=["c_fc", "wte"], effort="fast")
+    structsurgeon.convert(model, bits=5, mixer="none", targets="wte", effort="fast")
     model.save_pretrained("gpt2-4bit")
     exec(snippet("Your own export"), {})
     ids = torch.randint(model.config.vocab_size, (3, 7))

@@ -35,7 +35,7 @@ def through(write, part, x, *, rounded=False):
     return torch.from_numpy(session.run(None, {"x": x.numpy()})[0]).double()
 
 
-@pytest.mark.parametrize("widths", [WIDTHS, *[(width,) for width in WIDTHS]], ids=str)
+@pytest.mark.parametrize("widths", [WIDTHS, (2, 8, 8), *[(width,) for width in WIDTHS]], ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_low_bit_core_multiplies_and_looks_up_as_its_matrix(shape, widths):
     form, dense = random_form(*shape, widths, outliers=0.02 * (shape[0] > 10))

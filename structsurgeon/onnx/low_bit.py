@@ -2,7 +2,10 @@
 
 Their levels are `code - 2**(bits - 1)`, and ours lie half a step above that: they take a zero point that is no whole
 number only on a path that is tens of times slower. So the half steps are a small product of their own, with the sums of
-the input's groups. A code that is widened has a spare bit, which holds its half step.
+the input's groups. A code of 3, 5 or 6 bits is stored with a spare bit, which holds its half step.
+
+For one token a call takes as long in its small nodes as in its products. So the rows, which the file groups by width,
+are joined when it is loaded, and one product gives the outputs in their order.
 """
 
 from typing import Any, NamedTuple
@@ -20,15 +23,24 @@ from .nodes import Nodes
 DOMAIN = "com.microsoft"
 _INT8_ACTIVATIONS = 4  # as an `accuracy_level`
 _PANEL = 2**22  # weights that are unpacked at once
+_MOST_APART = 1 / 3  # With a larger share of 8-bit rows, all are multiplied at that width.
 
 
 class Rows(NamedTuple):
-    """Those of a core that have one of the runtime's widths, or are widened to it."""
+    """As the runtime takes them."""
 
     bits: int
     indices: Tensor  # (rows,)
     codes: ir.Value  # uint8 (rows, groups, GROUP * bits / 8)
     scales: ir.Value  # float (rows, groups)
+
+
+class Loaded(NamedTuple):
+    """A core, less its outliers and column scales, is the sum of these."""
+
+    every: Rows  # in order, with scales of zero where a row is `wider`
+    wider: Rows | None
+    halves: ir.Value | None  # (rows, groups): what the runtime's levels lack
 
 
 def runtime_widths(widths: Tensor) -> Tensor:
@@ -41,76 +53,105 @@ def widened_bytes(model: nn.Module) -> int:
     return sum(int((runtime_widths(core.widths) - core.widths).sum()) * core.in_features // 8 for core in cores)
 
 
-def product(op: Nodes, x: ir.Value, form: LowBitForm) -> ir.Value:
-    """`x @ W.T`, for an `x` whose rank is known."""
-    columns, leading = form.shape[1], [0] * (x.shape.rank() - 1)
-    parts, x = _by_width(op, form), op("Mul", x, form.column_scales)
+def product(op: Nodes, x: ir.Value, form: LowBitForm, bias: Tensor | None = None) -> ir.Value:
+    """`x @ W.T + bias`, for an `x` whose rank is known."""
+    columns, (every, wider, halves) = form.shape[1], _loaded(op, form)
     settings = {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": _INT8_ACTIVATIONS}
-    products = [op("MatMulNBits", x, *each[2:], bits=each.bits, N=len(each.indices), **settings) for each in parts]
-    y = products[0]
-    if len(parts) > 1:
-        y = op("Concat", *products, axis=-1)
-        y = op.pick(y, _places(parts), op("Shape", y))
-    if (halves := _half_steps(op, form, parts)) is not None:
-        padded = op("Pad", x, [0, -columns % GROUP], 0.0, [-1]) if columns % GROUP else x
-        sums = op("ReduceSum", op("Reshape", padded, [*leading, form.scales.shape[1], GROUP]), [-1], keepdims=0)
-        y = op("Add", y, op("MatMul", sums, op("Transpose", halves)))
+    scaled, extras = op("Mul", x, form.column_scales), () if bias is None else (None, None, bias)
+    y = op("MatMulNBits", scaled, *every[2:], *extras, bits=every.bits, N=len(every.indices), **settings)
+    if halves is not None:
+        means = _group_means(op, scaled, x.shape.rank(), columns)
+        y = op("Add", y, op("MatMul", means, op("Transpose", op("Mul", halves, float(GROUP)))))
+    terms, rows = [], []
+    if wider is not None:
+        terms.append(op("MatMulNBits", scaled, *wider[2:], bits=wider.bits, N=len(wider.indices), **settings))
+        rows.append(wider.indices.int())
     if len(positions := form.outlier_positions):
-        shape = op("Concat", op("Shape", x, end=-1), [1], axis=0)
-        terms = op("Mul", op.pick(x, positions % columns, shape), form.outlier_values)
-        y = op("ScatterElements", y, op("Expand", positions // columns, shape), terms, axis=-1, reduction="add")
-    return y
+        terms.append(op("Mul", op("Gather", scaled, positions % columns, axis=-1), form.outlier_values))
+        rows.append(positions // columns)
+    if not terms:
+        return y
+    joined = terms[0] if len(terms) == 1 else op("Concat", *terms, axis=-1)
+    places = op("Expand", torch.cat(rows), op.leading_shape(x))
+    return op("ScatterElements", y, places, joined, axis=-1, reduction="add")
 
 
 def lookup(op: Nodes, indices: ir.Value, form: LowBitForm) -> ir.Value:
     """`W[indices]`, from (count,) to (count, columns). Only these rows are decoded."""
-    columns, parts = form.shape[1], _by_width(op, form)
-    places, first, y = op("Gather", _places(parts), indices), 0, None
-    for bits, own, codes, scales in parts:
-        place = op("Clip", op("Sub", places, _int32(first)), _int32(0), _int32(len(own) - 1))
-        settings: dict[str, Any] = {"bits": bits, "block_size": GROUP, "quantize_axis": 2}
-        rows = op("GatherBlockQuantized", codes, place, op("Unsqueeze", scales, [2]), domain=DOMAIN, **settings)
-        y = rows if y is None else op("Where", op("Unsqueeze", op("Less", places, _int32(first)), [1, 2]), y, rows)
-        first += len(own)
-    if (halves := _half_steps(op, form, parts)) is not None:
-        y = op("Add", y, op("Unsqueeze", op("Gather", halves, indices), [2]))
+    (rows, columns), (every, wider, halves) = form.shape, _loaded(op, form)
+    y = _decoded(op, every, indices)
+    if wider is not None:
+        among = op("Gather", torch.zeros(rows).index_fill(0, wider.indices, 1)[:, None, None], indices)
+        places = op("Gather", _places(wider.indices, rows), indices)
+        y = op("Add", y, op("Mul", _decoded(op, wider, places), among))
+    if halves is not None:
+        y = op("Add", y, op("Gather", op("Unsqueeze", halves, [2]), indices))
     y = op("Slice", op("Flatten", y), [0], [columns], [1]) if columns % GROUP else op("Flatten", y)
     if len(form.outlier_positions):
         y = op("ScatterElements", y, *_outliers_in(op, indices, form), axis=1, reduction="add")
     return op("Mul", y, form.column_scales)
 
 
-def _by_width(op: Nodes, form: LowBitForm) -> list[Rows]:
-    widths, parts = runtime_widths(form.widths), []
-    for bits in widths.unique().tolist():
-        indices = (widths == bits).nonzero()[:, 0]
-        codes = torch.cat([_packed(form, rows, bits) for rows in indices.split(max(1, _PANEL // form.shape[1]))])
-        scales = op("Gather", steps(torch.arange(256)), form.scales[indices].int())
-        if (widened := form.widths[indices] < bits).any():
-            scales = op("Mul", scales, torch.where(widened, 0.5, 1.0)[:, None])
-        parts.append(Rows(bits, indices, op.constant(codes), scales))
-    return parts
+def _decoded(op: Nodes, rows: Rows, places: ir.Value) -> ir.Value:
+    settings: dict[str, Any] = {"domain": DOMAIN, "bits": rows.bits, "block_size": GROUP, "quantize_axis": 2}
+    return op("GatherBlockQuantized", rows.codes, places, op("Unsqueeze", rows.scales, [2]), **settings)
 
 
-def _packed(form: LowBitForm, rows: Tensor, bits: int) -> Tensor:
-    """Neighbouring columns share a byte, the first in its low bits."""
-    codes, widths = unpack_codes(form.codes, form.widths, form.shape[1], rows), form.widths[rows, None].int()
-    codes = torch.where(widths < bits, 2 * codes + (2 ** (bits - 1) + 1 - 2**widths), codes).to(torch.uint8)
-    fields = pad(codes, (0, -codes.shape[1] % GROUP)).view(len(rows), -1, GROUP * bits // 8, 8 // bits)
-    return (fields << torch.arange(0, 8, bits, dtype=torch.uint8)).sum(-1, dtype=torch.uint8)
+def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
+    """A short last group is filled up with zeros."""
+    x = op("Pad", x, [0, -columns % GROUP], 0.0, [-1]) if columns % GROUP else x
+    return op("ReduceMean", op("Reshape", x, [*[0] * (rank - 1), -(-columns // GROUP), GROUP]), [-1], keepdims=0)
 
 
-def _places(parts: list[Rows]) -> Tensor:
-    """Where each of the core's rows lies when the parts are joined."""
-    return torch.cat([part.indices for part in parts]).argsort().int()
+def _loaded(op: Nodes, form: LowBitForm) -> Loaded:
+    """All of this depends on constants alone. The runtime's 2-bit product is slower than its 4-bit one."""
+    widths, count = runtime_widths(form.widths), form.shape[0]
+    bits = 8 if (widths == 8).float().mean() > _MOST_APART else 4
+    scales = op("Gather", steps(torch.arange(256)), form.scales.int())
+    scales = _times(op, scales, torch.where(form.widths < widths, 0.5, 1.0))
+    groups = {width: (widths == width).nonzero()[:, 0] for width in widths.unique().tolist()}
+    stored = {width: op.constant(_packed(form, indices, width)) for width, indices in groups.items()}
+    parts = {width: _widened(op, codes, width, bits) for width, codes in stored.items() if width <= bits}
+    codes = op("Concat", *parts.values(), axis=0) if len(parts) > 1 else next(iter(parts.values()))
+    if len(groups) > 1:
+        codes = op("Gather", codes, _places(torch.cat([groups[width] for width in parts]), count))
+    every = Rows(bits, torch.arange(count), codes, _times(op, scales, (widths <= bits).float()))
+    wider = Rows(8, groups[8], stored[8], op("Gather", scales, groups[8].int())) if max(groups) > bits else None
+    lacking = form.widths == widths
+    return Loaded(every, wider, _times(op, scales, lacking / 2) if lacking.any() else None)
 
 
-def _half_steps(op: Nodes, form: LowBitForm, parts: list[Rows]) -> ir.Value | None:
-    """(rows, groups): what the runtime's levels lack. None if that is nothing."""
-    if not (lacking := runtime_widths(form.widths) == form.widths).any():
-        return None
-    scales = op("Gather", op("Concat", *(part.scales for part in parts), axis=0), _places(parts))
-    return op("Mul", scales, 0.5 if lacking.all() else lacking[:, None] / 2)
+def _times(op: Nodes, matrix: ir.Value, factors: Tensor) -> ir.Value:
+    """Each row by its own."""
+    return op("Mul", matrix, factors[0] if (factors == factors[0]).all() else factors[:, None])
+
+
+def _packed(form: LowBitForm, indices: Tensor, bits: int) -> Tensor:
+    def panel(rows: Tensor) -> Tensor:
+        codes, widths = unpack_codes(form.codes, form.widths, form.shape[1], rows), form.widths[rows, None].int()
+        codes = torch.where(widths < bits, 2 * codes + (2 ** (bits - 1) + 1 - 2**widths), codes)
+        return _in_bytes(pad(codes, (0, -codes.shape[1] % GROUP)).view(len(rows), -1, GROUP), bits)
+
+    return torch.cat([*map(panel, indices.split(max(1, _PANEL // form.shape[1])))])
+
+
+def _in_bytes(codes: Tensor, bits: int) -> Tensor:
+    """Neighbours on the last axis share a byte, the first in its low bits."""
+    return (codes.unflatten(-1, (-1, 8 // bits)) << torch.arange(0, 8, bits)).sum(-1).to(torch.uint8)
+
+
+def _widened(op: Nodes, codes: ir.Value, bits: int, wide: int) -> ir.Value:
+    """The same levels in wider codes, by a table of what each byte becomes."""
+    if bits == wide:
+        return codes
+    fields = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits)) % 2**bits
+    table = _in_bytes(fields + 2 ** (wide - 1) - 2 ** (bits - 1), wide)
+    return op("Reshape", op("Gather", table, op("Cast", codes, to=ir.DataType.INT32)), [0, 0, -1])
+
+
+def _places(indices: Tensor, count: int) -> Tensor:
+    """Where each of `count` rows lies among `indices`, or 0 if it is not there."""
+    return torch.zeros(count, dtype=torch.int32).index_put((indices,), torch.arange(len(indices), dtype=torch.int32))
 
 
 def _outliers_in(op: Nodes, indices: ir.Value, form: LowBitForm) -> tuple[ir.Value, ir.Value]:

@@ -21,7 +21,7 @@ def mix(op: Nodes, x: ir.Value, mixer: Mixer) -> ir.Value:
         return op("MatMul", x, mixer.to_dense().T)
     if form.order is None:
         return _series(op, x, copy.deepcopy(mixer).double().to_dense(), upper=form.kind == Kind.UPPER_SERIES)
-    shape, coefficients = op("Shape", x), form.coefficients
+    shape, coefficients = op.leading_shape(x), form.coefficients
     for order, c, pivots in zip(unpack_order(form.order), coefficients, solve_pivots(coefficients), strict=True):
         if form.kind == Kind.SOLVE:  # by the factors L D L^T
             x = _recurrence(op, x, shape, *_links(order.flip(0), (c / pivots[:-1]).flip(0)))

@@ -23,9 +23,12 @@ class Nodes:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph, self._numbers = graph, itertools.count()
         self._constants: dict[str, ir.Value] = {}
+        self._shapes: dict[Any, ir.Value] = {}
 
     def __call__(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else self.constant(torch.as_tensor(each)) for each in inputs]
+        values = [
+            each if isinstance(each, ir.Value | None) else self.constant(torch.as_tensor(each)) for each in inputs
+        ]
         node = ir.node(operator, values, attributes, domain=domain, name=self._name())
         node.outputs[0].name = node.name
         self.graph.append(node)
@@ -41,6 +44,13 @@ class Nodes:
             self.graph.register_initializer(value)
             self._constants[key] = value if stored is tensor else self("Cast", value, to=_TYPES[tensor.dtype])
         return self._constants[key]
+
+    def leading_shape(self, x: ir.Value) -> ir.Value:
+        """That of `x[..., :1]`. It is computed once for all values whose sizes have the same symbols."""
+        key = id(x) if x.shape.has_unknown_dim() else tuple(map(str, x.shape[:-1]))
+        if key not in self._shapes:
+            self._shapes[key] = self("Concat", self("Shape", x, end=-1), [1], axis=0)
+        return self._shapes[key]
 
     def pick(self, x: ir.Value, channels: Tensor | ir.Value, shape: ir.Value) -> ir.Value:
         """`x[..., channels]`, which has a shape that `shape` broadcasts to. `Gather` is far slower on this axis."""

@@ -64,6 +64,7 @@ def stand_in(model: nn.Module) -> list[Writer]:
         writers.append(lambda op, x: write(op, x, part))
         return functools.partial(_node, len(writers) - 1, width, lookup)
 
+    module: Any
     for module in model.modules():
         if isinstance(module, LowBit):
             form = module.kernel_form()
@@ -75,7 +76,15 @@ def stand_in(model: nn.Module) -> list[Writer]:
             mixer.load_state_dict(module.state_dict(), assign=True)
             vars(module).update(mix=traced(mixers.mix, mixer, mixer.width))
             vars(module).update(after=traced(mixers.mix_after, mixer, mixer.width))
+        elif _is_plain_low_bit(module):  # Its product adds the bias too.
+            biased = functools.partial(low_bit.product, bias=module.bias)
+            vars(module).update(forward=traced(biased, module.core.kernel_form(), module.out_features))
     return writers
+
+
+def _is_plain_low_bit(module: Any) -> bool:
+    low_bit_layer = type(module) is StructuredLinear and isinstance(module.core, LowBit)
+    return low_bit_layer and not (module.in_mixer or module.out_mixer or module.low_rank)
 
 
 def _node(number: int, width: int, lookup: bool, x: Tensor) -> Tensor:
