@@ -142,3 +142,11 @@ def test_an_original_that_is_not_finite_is_refused(text, tokenizer):
     model.transformer.ln_f.weight.data[0] = torch.nan
     with pytest.raises(UserError, match=r"ln_f\.weight are not finite"):
         structsurgeon.convert(model, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("family", ["vit", "neox"])
+def test_tensors_that_are_saved_under_other_names_load_in_the_dtype_asked_for(family, tmp_path):
+    structsurgeon.convert(model := build(family), effort="fast")
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert {parameter.dtype for parameter in loaded.parameters()} == {torch.bfloat16}
