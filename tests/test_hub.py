@@ -115,6 +115,15 @@ def test_damage_is_refused_before_anything_is_sent(run, hub, checkpoint, tmp_pat
     assert message in run("push", "copy", "tests/small", status=2) and not hub.repos
 
 
+def test_a_graph_that_is_cut_short_is_not_sent(run, hub, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    report = json.loads((folder / "report.json").read_text())
+    report |= {"onnx": {"bytes": {"after": 4}}, "files": [*report["files"], "model.onnx"]}
+    (folder / "report.json").write_text(json.dumps(report))
+    (folder / "model.onnx").write_text("cut")
+    assert "cut short" in run("push", folder, "tests/small", status=2) and not hub.repos
+
+
 @pytest.mark.usefixtures("fresh_accelerate")
 def test_no_local_path_is_uploaded(run, hub, checkpoint, text_file, tmp_path_factory):
     options = ("--method", "lora", "--max-steps", 1, "--out", "tuned", "--push-to-hub", "tests/small")

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 KEPT = {
     "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}]),
     "1_Pooling/config.json": "{}",
-    "2_Dense/model.safetensors": "a module's own weights",
+    "2_Dense/model.safetensors": "\x02\0\0\0\0\0\0\0{}",
     "LICENSE": "Pass this on.\r\n",
     "docs/über uns/notice.txt": "nested",
 }
@@ -91,6 +91,14 @@ def test_tensors_that_the_class_skips_are_named_but_not_its_masks(run, source, t
     save_file({name: tensor.clone() for name, tensor in load_file(file).items()} | more, file, {"format": "pt"})
     assert Source("more").model_and_leftovers()[1] == ["mtp.layers.0.weight", "mtp.layers.1.weight"]
     assert "mtp.layers.*" in run("convert", "more", "--insert", "before-mlp", "--json")["warnings"][-1]
+
+
+def test_a_tensor_that_was_added_to_a_checkpoint_is_named(run, checkpoint, text_file, tmp_path):
+    file = shutil.copytree(checkpoint, tmp_path / "more") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors | {"v_head.weight": torch.ones(2)}, file, {"format": "pt"})
+    for at, command in enumerate((["export"], ["finetune", "--data", text_file, "--max-steps", 1])):
+        assert run(*command, "more", "--out", at, "--json")["left_out"] == {"tensors": ["v_head.weight"]}
 
 
 def test_an_adapter_is_refused_until_it_is_merged(run, source, checkpoint, text_file, tmp_path):

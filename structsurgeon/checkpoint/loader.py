@@ -118,19 +118,23 @@ class SurgeryLoader(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = replaced.union(model._keys_to_ignore_on_load_unexpected or ())
         is_guard = re.compile("|".join(replaced) or "$^").search
         # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
-        finish = model._adjust_missing_and_unexpected_keys
+        # Beside a quantizer, its older releases take a tensor of any shape.
+        finish, shapes = model._adjust_missing_and_unexpected_keys, _shapes(model)
 
         def require_complete(loading_info: Any) -> None:
             del model._adjust_missing_and_unexpected_keys
             ours = (*(f"{name}." for name in (*declared, *lowered)), *(f"{name}.{CHILD}." for name in hosts))
-            if absent := sorted(key for key in loading_info.missing_and_mismatched() if key.startswith(ours)):
+            misshapen = [key for key, shape in _shapes(model).items() if shapes.get(key, shape) != shape]
+            if absent := misshapen or sorted(k for k in loading_info.missing_and_mismatched() if k.startswith(ours)):
                 loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
             # Before the class strikes out what it expects: GPT-2's `attn.bias` also matches a layer's `c_attn.bias`.
-            unexpected = {_without_prefix(model, key) for key in loading_info.unexpected_keys}
+            loading_info.unexpected_keys = {key for key in loading_info.unexpected_keys if not is_guard(key)}
             inside = tuple(_without_prefix(model, name) for name in ours)
-            if surplus := sorted(key for key in unexpected if key.startswith(inside) and not is_guard(key)):
-                raise UserError(f"The checkpoint is damaged: its config has no place for {surplus[0]}.")
+            if surplus := [
+                key for key in loading_info.unexpected_keys if _without_prefix(model, key).startswith(inside)
+            ]:
+                raise UserError(f"The checkpoint is damaged: its config has no place for {min(surplus)}.")
             finish(loading_info)
             # Only a model of another class has tensors, such as a new head's, that the file need not hold.
             if loading_info.missing_keys and type(model).__name__ in (model.config.architectures or ()):
@@ -226,6 +230,10 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[s
     if not all(_is_table_like(each, (rows, columns)) for each in readers.values()):
         raise UserError(f"not all the layers that share the table {name} are {rows} x {columns} embeddings or heads")
     return table_readers(readers, StructuredTable.rebuild(saved))
+
+
+def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
 def _is_table_like(module: nn.Module, shape: Sequence[int]) -> bool:

@@ -24,7 +24,7 @@ _PATH = re.compile(r"[/~\\]|\.\.[/\\]|[A-Za-z]:[/\\]")
 def require_whole(folder: Path) -> None:
     """What would not load from the Hub is not sent there."""
     checkpoint, files = Source(str(folder)), written_by_us(folder)
-    if not (read_report(checkpoint) and CONFIG in files):
+    if not ((report := read_report(checkpoint)) and CONFIG in files):
         checkpoint.record()
         raise UserError(f"{folder} has no report.json. Load the model in Python, and call its `push_to_hub`.")
     for name in listed_in_report(folder, "files").keys() - files:
@@ -34,8 +34,11 @@ def require_whole(folder: Path) -> None:
         with explained(f"{folder / name} is cut short or damaged", SafetensorError, ValueError, RecursionError):
             if name.endswith(".safetensors"):
                 _require_numbers(folder / name)
-            elif name.endswith(".json"):
+            elif name.endswith((CONFIG, "tokenizer.json", "vocab.json", "modules.json", ".index.json")):
                 json.loads((folder / name).read_bytes())
+    graph = sum((folder / name).stat().st_size for name in files if name.startswith("model.onnx"))
+    if "onnx" in report and graph != report["onnx"]["bytes"]["after"]:
+        raise UserError(f"The ONNX file in {folder} is cut short, or was changed since the export.")
     config = json.loads((folder / CONFIG).read_bytes())
     if "quantization_config" in config and config.get("model_type") in CONFIG_MAPPING:  # Its own code is not run.
         checkpoint.model()

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ..errors import UserError, explained
+from transformers import PreTrainedModel
+
+from ..errors import explained
 from ..models.source import Source
 from ..recipes.file import RECIPE
 from ..registry import STUB
@@ -67,10 +69,9 @@ def find_side_files(source: Source, inputs: Iterable[str | Path | None] = ()) ->
             names += files
     carried = {}
     for name in names:
-        if (name.endswith(".py") and not source.trust_remote_code) or _leads_outside(source, name):
+        barred = (name.endswith(".py") and not source.trust_remote_code) or _leads_outside(source, name)
+        if barred or (file := source.fetch(name)) is None:
             left.append(name)
-        elif (file := source.fetch(name)) is None:
-            raise UserError(f"Cannot fetch {name} of {source}, which belongs with its weights. Try again.")
         else:
             carried[f"original-{name}" if name in _OURS else name] = file
     return SideFiles(carried, left, complete)
@@ -81,11 +82,17 @@ def note_left_out(report: Report, kind: str, names: list[str], warning: str) -> 
     report.setdefault("warnings", []).append(warning)
 
 
-def note_unused_tensors(report: Report, model_class: str, names: list[str]) -> None:
+def note_unused_tensors(report: Report, model: PreTrainedModel, names: list[str]) -> None:
     if names:
         parts = list(dict.fromkeys(re.sub(r"^([^.]+\.[^.]+)\..+", r"\1.*", name) for name in names))
-        warning = f"{model_class} does not use {len(names)} of the source's tensors, so they are left out: "
+        warning = f"{type(model).__name__} does not use {len(names)} of the source's tensors, so they are left out: "
         note_left_out(report, "tensors", names, f"{warning}{_some(parts)}.")
+
+
+def model_to_save_again(checkpoint: Source, report: Report) -> PreTrainedModel:
+    model, leftovers = checkpoint.model_and_leftovers()
+    note_unused_tensors(report, model, leftovers)
+    return model
 
 
 def _some(names: list[str]) -> str:

@@ -65,7 +65,7 @@ def convert_to_folder(
         encoder = open_encoder(source) if any(corpora) else None
         if (report := convert_model(model, recipe, processor, corpora, work, placement, limit, encoder)) is None:
             return None
-        note_unused_tensors(report, type(model).__name__, leftovers)
+        note_unused_tensors(report, model, leftovers)
         # Neither unused tensors in the original's files nor a wider dtype in memory may count as a saving.
         report["bytes"]["before"] = min(report["bytes"]["before"], source.stored_bytes() or math.inf)
         save_checkpoint(model, processor, report, out, side_files)

@@ -11,6 +11,7 @@ from ..data.tasks import task_for
 from ..errors import UserError
 from ..measure.quality import quality_of, quality_warnings
 from ..measure.scores import as_is, collect
+from ..models.health import require_finite
 from ..models.placement import require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
@@ -28,6 +29,8 @@ def evaluate(
     assert corpus is not None
     sources = [each for each in (source, against and source.original(against)) if each]
     models = [each.model(device) for each in sources]
+    for each in models:
+        require_finite(each, each.name_or_path)
     if against is not None:
         require_alike(*models)
     if device == "cpu":

@@ -5,7 +5,7 @@ from pathlib import Path
 from ..checkpoint.folder import claimed
 from ..checkpoint.loader import unmark_converted
 from ..checkpoint.save import report_to_extend, save_checkpoint
-from ..checkpoint.side_files import find_side_files
+from ..checkpoint.side_files import find_side_files, model_to_save_again
 from ..checkpoint.size import size_of
 from ..errors import UserError
 from ..models.health import require_finite
@@ -22,7 +22,7 @@ def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: st
     report: Report = {**report_to_extend(checkpoint), "exported": True, "speed": None}
     with claimed(out, overwrite, int(report["bytes"]["before"]) if "bytes" in report else 0, source=checkpoint.name):
         side_files = find_side_files(checkpoint, [out])
-        model = checkpoint.model(device)
+        model = model_to_save_again(checkpoint, report).to(device)
         unmark_converted(model)
         densify(model)
         require_finite(model, f"The dense model, in {model.dtype},")
@@ -44,7 +44,7 @@ def export_onnx(checkpoint: Source, out: Path, *, overwrite: bool = False, devic
     require_exportable(checkpoint.skeleton(), checkpoint.record())
     with claimed(out, overwrite, int(report["bytes"]["after"]) if "bytes" in report else 0, source=checkpoint.name):
         side_files = find_side_files(checkpoint, [out])
-        model = checkpoint.model()
+        model = model_to_save_again(checkpoint, report)
         unmark_converted(model)
         save_folder(model, checkpoint.processor(), report, out, side_files)
     return report

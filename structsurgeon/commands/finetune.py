@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.folder import TRAINING, claimed, digest
 from ..checkpoint.save import report_to_extend, save_checkpoint
-from ..checkpoint.side_files import SideFiles, find_side_files
+from ..checkpoint.side_files import SideFiles, find_side_files, model_to_save_again
 from ..checkpoint.size import size_of
 from ..data.calibration import Split, divide
 from ..data.corpus import Example
@@ -196,7 +196,7 @@ def _save(
     checkpoint: Source, options: Options, result: _Trained, report: Report, out: Path, side_files: SideFiles
 ) -> None:
     """The best parameters go into a fresh copy of the model, which no wrapper or hook has touched."""
-    model = checkpoint.model()
+    model = model_to_save_again(checkpoint, report)
     dtypes, dtype = {name: value.dtype for name, value in model.state_dict().items()}, model.dtype
     trained = make_trainable(model, options)
     trained.load_state_dict(result.best, strict=False)
