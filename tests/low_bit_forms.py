@@ -34,6 +34,7 @@ def rounded_product(x, form):
     coarse = (groups.double() * (1 / steps)).round() * steps
     fine = ((groups - coarse).float().double() * (1 / (steps * (1 / 254)))).round() * (steps * (1 / 254))
     refined = sizes.view(torch.int32) > (eighths.sum(1, keepdim=True) // sizes.shape[1] + 20) << 20
+    refined |= sizes.shape[1] <= 3
     outliers = torch.zeros(rows * columns).index_add(0, form.outlier_positions, form.outlier_values).view(rows, -1)
     grid = decode_grid(form, torch.arange(rows)).double()
     return (coarse + refined * fine).flatten(1)[:, :columns] @ grid.T + scaled.double() @ outliers.double().T

@@ -80,14 +80,15 @@ def test_every_half_precision_number_is_read_and_written_as_torch_does(dtype):
 
 @on_every_instruction_set
 @pytest.mark.parametrize("tokens", [3, 20])
-def test_huge_activations_leave_the_others_their_precision(tokens):
-    form, _ = random_form(64, 768, outliers=0)
-    form.column_scales[[5, 700]] = 1
-    x = torch.randn(tokens, 768)
-    huge = torch.zeros_like(x).index_fill(1, torch.tensor([5, 700]), 20)
+@pytest.mark.parametrize("columns", [64, 147, 768])
+def test_huge_activations_leave_the_others_their_precision(tokens, columns):
+    form, _ = random_form(64, columns, outliers=0)
+    form.column_scales[places := torch.tensor([5, columns - 9])] = 1
+    x = torch.randn(tokens, columns)
+    huge = torch.zeros_like(x).index_fill(1, places, 20)
     for size in (1e-20, 1, 1e20):
         exact = size * (x + huge).double() @ low_bit.decode_rows(form).double().T
-        small = size * x.index_fill(1, torch.tensor([5, 700]), 0).double() @ low_bit.decode_rows(form).double().T
+        small = size * x.index_fill(1, places, 0).double() @ low_bit.decode_rows(form).double().T
         error = cpu.structured_linear(size * (x + huge), core=form) - exact
         assert error.norm() < 0.01 * small.norm()
 
@@ -117,7 +118,7 @@ def test_any_number_of_threads_gives_the_same_result(tokens):
 
 
 def test_the_environment_chooses_the_activations_unless_python_does(monkeypatch):
-    (form, dense), x = random_form(30, 64), torch.randn(2, 64)
+    (form, dense), x = random_form(30, 256), torch.randn(2, 256)
     monkeypatch.setattr(cpu, "_default_activations", cpu._default_activations.__wrapped__)
     monkeypatch.setenv("STRUCTSURGEON_ACTIVATIONS", "float")
     with cpu.activations("int8"):

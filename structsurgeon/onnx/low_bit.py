@@ -21,7 +21,7 @@ from ..recipes.recipe import RUNTIME_WIDTHS
 from .nodes import Nodes
 
 DOMAIN = "com.microsoft"
-_INT8_ACTIVATIONS = 4  # as an `accuracy_level`
+_FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # as an `accuracy_level`
 _PANEL = 2**22  # weights that are unpacked at once
 _MOST_APART = 1 / 3  # With a larger share of 8-bit rows, all are multiplied at that width.
 
@@ -56,7 +56,8 @@ def widened_bytes(model: nn.Module) -> int:
 def product(op: Nodes, x: ir.Value, form: LowBitForm, bias: Tensor | None = None) -> ir.Value:
     """`x @ W.T + bias`, for an `x` whose rank is known."""
     columns, (every, wider, halves) = form.shape[1], _loaded(op, form)
-    settings = {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": _INT8_ACTIVATIONS}
+    level = _INT8_ACTIVATIONS if columns > 3 * GROUP else _FLOAT_ACTIVATIONS  # Where our kernels refine every group.
+    settings = {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": level}
     scaled, extras = op("Mul", x, form.column_scales), () if bias is None else (None, None, bias)
     y = op("MatMulNBits", scaled, *every[2:], *extras, bits=every.bits, N=len(every.indices), **settings)
     if halves is not None:

@@ -2,9 +2,11 @@
  *
  * A huge channel would take all the precision of its group. So where a group's largest entry stands out among those of
  * the token's groups, what rounding left over is rounded too, and multiplied as one more group: it is `refined`.
+ * A few groups are no measure of each other, and are all refined: ResNet-50 has its huge channels in a layer of one.
  * Both routines below take the same steps for a token, and so give it the same codes. */
 
 enum { STANDS_OUT = 20 }; /* in eighths of an octave above the geometric mean */
+enum { FEW_GROUPS = 3 };
 #define FINER (1 / 254.0f)
 
 /* Sizes are compared as integers, among which NaN is the largest, so that it reaches the step and then the result. */
@@ -16,6 +18,7 @@ INLINE int8_t code_for(float x, float inverse) { return bits_of(x * inverse + 0x
 
 /* The largest size that does not stand out, among `groups` that lie `stride` apart. */
 INLINE int32_t usual_size(const int32_t *sizes, int64_t groups, const int stride) {
+    if (groups <= FEW_GROUPS) return 0;
     int64_t logarithms = 0, count = 0;
     for (int64_t g = 0; g < groups; g++) {
         int counts = !is_zero(sizes[g * stride]);
