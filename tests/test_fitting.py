@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from structsurgeon.cores import peeling
 from structsurgeon.cores.diagonal import Diagonal
+from structsurgeon.cores.low_bit import LowBit
 from structsurgeon.cores.lu import LU
 from structsurgeon.cores.sparse import Sparse
 from structsurgeon.cores.spectrum import Spectrum
@@ -227,3 +228,12 @@ def test_cholesky_by_panels_is_lapacks(size):
     assert_close(lower, torch.linalg.cholesky(matrix))
     matrix[-1, -1] = 0
     assert not cholesky_(matrix)
+
+
+@pytest.mark.parametrize("core, budget", [(Sparse, Budget(300)), (LU, Budget(300)), (LowBit, Budget(600, "bytes"))])
+@pytest.mark.parametrize("size", [1e-20, 1e-44])
+def test_gradients_that_all_but_underflow_give_a_fit(size, core, budget):
+    weight, gradients = torch.randn(20, 30), (torch.randn(20, 50) * torch.rand(20, 1) ** 4).cov() * size
+    problem = Moments(None, torch.eye(30), gradients).problem(weight, has_bias=True, low_bit=core is LowBit)
+    fitted = fit_matrix(problem, MIXERS["bidiag"], core, budget, EFFORTS["fast"]).to_dense()
+    assert 0 < problem.error(fitted) < 0.5 * float(problem.energy(weight))

@@ -85,7 +85,8 @@ class Moments(NamedTuple):
 
 
 def _is_live(metric: Tensor | None) -> bool:
-    return metric is not None and bool(metric.diagonal().max() > 0)
+    """A model that is certain of every prediction leaves gradients too small for float32 to work with."""
+    return metric is not None and bool(metric.diagonal().max() > 1e-24)
 
 
 def _unit(weight: Tensor, inputs: Tensor) -> float:
