@@ -38,7 +38,8 @@ def make_inputs(rng: random.Random) -> None:
     core = Tokenizer(models.WordLevel(words, "w0"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained("original")
-    config = transformers.GPT2Config(100, 16, 32, 2, 4, bos_token_id=0, eos_token_id=0, initializer_range=0.1)
+    sizes = {"vocab_size": 100, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 4}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.1)
     transformers.GPT2LMHeadModel(config).save_pretrained("original")
     Path("original/notes").mkdir()
     Path("original/notes/LICENSE").write_text("Pass this on.")

@@ -121,7 +121,7 @@ def _with_replaced(find_linear: Any, config: peft.PeftConfig, model: nn.Module) 
 
 
 lora.LoraModel._create_new_module = staticmethod(functools.partial(_knowing_ours, lora.LoraModel._create_new_module))
-_find_linear = tuners_utils._maybe_include_all_linear_layers
+_FINDER, _find_linear = "_maybe_include_all_linear_layers", tuners_utils._maybe_include_all_linear_layers
 for _name, _module in [*sys.modules.items()]:  # Several of PEFT's modules have imported it by name.
-    if _name.startswith("peft.") and _find_linear is vars(_module).get(_find_linear.__name__):
-        setattr(_module, _find_linear.__name__, functools.partial(_with_replaced, _find_linear))
+    if _name.startswith("peft.") and _FINDER in vars(_module):
+        setattr(_module, _FINDER, functools.partial(_with_replaced, _find_linear))
