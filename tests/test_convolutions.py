@@ -3,6 +3,7 @@
 import copy
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,10 @@ from torch.testing import assert_close
 
 import structsurgeon
 from structsurgeon.checkpoint.loader import unmark_converted
+from structsurgeon.data.tasks import Batch, Outputs
+from structsurgeon.fitting.statistics import Statistics
 from structsurgeon.models.convolutions import LoweredConvolution
+from structsurgeon.pipeline.calibrate import observe
 from structsurgeon.recipes.recipe import Recipe
 from structsurgeon.surgery.densify import densify
 from structsurgeon.surgery.plan import make_plan
@@ -82,6 +86,17 @@ def test_they_equal_their_dense_equivalent_reload_and_export(options, image_fold
     unmark_converted(loaded)
     densify(loaded)
     assert same_weights(loaded, dense) and str(loaded) == str(original)
+
+
+def test_calibration_sees_the_patches_and_each_images_mean_patch(tmp_path):
+    model, pixels = resnet().requires_grad_(False), torch.randn(3, 3, 16, 16) + torch.randn(3, 3, 1, 1)
+    slot, statistics = make_plan(model, Recipe.of(bits=4)).targets[0].slot, Statistics(tmp_path)
+    task = SimpleNamespace(run=lambda model, _: Outputs(model(pixels).logits, True))
+    observe(model, [slot], task, [Batch({"input_ids": pixels})], statistics)
+    patches = nn.functional.unfold(pixels, 7, padding=3, stride=2).unflatten(1, (3, 49)).transpose(1, 2).flatten(1, 2)
+    moments = statistics.moments(slot.name, slot.weight.shape)
+    assert_close(moments.inputs, patches.transpose(0, 1).flatten(1).cov(correction=0), atol=1e-4, rtol=1e-4)
+    assert_close(moments.firsts, patches.mean(2))
 
 
 def test_a_parent_that_reads_the_weights_dtype_builds_no_kernel(monkeypatch):

@@ -19,7 +19,10 @@ _INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
 # Error feedback pushes the error into the directions that calibration found quiet, so it must trust them less.
 _ROUNDING_INPUTS, _ROUNDING_GRADIENTS = Damping(0.1, 0.02), Damping(0.25, 0.05)
 _ROUNDING_HEAD = Damping(0.0, 0.15)  # A head's input can have a huge mean, which is no less certain for its size.
+# The first position is the attention sink: unlike any other, read by all, and too rare to count otherwise.
 _FIRST_SHARE = 0.25
+# A convolution's gradient is alike at nearby places, so errors on an image's mean patch add up: in ResNet-50, 7 times.
+_MEAN_PATCH_SHARE = 7.0
 _HEAD_FLOOR, _LOOKUP_FLOOR = 0.3, 0.5  # the share of a table's weight that all its rows have equally
 
 
@@ -37,11 +40,13 @@ class Moments(NamedTuple):
     mean: Tensor | None = None  # (in,)
     inputs: Tensor | None = None  # (in, in), the covariance
     gradients: Tensor | None = None  # (out, out)
-    firsts: Tensor | None = None  # (sequences, in), the inputs at the first position of some sequences
+    firsts: Tensor | None = None  # (sequences, in), some sequences' first inputs, or some images' mean patches
     tokens: int = 1  # that had gradients
     table: TableMoments | None = None
 
-    def problem(self, weight: Tensor, *, has_bias: bool, low_bit: bool = False, table: bool = False) -> Problem:
+    def problem(
+        self, weight: Tensor, *, has_bias: bool, low_bit: bool = False, table: bool = False, slides: bool = False
+    ) -> Problem:
         """The damped fitting problem. A bias takes up the error on the mean input; without one the weight must.
 
         With `low_bit` or `table`, an error is twice the divergence that it adds over all the calibration data, so
@@ -53,16 +58,15 @@ class Moments(NamedTuple):
         if table:
             return self._table_problem(weight, inputs)
         if low_bit:
-            return self._rounding_problem(weight, inputs, has_bias)
+            return self._rounding_problem(weight, inputs, has_bias, _MEAN_PATCH_SHARE if slides else _FIRST_SHARE)
         output_metric = _damped(self.gradients, _GRADIENT_DAMPING, weight.shape[0], weight)
         return Problem(weight, output_metric, _damped(inputs, _INPUT_DAMPING, weight.shape[1], weight))
 
-    def _rounding_problem(self, weight: Tensor, inputs: Tensor | None, has_bias: bool) -> Problem:
+    def _rounding_problem(self, weight: Tensor, inputs: Tensor | None, has_bias: bool, first_share: float) -> Problem:
         inputs = _damped(inputs, _ROUNDING_INPUTS, weight.shape[1], weight)
         if self.firsts is not None and self.mean is not None:
-            # The first position is the attention sink: unlike any other, read by all, and too rare to count otherwise.
             firsts = (self.firsts - self.mean * has_bias).to(weight)
-            inputs.addmm_(firsts.T, firsts, alpha=_FIRST_SHARE / len(firsts))
+            inputs.addmm_(firsts.T, firsts, alpha=first_share / len(firsts))
         outputs = _damped(self.gradients, _ROUNDING_GRADIENTS, weight.shape[0], weight)
         return Problem(weight, outputs.mul_(self.tokens if _is_live(self.gradients) else _unit(weight, inputs)), inputs)
 

@@ -94,7 +94,7 @@ class Convolution(Slot):
     module: AnyConvolution
     tied: bool
     word = CONVOLUTIONS
-    has_first_position = False
+    slides = True
 
     @property
     def weight(self) -> Tensor:

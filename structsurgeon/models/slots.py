@@ -24,7 +24,7 @@ class Slot(ABC):
     patterns: tuple[str, ...]  # The words that choose it in `--targets`, beside its name.
     layer_class: ClassVar[type[StructuredLinear]] = StructuredLinear
     word: ClassVar[str | None] = None  # Of a kind that `--keep` converts only where `--targets` names it.
-    has_first_position: ClassVar[bool] = True  # Its inputs are sequences, which may start with an attention sink.
+    slides: ClassVar[bool] = False  # Its inputs are the overlapping patches of an image or a sound, and not tokens.
 
     @property
     @abstractmethod

@@ -65,7 +65,7 @@ def _collect(
     The backward pass runs each block again, so that only one block's activations are in memory at a time.
     """
     awaited, received = set[str](), set[str]()
-    sequential = {slot.name for slot in slots if slot.has_first_position}
+    sliding = {slot.name for slot in slots if slot.slides}
     anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
 
     def receive(name: str, x: Tensor, gradient: Tensor) -> None:
@@ -91,8 +91,8 @@ def _collect(
 
     def on_output(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
         output, x = anchored(output), (*args, *kwargs.values())[0]
-        if first_pass and name in sequential:
-            statistics.add_firsts(name, x)
+        if first_pass:
+            statistics.add_firsts(name, x.detach().flatten(1, -2).mean(1, keepdim=True) if name in sliding else x)
         if weighted and output.requires_grad:  # On copies, since a model may change either in place.
             awaited.add(name)
             return _Paired.apply(output, x.detach().clone(), functools.partial(receive, name))

@@ -116,7 +116,7 @@ def problem_of(job: Job, target: Target, statistics: Statistics) -> tuple[Proble
     weight = weight.cpu() if weight.is_mps else weight  # Fitting needs float64 and `eigh`, which Apple's GPUs lack.
     moments = statistics.moments(slot.name, weight.shape)
     low_bit, table = target.budget.unit == "bytes", isinstance(slot, Table)
-    problem = moments.problem(weight, has_bias=slot.bias is not None, low_bit=low_bit, table=table)
+    problem = moments.problem(weight, has_bias=slot.bias is not None, low_bit=low_bit, table=table, slides=slot.slides)
     if not all(matrix.sum().isfinite() for matrix in problem):
         raise UserError(f"The weights or the activations of {slot.name} are not finite.")
     return centred(problem, target.budget.dtype) if table else (problem, moments.mean)
