@@ -222,6 +222,7 @@ def test_json_is_read_alike_wherever_its_chunks_end(read, monkeypatch):
         ("a.csv", "messages\n\"[{'role': 'user', 'con\"", "Line 2 .* not valid JSON"),
         ("a.csv", "text\nx".encode("utf-16-le"), "not UTF-8"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.csv", "Reviews\ntext\nfine", "may be 'Reviews' or 'text'"),
         ("a.arrow", "ARROW1", "as a table"),
         ("a.txt.zst", pyarrow.compress(b"words " * 99, "zstd", asbytes=True)[:-4], "Cannot read"),
     ],

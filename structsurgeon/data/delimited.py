@@ -38,6 +38,10 @@ def delimited_rows(file: Path, columns: Columns) -> Iterator[Row]:
         place = f"Line {start + 1}"
         try:
             names = next(reader, [])
+            lone = [line.strip() for line in head[start:_HEADER_LINES] if columns.recognises(line)]
+            if len(names) == 1 and lone and not columns.recognises(names[0]):
+                advice = "Put an empty line below a title, or name the header with --text-column."
+                raise UserError(f"The header of {file.name} may be {names[0]!r} or {lone[0]!r}. {advice}")
             if repeated := [name for name, count in Counter(names).items() if count > 1 and columns.recognises(name)]:
                 raise UserError(f"{file.name} has two columns named {repeated[0]}.")
             while True:
