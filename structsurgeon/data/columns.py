@@ -85,8 +85,11 @@ def read_examples(table: Table, columns: Columns) -> Reading:
     sample = {name: None for _, row in head for name in row}
     sample |= {name: cell for _, row in reversed(head) for name, cell in row.items() if not is_empty(cell)}
     with explained(f"{table.name} is nested too deeply", RecursionError):
-        chosen = _choose_all(table, sample, columns)
+        chosen = _choose_all(table, sample | dict.fromkeys(_remarks(head, sample, columns)), columns)
     _warn_of_unread(table, sample, chosen)
+    if _plain(chosen.get(PAIR, "")) == "text" and columns.pair is None:
+        advice = f"To read the text alone, pass --text-column {chosen[PAIR]}."
+        logger.warning("%s is read as pairs of %s. %s", table.name, [chosen["text"], chosen[PAIR]], advice)
     label, media = chosen.get("label", ""), chosen.get("media")
     usual = [role for role in ("text", PAIR) if any(_plain(chosen.get(role, "")) in names for names in _TEXTS)]
     corpus = Corpus(
@@ -129,6 +132,13 @@ def read_examples(table: Table, columns: Columns) -> Reading:
     return Reading(examples(), corpus)
 
 
+def _remarks(head: list[Row], sample: dict[str, Any], columns: Columns) -> list[str]:
+    """The columns of no usual name that only a few rows fill with words, and not the first."""
+    unusual = [name for name, cell in sample.items() if isinstance(cell, str) and not columns.recognises(name)]
+    empty = {name: [is_empty(row.get(name)) for _, row in head] for name in unusual}
+    return [name for name in unusual if empty[name][0] and sum(empty[name]) > len(head) / 2]
+
+
 def _warn_of_unread(table: Table, cells: dict[str, Any], chosen: dict[str, str]) -> None:
     """Of columns that hold words or, where no labels were found, anything."""
     labelled = bool(chosen.keys() & {"label", "tags", "answers"})
@@ -156,7 +166,9 @@ def _flattened(rows: Iterable[Row]) -> Iterator[Row]:
     """
     for place, row in rows:
         key = next((key for key in ("paragraphs", "qas") if isinstance(row.get(key), list)), "")
-        if key and all(isinstance(part, dict) and part.keys() & {"qas", "question"} for part in row[key]):
+        if "text" in row:
+            yield place, row
+        elif key and all(isinstance(part, dict) and part.keys() & {"qas", "question"} for part in row[key]):
             shared = {"context": row["context"]} if "context" in row else {}
             word = "question" if key == "qas" else "paragraph"
             yield from _flattened((f"{place}, {word} {at}", shared | part) for at, part in enumerate(row[key], 1))
@@ -218,6 +230,8 @@ def _pair(cells: dict[str, Any]) -> dict[str, str]:
     """Two columns with a pair's usual names, unless a third is more plainly the text."""
     named = {_plain(name): name for name, cell in cells.items() if not isinstance(cell, list | dict)}
     texts = next((found for names in _TEXTS if (found := names & {*map(_plain, cells)})), set())
+    if "sentiment" in named:  # Collected posts often come with the search that found them.
+        named.pop("query", None)
     for first, second in _PAIRS:
         if first in named and second in named and texts <= {first, second}:
             return {"text": named[first], PAIR: named[second]}

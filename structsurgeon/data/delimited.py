@@ -67,6 +67,8 @@ def is_delimited(head: list[str], columns: Columns) -> bool:
     start, delimiter = _header(head, "\t,;|", columns)
     names, *rows = [*filter(None, (_cells(line, delimiter) for line in head[start:][:_HEADER_LINES]))] or [[]]
     is_header = len(names) > 1 and any(map(columns.recognises, names)) and all(len(name.split()) < 4 for name in names)
+    if is_header and delimiter != "\t" and any(name.startswith(" ") for name in names):  # as in prose and Markdown
+        is_header = any(columns) or (delimiter != "|" and all(map(columns.recognises, names)))
     return is_header and sum(len(row) == len(names) for row in rows) > len(rows) / 2
 
 

@@ -13,7 +13,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +27,7 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 LONGEST_ROW = 64_000_000  # characters; SQuAD 2.0 is one line of 42 million
 _ALWAYS_UNPACKED, _MOST_EXPANSION = 256_000_000, 100  # Text expands about 4 times, and images and sounds less.
 _BLOCK = 4096  # the bytes of disk that even an empty file takes
+_NAMED_IN_UTF8 = 0x800
 _OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -96,6 +97,9 @@ def _unzip(archive: Path, folder: Path, require_room: Callable[[int], None]) -> 
     with zipfile.ZipFile(archive) as packed:
         require_room(sum(_BLOCK + member.file_size for member in packed.infolist()))
         for member in packed.infolist():
+            if not member.flag_bits & _NAMED_IN_UTF8:  # macOS writes UTF-8 and does not say so.
+                with suppress(UnicodeError):
+                    member.filename = member.filename.encode("cp437").decode()
             member.filename = member.filename.replace("\\", "/")  # as Windows PowerShell writes them
             if stat.S_ISLNK(member.external_attr >> 16):
                 logger.warning("%s in %s is a link, and is not followed.", member.filename, archive.name)

@@ -29,6 +29,7 @@ _SPLITS = {
 }
 _NO_DATA = re.compile(
     r"\..*|__MACOSX|(README|LICEN[CS]E)([._-].*)?|Thumbs\.db|desktop\.ini|dataset_(dict|infos?)\.json"
+    r"|(?i:readme\.(md|txt))|~\$.*|_SUCCESS"  # The last two are Office's locks and Spark's mark.
 )
 
 

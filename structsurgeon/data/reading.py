@@ -16,7 +16,7 @@ from . import conll
 from .cells import conversation, encodable, is_empty, nested, text
 from .columns import Columns, Reading, Table, read_examples
 from .corpus import AUDIO, IMAGE, PAIR, Corpus, Example
-from .delimited import delimited_rows, is_delimited
+from .delimited import DELIMITERS, delimited_rows, is_delimited
 from .files import ARCHIVES, open_text, suffix, unpacked
 from .folders import KINDS, commonest, files_in_split, is_media
 from .json_rows import as_cells, json_rows
@@ -136,12 +136,14 @@ def _read_file(file: Path, columns: Columns, limit: int) -> Reading:
     if is_media(file):
         return Reading(iter([Example(media=str(file.absolute()))]), Corpus("", [], KINDS[suffix(file)]))
     is_table = KINDS.get(suffix(file)) == "table"
-    head = _head(file) if suffix(file) == ".tsv" or not is_table else []
+    head = _head(file) if suffix(file) in DELIMITERS or not is_table else []
+    head = [] if suffix(file) in (".csv", ".md") else head  # Their names tell their form.
     if suffix(file) in conll.SUFFIXES or conll.is_conll(head):
         return read_examples(Table(file.name, conll.conll_rows(file, columns.label)), Columns())
     if is_table:
         return read_examples(file_table(file, columns), columns)
-    if head and isinstance(first := nested(head[0]), dict) and any(map(columns.recognises, first)):
+    are_objects = head and all(line.lstrip().startswith("{") for line in head[:2] if line.strip())
+    if are_objects and isinstance(first := nested(head[0]), dict) and any(map(columns.recognises, first)):
         return read_examples(Table(file.name, json_rows(file), None, file.parent), columns)
     if is_delimited(head, columns):
         return read_examples(Table(file.name, delimited_rows(file, columns), None, file.parent), columns)
