@@ -111,3 +111,42 @@ def test_an_adapter_is_refused_until_it_is_merged(run, source, checkpoint, text_
     with pytest.raises(structsurgeon.UserError, match="adapter"):
         structsurgeon.convert(adapted.get_base_model())
     assert structsurgeon.convert(adapted.merge_and_unload())["layers"]
+
+
+def test_a_copy_that_the_user_made_by_hand_does_not_block_overwriting(run, checkpoint, tmp_path):
+    run("export", checkpoint, "--out", "dense")
+    write(shutil.copytree(checkpoint, tmp_path / "more"), {"LICENSE": "theirs"})
+    write(tmp_path / "dense", {"LICENSE": "mine"})
+    assert "Move it away" in run("export", "more", "--out", "dense", "--overwrite", status=2)
+    assert (tmp_path / "dense/LICENSE").read_text() == "mine"
+    write(tmp_path / "dense", {"LICENSE": "theirs"})
+    assert "LICENSE" in run("export", "more", "--out", "dense", "--overwrite", "--json")["files"]
+
+
+def test_a_file_that_may_not_be_read_is_named(source, tmp_path, monkeypatch):
+    write(shutil.copytree(source, tmp_path / "more"), {"notes.txt": "x"})
+    monkeypatch.setattr(side_files.os, "access", lambda file, mode: Path(file).name != "notes.txt")
+    assert side_files.find_side_files(Source(str(tmp_path / "more"))).left == ["notes.txt"]
+
+
+def test_what_training_left_beside_a_local_model_is_not_published(run, hub, source, text_file, tmp_path, caplog):
+    private = dict.fromkeys(["customers.csv", "test.jsonl.gz", "runs/a/events", "nohup.out", "all_results.json"], "x")
+    shared = {"LICENSE": "x", "ds_config.json": "// a comment\n{}"}
+    write(shutil.copytree(source, tmp_path / "run"), private | shared)
+    run("convert", "run", "--data", text_file, "--effort", "fast", "--out", "out")
+    (tmp_path / "out/all_results.json").unlink()
+    write(tmp_path / "out", {"my notes.txt": "x"})
+    run("push", "out", "tests/small")
+    transformers.AutoModelForCausalLM.from_pretrained("out").push_to_hub("tests/loaded")
+    for repo in hub.repos.values():
+        assert repo["files"].keys() & {*private, *shared, "my notes.txt"} == {*shared}
+        assert json.loads(repo["files"]["report.json"])["files"] == sorted(repo["files"])
+    assert "customers.csv" in caplog.text and (tmp_path / "out/customers.csv").exists()
+
+
+def test_a_short_local_path_is_not_cut_out_of_other_text(run, hub, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    more = {"name_or_path": "/data", "chat_template": "<data>{{ messages }}</data> org/data /database"}
+    write(folder, {"tokenizer_config.json": json.dumps(more)})
+    run("push", "copy", "tests/small")
+    assert json.loads(hub.repos["tests/small"]["files"]["tokenizer_config.json"]) == more | {"name_or_path": "./data"}

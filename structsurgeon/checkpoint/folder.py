@@ -1,5 +1,6 @@
 """Write an output folder so that it is either whole or plainly not a checkpoint."""
 
+import filecmp
 import hashlib
 import json
 import os
@@ -96,8 +97,10 @@ def staged(out: Path) -> Iterator[Path]:
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
         old, new = written_by_us(out), sorted(_files_in(folder), key=_arrival)
-        if clashes := [file for file in new if file not in old and (out / file).exists()]:
-            raise UserError(f"--out {out} holds a {clashes[0]} that structsurgeon did not write.")
+        for file in new:
+            if file not in old and (out / file).exists() and not filecmp.cmp(out / file, folder / file, shallow=False):
+                advice = "Move it away, and run the same command again."
+                raise UserError(f"--out {out} holds a {file} that structsurgeon did not write. {advice}")
         for file in new:
             (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read.
             _flush(folder / file)

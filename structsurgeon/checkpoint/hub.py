@@ -1,6 +1,7 @@
 """Upload a checkpoint to the Hugging Face Hub."""
 
 import copy
+import logging
 import re
 import shlex
 import tempfile
@@ -15,10 +16,12 @@ from transformers import PreTrainedModel
 from ..errors import UserError, explained, first_line
 from ..models.source import Source
 from ..report.schema import Report
-from .folder import CONFIG, REPORT, listed_in_report
+from .folder import CONFIG, REPORT, listed_in_report, written_by_us
 from .public import public_files, require_whole
 from .save import read_report, save_checkpoint
 from .side_files import find_side_files
+
+logger = logging.getLogger(__name__)
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 # A loaded model and its tokenizer may have been changed, so these files of its source could contradict them.
@@ -73,7 +76,10 @@ def push_model(
     )
     with tempfile.TemporaryDirectory() as folder:
         processor = loader.processor or (origin.processor() if origin.name else None)
-        side_files = find_side_files(origin).without(_SAVED_FROM_MEMORY) if origin.fetch(CONFIG) else None
+        inputs = [record.recipe.get("data"), record.recipe.get("eval_data")]
+        if origin.is_local and (ours := written_by_us(Path(origin.name))):  # What the user has added stays at home.
+            inputs += [Path(origin.name, name) for name in origin.listing()[0].keys() - ours]
+        side_files = find_side_files(origin, inputs).without(_SAVED_FROM_MEMORY) if origin.fetch(CONFIG) else None
         save_checkpoint(model, processor, report, Path(folder), side_files)
         require_whole(Path(folder))
         return _upload(Path(folder), repo, token=token, **commit)
@@ -86,7 +92,9 @@ def _upload(folder: Path, repo: str, *, token: Any = None, **commit: Any) -> Com
     commit["commit_message"] = commit.get("commit_message") or "Upload a model converted by structsurgeon"
     with tempfile.TemporaryDirectory() as scratch:
         files = public_files(folder, repo, Path(scratch))
-        operations = [CommitOperationDelete(name) for name in sorted(_earlier_files(api, repo, revision) - {*files})]
+        if stale := sorted(_earlier_files(api, repo, revision) - {*files}):
+            logger.warning("This commit deletes %s from %s, whose history keeps them.", ", ".join(stale), repo)
+        operations = [CommitOperationDelete(name) for name in stale]
         return api.create_commit(repo, [*operations, *map(CommitOperationAdd, files, files.values())], **commit)
 
 

@@ -1,8 +1,10 @@
 """A checkpoint's folder as it is uploaded: whole, and with no path of this machine."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -17,7 +19,19 @@ from ..report.schema import to_json
 from .folder import ADAPTER, CONFIG, REPORT, edited_files, file_digest, listed_in_report, written_by_us
 from .save import read_report
 
+logger = logging.getLogger(__name__)
+
 _NAMES_A_PATH = re.compile(r"source|data|eval_data|base_model|\w*name_or_path")
+_READ_ON_LOADING = re.compile(
+    r"(.*/)?(((tokenizer|\w*processor|generation|sentence_bert|adapter)_)?config|config_sentence_transformers"
+    r"|tokenizer|vocab|modules|special_tokens_map|added_tokens|chat_template|.*\.index)\.json"
+)
+# What training leaves beside a model: data, predictions, logs and keys.
+_PERSONAL = re.compile(
+    r"(?i).*\.(csv|tsv|jsonl|ndjson|parquet|arrow|xlsx?|db|sqlite3?|ipynb|log|out|env|pem|key|zip|tar|tgz)(\.\w+)?"
+    r"|(data|datasets?|runs|logs?|wandb|mlruns)/.*|.*tfevents.*|trainer_state\.json"
+    r"|(.*/)?(train|test|eval|dev|val|valid|validation|corpus|data|token|secrets?|credentials)\.(txt|json|ya?ml)"
+)
 _PATH = re.compile(r"[/~\\]|\.\.[/\\]|[A-Za-z]:[/\\]")
 
 
@@ -28,13 +42,14 @@ def require_whole(folder: Path) -> None:
         checkpoint.record()
         raise UserError(f"{folder} has no report.json. Load the model in Python, and call its `push_to_hub`.")
     for name in listed_in_report(folder, "files").keys() - files:
-        if re.search(r"\.(json|safetensors|onnx.*)$", name) and not name.startswith(f"{ADAPTER}/"):
+        is_needed = _READ_ON_LOADING.fullmatch(name) or re.search(r"\.(safetensors|onnx.*)$", name)
+        if is_needed and not name.startswith(f"{ADAPTER}/"):
             raise UserError(f"The checkpoint is damaged: {folder / name} is missing.")
     for name in files:
         with explained(f"{folder / name} is cut short or damaged", SafetensorError, ValueError, RecursionError):
             if name.endswith(".safetensors"):
                 _require_numbers(folder / name)
-            elif name.endswith((CONFIG, "tokenizer.json", "vocab.json", "modules.json", ".index.json")):
+            elif _READ_ON_LOADING.fullmatch(name):
                 json.loads((folder / name).read_bytes())
     graph = sum((folder / name).stat().st_size for name in files if name.startswith("model.onnx"))
     if "onnx" in report and graph != report["onnx"]["bytes"]["after"]:
@@ -55,7 +70,17 @@ def _require_numbers(file: Path) -> None:
 def public_files(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
     """Each of our files by its name. Those that must change for `repo` are written anew in `scratch`."""
     files, edited = {name: folder / name for name in sorted(written_by_us(folder))}, edited_files(folder)
-    records = {name: json.loads(file.read_bytes()) for name, file in files.items() if name.endswith((CONFIG, REPORT))}
+    records = {}
+    for name in (name for name in files if name.endswith((CONFIG, REPORT))):
+        with suppress(ValueError, RecursionError):  # Another tool's file may only be named so.
+            records[name] = json.loads(files[name].read_bytes())
+    is_from_hub = "base_model" in records[REPORT].get("source_card", {})
+    if personal := [name for name in files if _PERSONAL.fullmatch(name) and not is_from_hub]:
+        logger.warning(
+            "%d of the source's files may be private, and are not uploaded: %s.", len(personal), personal[:8]
+        )
+        files = {name: file for name, file in files.items() if name not in personal}
+        records = {name: record for name, record in records.items() if name in files}
     paths = sorted(set(_local_paths(records)), key=len, reverse=True)
 
     def write(name: str, text: str) -> None:
@@ -99,5 +124,6 @@ def _without(paths: list[str], value: Any) -> Any:
     if isinstance(value, list):
         return [_without(paths, each) for each in value]
     if isinstance(value, str) and paths:
-        return re.sub("|".join(map(re.escape, paths)), lambda found: f"./{PureWindowsPath(found[0]).name}", value)
+        whole = rf"(?<![\w<./])({'|'.join(map(re.escape, paths))})(?![\w>-])"  # `/data` is not in `</data>`.
+        return re.sub(whole, lambda found: f"./{PureWindowsPath(found[0]).name}", value)
     return value

@@ -1,6 +1,7 @@
 """What a model's folder holds beside its weights, which surgery does not change and so hands on."""
 
 import json
+import os
 import re
 import shutil
 from collections import defaultdict
@@ -70,7 +71,7 @@ def find_side_files(source: Source, inputs: Iterable[str | Path | None] = ()) ->
     carried = {}
     for name in names:
         barred = (name.endswith(".py") and not source.trust_remote_code) or _leads_outside(source, name)
-        if barred or (file := source.fetch(name)) is None:
+        if barred or (file := source.fetch(name)) is None or not os.access(file, os.R_OK):
             left.append(name)
         else:
             carried[f"original-{name}" if name in _OURS else name] = file
