@@ -101,6 +101,15 @@ def test_the_guide_generates_the_checkpoints_text(decoder, tokenizer):
     assert without_torch(snippet("Generating") + "print(ids)", folder.parent).splitlines()[-1].decode() == str(expected)
 
 
+@pytest.mark.usefixtures("float_activations")
+def test_evaluate_finds_the_checkpoints_perplexity(run, decoder, text_file):
+    folder = decoder[1]
+    result = run(
+        "evaluate", folder, "--data", text_file, "--max-tokens=256", "--against", folder.parent / "gpt2", "--json"
+    )
+    assert result["value"] == pytest.approx(result["against"]["value"], 1e-5) and result["against"]["divergence"] < 1e-6
+
+
 def test_bench_times_the_file(run, decoder, monkeypatch):
     monkeypatch.setattr("structsurgeon.commands.bench.ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
     folder = decoder[1]

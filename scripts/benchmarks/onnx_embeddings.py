@@ -1,7 +1,7 @@
 """Compare ONNX files of one mean-pooled embedding model: their size, nearest neighbours and speed.
 
-It needs only numpy, tokenizers and onnxruntime. The overlap is that of each question's ten nearest passages with those
-of the first file. Files take turns, and each time is a median over the rounds.
+It needs only `pip install onnxruntime 'tokenizers<1'`. The overlap is that of each question's ten nearest passages with
+those of the first file. Files take turns, and each time is a median over the rounds.
 """
 
 import argparse

@@ -26,13 +26,14 @@ from structsurgeon.data.sampling import generate
 from structsurgeon.kernels import cpu
 from structsurgeon.measure.timing import compiling
 from structsurgeon.models.source import Source
+from structsurgeon.onnx.opening import opener
 from structsurgeon.report.screen import table
 
 PROMPT_TOKENS, NEW_TOKENS, LAYER_WIDTH = 512, 48, 4096
 COPIED_BYTES = 400_000_000  # more than any cache holds
 PAUSE = 0.1  # for the last contender's threads to stop spinning
 OURS, DENSE, ONNX, LLAMA = "structsurgeon", "dense torch", "MatMulNBits", "llama.cpp"
-COMPILED, WHOLE_TOKEN = f"{OURS}, compiled", f"{LLAMA}'s whole token"
+COMPILED, EXPORTED, WHOLE_TOKEN = f"{OURS}, compiled", f"{OURS}, as ONNX", f"{LLAMA}'s whole token"
 
 
 def arguments():
@@ -41,6 +42,7 @@ def arguments():
     parser.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
     parser.add_argument("--random", action="store_true", help="the checkpoint is dense: time random 4-bit weights")
     parser.add_argument("--llama", nargs=2, metavar=("LLAMA_BENCH", "GGUF"), help="that program, and the model's file")
+    parser.add_argument("--onnx", metavar="FOLDER", help="also time this, from `export --format onnx`")
     parser.add_argument("--compile", action="store_true", help="also generate with a static cache, compiled")
     parser.add_argument("--no-layer", action="store_true", help="leave out the large layer")
     parser.add_argument("--depth", type=int, default=4, help="the factors in each mixer of random weights")
@@ -122,6 +124,10 @@ def whole_model(options, limits):
     prompt = {name: timed(functools.partial(generate, model, ids, 1)) for name, model in models.items()}
     start = functools.partial(generate, ids=ids[:, :1], new_tokens=NEW_TOKENS)
     token = {name: timed(functools.partial(start, model), NEW_TOKENS) for name, model in models.items()}
+    if options.onnx:
+        exported = opener(Source(options.onnx), "cpu")()
+        prompt[EXPORTED] = timed(functools.partial(generate, exported, ids, 1))
+        token[EXPORTED] = timed(functools.partial(start, exported), NEW_TOKENS)
     if options.compile:
         compiled = functools.partial(start, models[OURS], **compiling())
         token[COMPILED] = timed(compiled, NEW_TOKENS)

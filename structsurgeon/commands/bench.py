@@ -1,9 +1,7 @@
 """`structsurgeon bench`: the speed and memory of a converted model, or of its ONNX export, against the original's."""
 
-import functools
 import multiprocessing
 import sys
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from typing import Any
@@ -13,7 +11,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..checkpoint.save import read_report
 from ..checkpoint.size import saved_tensors
 from ..data.corpus import AUDIO, IMAGE, Corpus
 from ..data.tasks import Task, is_causal, task_for
@@ -22,17 +19,16 @@ from ..measure.scores import as_is
 from ..measure.timing import compare_speed, seconds, workloads_for
 from ..models.placement import require_device
 from ..models.source import Source, require_alike
-from ..onnx import needing_extra
-from ..report.schema import Report
+from ..onnx.opening import export_report, opener
 
 
 def bench(
     checkpoint: Source, against: str | None = None, device: str = "cpu", *, compiled: bool = False
 ) -> dict[str, Any]:
     require_device(device)
-    export = _onnx_report(checkpoint)
-    if export and (compiled or device != "cpu"):
-        raise UserError("An ONNX file is timed in ONNX Runtime on the CPU. Leave out --compile and --device.")
+    export, open_converted = export_report(checkpoint), opener(checkpoint, device)
+    if export and compiled:
+        raise UserError("An ONNX file is timed in ONNX Runtime. Leave out --compile.")
     if (source := checkpoint.original(against, export)) is None:
         raise UserError(f"{checkpoint} does not name an original. Pass --against MODEL.")
     skeletons = [each.skeleton() for each in (checkpoint, source)]
@@ -44,7 +40,7 @@ def bench(
     # Each in a fresh process, and before this one grows, since a child starts from its parent's peak.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         before, after = pool.map(_memory, (source, checkpoint), [device] * 2)
-    original, converted = source.model(device), _opener(checkpoint, device)()
+    original, converted = source.model(device), open_converted()
     for parameter in (*original.parameters(), *(() if export else converted.parameters())):
         # Some files, GPT-2's among them, map their weights unaligned, which would slow the original unfairly.
         parameter.data = parameter.data.clone()
@@ -58,19 +54,6 @@ def bench(
     return {"checkpoint": checkpoint.name, "against": source.name, "speed": speed, "memory": memory, "limit": limit}
 
 
-def _onnx_report(source: Source) -> Report | None:
-    return report if (report := read_report(source)) and "onnx" in report else None
-
-
-def _opener(source: Source, device: str) -> Callable[[], Any]:
-    """What it needs is imported now, and so not counted as the model's memory."""
-    if not _onnx_report(source):
-        return functools.partial(source.model, device)
-    with needing_extra():
-        from ..onnx.runtime import Exported
-    return functools.partial(Exported.of, source)
-
-
 def _task(model: PreTrainedModel, processor: Any) -> Task:
     media = {"input_ids": None, "input_features": AUDIO, "input_values": AUDIO}.get(model.main_input_name, IMAGE)
     return task_for(model, processor, Corpus("", [], media))
@@ -82,7 +65,7 @@ def _memory(source: Source, device: str) -> dict[str, int]:
     import resource  # Windows has none, and only this needs it.
 
     # Their code and data are not the model's weights.
-    task, open_model = _task(source.skeleton(), source.processor()), _opener(source, device)
+    task, open_model = _task(source.skeleton(), source.processor()), opener(source, device)
     start = psutil.Process().memory_info().rss
     model = open_model()
     workloads = workloads_for(task, with_batch=False)[1]

@@ -15,6 +15,7 @@ from ..models.health import require_finite
 from ..models.placement import require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
+from ..onnx.opening import export_report, opener
 from ..recipes.recipe import Inputs
 from ..report.schema import Estimate, figures_of
 
@@ -28,14 +29,13 @@ def evaluate(
     corpus, _ = read_inputs(inputs, characters_for(max_tokens))
     assert corpus is not None
     sources = [each for each in (source, against and source.original(against)) if each]
-    models = [each.model(device) for each in sources]
-    for each in models:
-        require_finite(each, each.name_or_path)
+    models = [opener(each, device)() for each in sources]
+    for each in (model for model in models if isinstance(model, torch.nn.Module)):
+        require_finite(each.float() if device == "cpu" else each, each.name_or_path)
+    outlines = [each.skeleton() if export_report(each) else model for each, model in zip(sources, models, strict=True)]
     if against is not None:
-        require_alike(*models)
-    if device == "cpu":
-        models = [model.float() for model in models]
-    task = task_for(models[-1], source.processor(), corpus, open_encoder(sources[-1]))
+        require_alike(*outlines)
+    task = task_for(outlines[-1], source.processor(), corpus, open_encoder(sources[-1]))
     task.original = None if against is None else lambda: models[-1]
     examples = task.examples(corpus)
     with torch.random.fork_rng():

@@ -65,5 +65,5 @@ def _notes(dense_layers: int, widened: int, found: dict[str, float]) -> list[str
             "`convert --runtime onnx` uses none of them."
         )
     if not all(difference < _NOTABLE_DIFFERENCE for difference in found.values()):
-        notes.append("Warning: rounding seldom explains so large a difference. Measure the file before you deploy it.")
+        notes.append("Warning: rounding seldom explains so large a difference. Run `evaluate` before you deploy it.")
     return notes

@@ -42,6 +42,7 @@ def build(model: PreTrainedModel, processor: Any) -> ir.Model:
     for tidy in (passes.IdentityEliminationPass, passes.RemoveUnusedNodesPass, passes.ClearMetadataAndDocStringPass):
         tidy()(exported)  # The metadata holds paths of the machine that traced.
     _name_axes(exported.graph)
+    _forget_inner_shapes(exported.graph)
     exported.ir_version = _IR_VERSION
     return exported
 
@@ -76,7 +77,7 @@ def _narrow_weights(op: Nodes) -> None:
 
 
 def _name_axes(graph: ir.Graph) -> None:
-    """The tracer's symbols become words on the inputs and outputs. ONNX Runtime infers the other shapes again."""
+    """The tracer's symbols become words on the inputs and outputs."""
     words = {}
     names = [value.name for value in graph.inputs]
     apart = {"pixel_values": {0: "image_batch_size"}} if "input_ids" in names else {}
@@ -91,6 +92,12 @@ def _name_axes(graph: ir.Graph) -> None:
         if value.name.startswith(PRESENT):
             sizes[2] = "total_sequence_length"
         value.shape = ir.Shape(sizes)
+
+
+def _forget_inner_shapes(graph: ir.Graph) -> None:
+    """They are in the tracer's symbols. With them ONNX Runtime also fuses each residual into a norm that is slower."""
+    for value in (value for node in graph for value in node.outputs if not value.is_graph_output()):
+        value.shape = value.type = None
 
 
 @contextlib.contextmanager

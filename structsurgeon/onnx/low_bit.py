@@ -68,7 +68,7 @@ def product(op: Nodes, x: ir.Value, form: LowBitForm, bias: Tensor | None = None
         terms.append(op("MatMulNBits", scaled, *wider[2:], bits=wider.bits, N=len(wider.indices), **settings))
         rows.append(wider.indices.int())
     if len(positions := form.outlier_positions):
-        terms.append(op("Mul", op("Gather", scaled, positions % columns, axis=-1), form.outlier_values))
+        terms.append(op("Mul", op.pick(scaled, positions % columns, op.leading_shape(x)), form.outlier_values))
         rows.append(positions // columns)
     if not terms:
         return y

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..errors import UserError, explained
+from ..errors import explained
 from ..kernels import cpu
 from ..models.source import Source
 from . import DATA, FILE
@@ -20,7 +20,7 @@ _BATCH, _LENGTH = 5, 8  # Neither is a size that was traced.
 
 
 class Exported:
-    """A file in ONNX Runtime, with as much of a transformers model as timing and comparing need."""
+    """A file in ONNX Runtime, with as much of a transformers model as timing and measuring need."""
 
     generation_config: Any = None
     device, dtype = torch.device("cpu"), torch.float32
@@ -37,13 +37,14 @@ class Exported:
 
     @classmethod
     def of(cls, source: Source) -> Self:
-        if (file := source.fetch(FILE)) is None:
-            raise UserError(f"{source} is an ONNX export, but its {FILE} is missing.")
-        source.fetch(DATA)
+        file, _ = source.fetch(FILE), source.fetch(DATA)
+        assert file is not None
         return cls(file)
 
     def __call__(self, **inputs: Any) -> ModelOutput:
         """An input that the graph lacks is passed by. The cache starts empty, and all tokens are of type 0."""
+        if "attention_mask" in inputs:
+            inputs.setdefault("position_ids", positions(inputs["attention_mask"])[:, -inputs["input_ids"].shape[1] :])
         feed = {name: np.asarray(inputs[name]) for name in self.shapes if name in inputs}
         for name in self.shapes.keys() - feed.keys():
             ids, shape = feed["input_ids"], self.shapes[name]
@@ -58,7 +59,7 @@ class Exported:
     def step(self, ids: Tensor, mask: Tensor, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
         """A decoder's outputs for the newest `ids`, from its `earlier` ones. The mask covers all tokens."""
         past = {name.replace(PRESENT, PAST): tensor for name, tensor in earlier.items()}
-        return self(input_ids=ids, attention_mask=mask, position_ids=positions(mask)[:, -ids.shape[1] :], **past)
+        return self(input_ids=ids, attention_mask=mask, **past)
 
     def generate(self, ids: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
         """Greedy, and with no stop."""
