@@ -145,6 +145,10 @@ def test_the_commands(run, image_folder):
     processor_for(model, None).save_pretrained("source")
     report = run("convert", "source", "--size=40kB", "--data", image_folder, "--stream", "--out=small", "--json")
     assert 0.98 * 40e3 <= Path("small/model.safetensors").stat().st_size <= 40e3
+    foretold = run("inspect", "source", "--size=40kB", "--json")
+    assert [layer["name"] for layer in foretold["layers"]] == [layer["name"] for layer in report["layers"]]
+    compared = run("evaluate", "small", "--against=source", "--data", image_folder, "--json")
+    assert 0 < compared["against"]["divergence"] < 0.1
     options = ("--method=lora", "--max-steps=2", "--task-weight=1", "--learning-rate=0.01", "--json")
     tuned = run("finetune", "small", "--data", image_folder, "--out=tuned", *options)
     assert load_file("tuned/model.safetensors")[f"{report['layers'][0]['name']}.linear.low_rank.up"].any()

@@ -161,6 +161,8 @@ def test_the_commands(run, tokenizer, text_file):
         "convert", "source", "--bits=4", "--data", text_file, "--stream", "--effort=best", "--out=small", "--json"
     )
     assert report["bytes"]["after"] == pytest.approx(foretold["bytes"]["after"], 0.02)
+    compared = run("evaluate", "small", "--against=source", "--data", text_file, "--max-tokens=512", "--json")
+    assert 0 < compared["against"]["divergence"] < 0.1
     before = load_file("small/model.safetensors")
     for method, tensor in (("full", "core.column_scales"), ("lora", "low_rank.up")):
         options = ("--method", method, "--max-steps=2", "--task-weight=1", "--learning-rate=0.01")
