@@ -1,5 +1,6 @@
 import functools
 import json
+import shutil
 import subprocess
 import sys
 
@@ -135,6 +136,16 @@ def test_truncated_weights_are_called_so(run, model, tmp_path):
 def test_another_tools_report_is_named(run, model, tmp_path, content):
     (tmp_path / "report.json").write_text(content)
     assert "report.json is damaged, or another tool's" in run("export", tmp_path, "--out", "dense", status=2)
+
+
+def test_a_damaged_tokenizer_or_record_is_named(run, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    (folder / "tokenizer.json").write_text("{")
+    assert "cut short or damaged" in run("export", folder, "--out", "dense", status=2)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["recipe"] = 3
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "source or recipe" in run("bench", folder, status=2)
 
 
 def test_an_original_that_is_not_finite_is_refused(text, tokenizer):

@@ -62,8 +62,6 @@ def _task(model: PreTrainedModel, processor: Any) -> Task:
 @torch.no_grad()
 def _memory(source: Source, device: str) -> dict[str, int]:
     """Bytes after loading and running: in the model's tensors, added to the process by both, and at its peak."""
-    import resource  # Windows has none, and only this needs it.
-
     # Their code and data are not the model's weights.
     task, open_model = _task(source.skeleton(), source.processor()), opener(source, device)
     start = psutil.Process().memory_info().rss
@@ -74,10 +72,18 @@ def _memory(source: Source, device: str) -> dict[str, int]:
     memory = {"weights": model.stored_bytes if tensors is None else sum(tensor.nbytes for tensor in tensors)}
     memory["resident"] = psutil.Process().memory_info().rss - start
     workloads["prompt"][0](model)
-    memory["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    memory["peak"] = _peak_bytes()
     if model.device.type != "cpu":
         memory["device_peak"] = torch.accelerator.max_memory_allocated(model.device)
     return memory
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "win32":  # It has no `resource`.
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _bytes_per_token(model: PreTrainedModel) -> int:

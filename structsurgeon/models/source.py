@@ -29,6 +29,7 @@ _CAUSES = {
     "trust_remote_code": "it comes with code of its own. Pass --trust-remote-code if you have read and trust that.",
     "gated repo": "it is gated. Ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN.",
     "mismatched": "its weights do not have the shapes that its config gives.",
+    "JSONDecodeError": "one of its JSON files is cut short or damaged. Fetch it again.",
     **dict.fromkeys(("while deserializing", "EOFError"), "a weight file is cut short or damaged. Fetch it again."),
 }
 # Buffers that older releases of transformers saved, and that a model now computes.
@@ -121,7 +122,7 @@ class Source:
                         return processor
                 except Exception as more:
                     errors.append(more)
-            cause = next(filter(None, map(missing_package, errors)), _cause(error))
+            cause = next(filter(None, map(missing_package, errors)), _cause(errors[-1] if has_tokenizer else error))
             raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {cause}") from None
         # A folder with no tokenizer files can still give a tokenizer, which knows only its special tokens.
         if isinstance(processor, PreTrainedTokenizerBase) and len(processor) <= len(processor.all_special_ids) + 1:
@@ -149,7 +150,7 @@ class Source:
 
     def stored_bytes(self) -> int | None:
         """The size of the model's safetensors files, if it has such files."""
-        index = self.fetch("model.safetensors.index.json")
+        index = None if self.fetch("model.safetensors") else self.fetch("model.safetensors.index.json")
         with explained(f"{index} is damaged", ValueError, KeyError, TypeError, AttributeError):
             names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
         return sum(file.stat().st_size for name in names if (file := self.fetch(name))) or None
@@ -171,6 +172,8 @@ class Source:
         """What a converted model's config says of its conversion."""
         if (record := _surgery_record(self.config())) is None:
             raise UserError(f"{self} is not a converted checkpoint. Run `structsurgeon convert` on it first.")
+        if not (isinstance(record.get("recipe"), dict) and isinstance(record.get("source", ()), str | None)):
+            raise UserError(f"The config of {self} is damaged: it lacks the conversion's source or recipe.")
         return record
 
     def original(self, named: str | None, record: Any = None) -> "Source | None":
@@ -178,7 +181,7 @@ class Source:
 
         An export's config does not say that, so its report is given as the `record`.
         """
-        record = record or _surgery_record(self.config()) or {}
+        record = record or (self.record() if self.is_converted() else {})
         name = named or record.get("source")
         recipe = record.get("recipe", {}) if name == record.get("source") else {}
         dtype = recipe.get("dtype", "auto") if self.dtype == "auto" else self.dtype
