@@ -86,3 +86,9 @@ def test_head_dtype_generation_config_and_chat_template_are_kept(run, tokenizer,
     assert type(loaded) is type(model) and {parameter.dtype for parameter in loaded.parameters()} == {dtype}
     assert loaded.generation_config.temperature == 0.3 and Source("chat-bidiag").processor().chat_template == TEMPLATE
     assert outputs(loaded).isfinite().all()
+
+
+def test_a_speech_model_may_lack_the_mask_of_its_training(tmp_path):
+    model = build("wav2vec2")
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "masked_spec" not in k})
+    assert torch.equal(outputs(Source(str(tmp_path)).model()), outputs(model))

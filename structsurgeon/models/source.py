@@ -98,7 +98,11 @@ class Source:
             model, loading = model_class.from_pretrained(
                 self.name, dtype=self.dtype, output_loading_info=True, **options
             )
-        if missing := sorted(loading["missing_keys"]):
+        # Only SpecAugment reads this, which no command turns on, and many speech checkpoints leave it out.
+        unread = {name for name in loading["missing_keys"] if name.endswith("masked_spec_embed")}
+        for name in unread:
+            model.get_parameter(name).data.zero_()
+        if missing := sorted({*loading["missing_keys"]} - unread):
             raise UserError(f"The weights of {self} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
         leftovers = sorted(name for name in unused if not _CONSTANTS.search(name))
         if (lost := [name for name in leftovers if name in loading["unexpected_keys"]]) and not config.architectures:
