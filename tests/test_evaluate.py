@@ -59,6 +59,12 @@ def test_fifty_agreements_do_not_prove_that_all_agree():
     assert found["difference_interval"] == pytest.approx([-0.0711, 0], abs=1e-4)
 
 
+def test_one_lucky_answer_does_not_prove_that_nothing_was_lost():
+    before = [1.0] * 70 + [0.0] * 30
+    low, high = estimate(Figure.mean("accuracy", [*before[:-1], 1.0], before))["difference_interval"]
+    assert low < -0.02 and 0.03 < high < 0.06
+
+
 @pytest.mark.parametrize(("always_the_commonest", "warnings"), [(True, [RUINED]), (False, [])])
 def test_a_classifier_that_ignores_its_input_is_ruined_however_rare_the_other_class(always_the_commonest, warnings):
     labels = (torch.arange(400) % 10 == 0).long()

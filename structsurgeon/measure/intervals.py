@@ -8,6 +8,7 @@ from ..report.schema import Estimate
 
 _RESAMPLES = 2000
 _TAIL = 0.025
+_FEW_CHANGES = 10  # With fewer samples on which the models differ, the bootstrap's interval is too narrow.
 _DRAWS_AT_ONCE = 2**20
 
 
@@ -31,11 +32,10 @@ def estimate(figure: Figure, *, identical: bool = False) -> Estimate:
     result["interval"] = [low * (1 - unseen), high + (1 - high) * unseen] if low == high in (0, 1) else [low, high]
     if before:
         low, high = _middle(values[0] - values[1])
-        result["difference_interval"] = (
-            [each - before[0] for each in result["interval"] or ()]
-            if low == high == 0 and after in (0, 1)
-            else [low - unseen * (low == high), high + unseen * (low == high)]
-        )
+        if low == high or (sides[0] != sides[1]).any(1).sum() < min(_FEW_CHANGES, count):
+            low, high = min(low, after - before[0] - unseen), max(high, after - before[0] + unseen)
+            low, high = (max(low, -before[0]), high) if figure.lower_is_better else (low, min(high, 1 - before[0]))
+        result["difference_interval"] = [low, high]
     return result
 
 
