@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 import shutil
 import xml.dom.minidom
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
 
 import structsurgeon
 from structsurgeon.models.source import Source
@@ -107,12 +109,35 @@ def test_a_push_removes_what_an_earlier_one_left_and_nothing_else(run, hub, chec
         ("model.safetensors", lambda content: content[:-9], "cut short"),
         ("tokenizer.json", lambda content: content[:-9], "cut short"),
         ("config.json", lambda content: content.replace(b'"bias": true', b'"bias": false'), "no place for"),
+        ("config.json", lambda content: content.replace(b'"quantization_config"', b'"other"'), "shapes"),
+        ("config.json", lambda content: re.sub(rb'"n_head": \d+', b'"n_head": 0', content), "by zero"),
+        ("config.json", lambda content: b"[]", "no object"),
+        ("report.json", lambda content: json.dumps(json.loads(content) | {"source_card": None}).encode(), "damaged"),
     ],
 )
 def test_damage_is_refused_before_anything_is_sent(run, hub, checkpoint, tmp_path, name, damage, message):
     file = shutil.copytree(checkpoint, tmp_path / "copy") / name
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
     assert message in run("push", "copy", "tests/small", status=2) and not hub.repos
+
+
+def test_a_dense_export_is_loaded_before_it_is_sent(run, hub, checkpoint, tmp_path):
+    run("export", checkpoint, "--out", "dense")
+    file, name = tmp_path / "dense/model.safetensors", "transformer.ln_f.weight"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    weight = tensors.pop(name)
+    for instead in ({}, {name: torch.full_like(weight, torch.inf)}):
+        save_file(tensors | instead, file, {"format": "pt"})
+        assert name in run("push", "dense", "tests/small", status=2) and not hub.repos
+    save_file(tensors | {name: weight}, file, {"format": "pt"})
+    run("push", "dense", "tests/small")
+
+
+def test_a_missing_folder_or_loader_is_named(run, hub, checkpoint, tmp_path):
+    assert "no folder copy" in run("push", "copy", "tests/small", status=2)
+    stub = run("add-loader", shutil.copytree(checkpoint, tmp_path / "copy"), "--json")["file"]
+    (tmp_path / "copy" / stub).unlink()
+    assert f"{stub} is missing" in run("push", "copy", "tests/small", status=2) and not hub.repos
 
 
 def test_a_graph_that_is_cut_short_is_not_sent(run, hub, checkpoint, tmp_path):

@@ -12,8 +12,10 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING
 
 from ..errors import UserError, explained
+from ..models.health import require_finite
 from ..models.source import Source
 from ..recipes.file import RECIPE, write_recipe
+from ..registry import STUB
 from ..report.card import CARD, model_card
 from ..report.schema import to_json
 from .folder import ADAPTER, CONFIG, REPORT, edited_files, file_digest, listed_in_report, written_by_us
@@ -37,12 +39,14 @@ _PATH = re.compile(r"[/~\\]|\.\.[/\\]|[A-Za-z]:[/\\]")
 
 def require_whole(folder: Path) -> None:
     """What would not load from the Hub is not sent there."""
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder}.")
     checkpoint, files = Source(str(folder)), written_by_us(folder)
     if not ((report := read_report(checkpoint)) and CONFIG in files):
         checkpoint.record()
         raise UserError(f"{folder} has no report.json. Load the model in Python, and call its `push_to_hub`.")
     for name in listed_in_report(folder, "files").keys() - files:
-        is_needed = _READ_ON_LOADING.fullmatch(name) or re.search(r"\.(safetensors|onnx.*)$", name)
+        is_needed = name == STUB or _READ_ON_LOADING.fullmatch(name) or re.search(r"\.(safetensors|onnx.*)$", name)
         if is_needed and not name.startswith(f"{ADAPTER}/"):
             raise UserError(f"The checkpoint is damaged: {folder / name} is missing.")
     for name in files:
@@ -54,9 +58,11 @@ def require_whole(folder: Path) -> None:
     graph = sum((folder / name).stat().st_size for name in files if name.startswith("model.onnx"))
     if "onnx" in report and graph != report["onnx"]["bytes"]["after"]:
         raise UserError(f"The ONNX file in {folder} is cut short, or was changed since the export.")
-    config = json.loads((folder / CONFIG).read_bytes())
-    if "quantization_config" in config and config.get("model_type") in CONFIG_MAPPING:  # Its own code is not run.
-        checkpoint.model()
+    if not isinstance(config := json.loads((folder / CONFIG).read_bytes()), dict):
+        raise UserError(f"{folder / CONFIG} is damaged: it holds no object.")
+    has_code = any(auto.startswith("AutoModel") for auto in config.get("auto_map") or ())  # That is not run.
+    if "onnx" not in report and config.get("model_type") in CONFIG_MAPPING and not has_code:
+        require_finite(checkpoint.model(), "The checkpoint")
 
 
 def _require_numbers(file: Path) -> None:

@@ -62,6 +62,7 @@ def read_report(checkpoint: Source) -> Report | None:
         if report.get("report_version", REPORT_VERSION) > REPORT_VERSION:
             raise UserError(f"{file} has version {report['report_version']}. Upgrade structsurgeon.")
         _ = report["source"], report["recipe"].keys(), "layers" in report and summarize(report)
+        _ = report.get("source_card", {}).keys(), report.get("digests", {}).keys()
     return report
 
 

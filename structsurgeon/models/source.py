@@ -209,7 +209,7 @@ class Source:
 
     def _opening(self) -> AbstractContextManager[None]:
         general = EOFError, OSError, ValueError, RuntimeError, ImportError, TypeError, KeyError, AttributeError
-        formats = SafetensorError, pickle.PickleError, StrictDataclassError
+        formats = SafetensorError, pickle.PickleError, StrictDataclassError, ArithmeticError
         return explained(f"Cannot open the model {self.name!r}", *general, *formats, cause=_cause)
 
 
