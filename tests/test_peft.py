@@ -99,7 +99,26 @@ def test_a_table_takes_an_adapter_but_no_merge(low_bit, target, tmp_path):
         model.merge_and_unload()
 
 
+def test_a_mixture_of_experts_is_adapted_as_named_or_refuses(tmp_path):
+    model, names = build("qwen3-moe", mlp_only_layers=[0]), ["gate_proj", "up_proj", "down_proj"]
+    for targets in ("q_proj", "experts"):
+        converted = copy.deepcopy(model)
+        structsurgeon.convert(converted, "none", targets=[targets, "layers.0.mlp.*"], effort="fast")
+        plain = {f"model.layers.0.mlp.{name}" for name in names}
+        assert plain <= {*add_adapter(copy.deepcopy(converted), 2).targeted_module_names}
+        assert plain <= {*adapted(copy.deepcopy(converted)).targeted_module_names}
+        tuned = adapted(copy.deepcopy(converted), names + ["gate_up", "down"] * (targets == "experts"))
+        assert plain <= {*tuned.targeted_module_names}
+        tuned.save_pretrained(tmp_path)
+        assert_close(logits(peft.PeftModel.from_pretrained(copy.deepcopy(converted), tmp_path)), logits(tuned))
+    with pytest.raises(UserError, match="experts is converted"):
+        adapted(converted, names)
+
+
 def test_what_would_be_lost_is_refused(low_bit):
+    for options in ({"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3]}):
+        with pytest.raises(UserError, match="is low-bit"):
+            adapted(low_bit.model(), **options)
     with pytest.raises(UserError, match="pissa"):
         peft.get_peft_model(low_bit.model(), peft.LoraConfig(init_lora_weights="pissa"))
     with pytest.raises(ValueError, match="not supported"):

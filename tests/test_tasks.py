@@ -23,6 +23,7 @@ from structsurgeon.data.tasks import Outputs, task_for
 from structsurgeon.measure.quality import RUINED, quality_of, quality_warnings
 from structsurgeon.measure.scores import as_is, collect
 from structsurgeon.report.screen import NOT_QUALITY, summarize
+from structsurgeon.training.loop import Loop
 
 from .tiny import TEXT, build, example, processor_for, shake
 
@@ -301,3 +302,56 @@ def test_held_out_pairs_share_no_passage_and_grow_with_what_can_be_spared(paired
         assert not fitted & held
         sizes[held_out.name.split(" of")[0]] = held_out.tokens
     assert 300 <= sizes["a tenth"] < 350 and 1200 <= sizes["half"] < 1250
+
+
+def embedder(model, tokenizer, folder):
+    """Saved as its own class, whatever sentence-transformers makes of it."""
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    whole = SentenceTransformer(modules=[modules.Transformer(folder), modules.Pooling(32, "mean")])
+    whole.save(folder, create_model_card=False)
+    model.save_pretrained(folder)
+    return whole
+
+
+def test_an_embedding_model_may_name_a_head_that_it_lacks(run, paired, text):
+    whole = embedder(tf.MPNetModel(tf.MPNetConfig(**TEXT)), paired, "source")
+    config = Path("source/config.json")
+    config.write_text(config.read_text().replace("MPNetModel", "MPNetForMaskedLM"))  # as in all-mpnet-base-v2
+    run("convert", "source", "--bits", 8, "--mixer", "none", "--effort", "fast", "--out", "a")
+    assert_close(SentenceTransformer("a").encode([text[:40]]), whole.encode([text[:40]]), atol=0.05, rtol=0)
+
+
+def test_an_embedding_model_with_a_head_is_exported_without_it(run, paired, text):
+    embedder(build("qwen3", num_hidden_layers=1), paired, "source")
+    Path("a.txt").write_text(text[:1500], encoding="utf-8")
+    run("convert", "source", "--mixer", "none", "--effort", "fast", "--data", "a.txt", "--out", "a")
+    assert run("export", "a", "--format=onnx", "--out=b", "--json")["onnx"]["outputs"] == ["last_hidden_state"]
+    assert run("evaluate", "b", "--data", "a.txt", "--against", "a", "--json")["value"] == 1
+
+
+def test_a_model_that_searches_for_its_own_span_is_compared_by_its_outputs(paired, text):
+    model = tf.XLNetForQuestionAnswering(tf.XLNetConfig(vocab_size=120, d_model=32, n_layer=1, n_head=4, d_inner=48))
+    assert measured(model.eval(), model, paired, text.splitlines()[:3])[0]["metric"] == "similarity"
+
+
+@pytest.mark.usefixtures("fresh_accelerate")
+def test_a_run_that_an_earlier_release_measured_otherwise_keeps_its_training(run, prepared, monkeypatch):
+    source, data = prepared("reranking")
+    run("convert", source, "--mixer", "none", "--keep", 0.3, "--out", "a")
+    command = "finetune", "a", "--data", data, "--max-steps", 2, "--evaluations", 2, "--device", "cpu", "--out", "b"
+    save = Loop._save
+
+    def save_as_then(self):
+        if self.position.step:
+            for each in self.position.evaluations:
+                del each["quality"]
+                each |= {"metric": "similarity", "value": 0.999, "objective": 1e-6}
+            save(self)
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_save", save_as_then)
+        run(*command, status=130)
+    evaluations = run(*command, "--json")["training"][0]["evaluations"]
+    assert [(each["step"], each["metric"]) for each in evaluations] == [(at, HEADLINES["reranking"]) for at in (0, 2)]

@@ -40,7 +40,7 @@ def bench(
     # Each in a fresh process, and before this one grows, since a child starts from its parent's peak.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         before, after = pool.map(_memory, (source, checkpoint), [device] * 2)
-    original, converted = source.model(device), open_converted()
+    original, converted = _as_exported(source.model(device), export), open_converted()
     for parameter in (*original.parameters(), *(() if export else converted.parameters())):
         # Some files, GPT-2's among them, map their weights unaligned, which would slow the original unfairly.
         parameter.data = parameter.data.clone()
@@ -54,6 +54,11 @@ def bench(
     return {"checkpoint": checkpoint.name, "against": source.name, "speed": speed, "memory": memory, "limit": limit}
 
 
+def _as_exported(model: PreTrainedModel, export: Any) -> PreTrainedModel:
+    """The graph of an embedding model leaves out any head."""
+    return model.base_model if export and "last_hidden_state" in export["onnx"]["outputs"] else model
+
+
 def _task(model: PreTrainedModel, processor: Any) -> Task:
     media = {"input_ids": None, "input_features": AUDIO, "input_values": AUDIO}.get(model.main_input_name, IMAGE)
     return task_for(model, processor, Corpus("", [], media))
@@ -63,7 +68,8 @@ def _task(model: PreTrainedModel, processor: Any) -> Task:
 def _memory(source: Source, device: str) -> dict[str, int]:
     """Bytes after loading and running: in the model's tensors, added to the process by both, and at its peak."""
     # Their code and data are not the model's weights.
-    task, open_model = _task(source.skeleton(), source.processor()), opener(source, device)
+    skeleton = _as_exported(source.skeleton(), export_report(source))
+    task, open_model = _task(skeleton, source.processor()), opener(source, device)
     start = psutil.Process().memory_info().rss
     model = open_model()
     workloads = workloads_for(task, with_batch=False)[1]

@@ -10,6 +10,7 @@ from ..checkpoint.size import size_of
 from ..errors import UserError
 from ..models.health import require_finite
 from ..models.placement import require_device
+from ..models.sentence import open_encoder
 from ..models.source import Source
 from ..onnx import needing_extra
 from ..report.schema import Report
@@ -46,6 +47,8 @@ def export_onnx(checkpoint: Source, out: Path, *, overwrite: bool = False, devic
         side_files = find_side_files(checkpoint, [out])
         model = model_to_save_again(checkpoint, report)
         unmark_converted(model)
+        if model.base_model is not model and open_encoder(checkpoint) is not None:  # It embeds without its head.
+            model = model.base_model
         save_folder(model, checkpoint.processor(), report, out, side_files)
     return report
 

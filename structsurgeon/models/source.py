@@ -14,7 +14,7 @@ import torch
 import transformers
 from huggingface_hub import HfApi, ModelCard, is_offline_mode
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 from yaml import YAMLError
@@ -205,7 +205,16 @@ class Source:
             name = own
         if not hasattr(transformers, name):
             raise UserError(f"transformers {transformers.__version__} has no model class {name}.")
-        return getattr(transformers, name)
+        model_class = getattr(transformers, name)
+        return transformers.AutoModel if self._embeds_without_its_head(model_class) else model_class
+
+    def _embeds_without_its_head(self, model_class: Any) -> bool:
+        """A sentence-transformers model may name the class that it was trained from, as all-mpnet-base-v2 does."""
+        may = model_class.__name__.endswith("ForMaskedLM") and hasattr(model_class, "base_model_prefix")
+        if not (may and self.fetch("modules.json") and (file := self.fetch("model.safetensors"))):
+            return False
+        with self._opening(), safe_open(file, "pt") as tensors:
+            return model_class.base_model_prefix not in {name.partition(".")[0] for name in tensors.offset_keys()}
 
     def _opening(self) -> AbstractContextManager[None]:
         general = EOFError, OSError, ValueError, RuntimeError, ImportError, TypeError, KeyError, AttributeError

@@ -41,6 +41,7 @@ class Loop:
         file: Path,
         dtype: torch.dtype,
     ) -> None:
+        self.best: dict[str, Tensor] = {}
         self.dtype = dtype  # in which the result will be saved
         self.accelerator, self.objective, self.options, self.file = accelerator, objective, options, file
         self.rate = options.learning_rate or LEARNING_RATES[options.method]
@@ -66,7 +67,7 @@ class Loop:
         self.one_pass = sum(batch.tokens for batch in first)  # It counts only in a run with no limit.
         self.position, self.held_out = position, held_out
         if position.evaluations:
-            self.best = restore_state(self.file, self.parameters, self.optimizer)
+            self._restore()
             if position.scaler:
                 self.accelerator.scaler.load_state_dict(position.scaler)
         else:
@@ -97,6 +98,17 @@ class Loop:
         if position.evaluations[-1]["step"] != position.step:
             self._evaluate()
         return self.best
+
+    def _restore(self) -> None:
+        """An earlier release measured most tasks otherwise, so there the choice of the best state begins again."""
+        position = self.position
+        outdated = "quality" not in position.evaluations[0] and not self.objective.task.predicts_tokens
+        if outdated:
+            step, position.step, position.evaluations, position.best = position.step, 0, [], 0
+            self._evaluate()
+            position.step = step
+        best = restore_state(self.file, self.parameters, self.optimizer)
+        self.best = self.best if outdated else best
 
     def _steps(self, batches: Iterator[Batch]) -> Iterator[list[Batch]]:
         while True:

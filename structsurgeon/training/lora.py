@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import warnings
 from typing import Any
@@ -14,7 +15,8 @@ from torch import nn
 from ..errors import UserError
 from ..layer import LowRank, StructuredLinear
 from ..models.convolutions import LoweredConvolution
-from ..table import StructuredTable, TableEmbedding, TableHead
+from ..models.experts import LoweredExperts, projections_of
+from ..table import StructuredTable, TableEmbedding, TableHead, TableReader
 
 _KEEPING_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 
@@ -117,7 +119,45 @@ def _with_replaced(find_linear: Any, config: peft.PeftConfig, model: nn.Module) 
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
         inner = {each.linear for each in model.modules() if isinstance(each, LoweredConvolution)}
         config.target_modules |= {name for name in _replaced(model) if model.get_submodule(name) not in {head, *inner}}
+    else:
+        _take_back_from_parameters(config, model)
+    _require_float_tables(config, model)
     return config
+
+
+def _take_back_from_parameters(config: Any, model: nn.Module) -> None:
+    """In a mixture of experts, PEFT takes `down_proj` and its like for fused parameters unless they are Linears."""
+    if not (patterns := getattr(config, "target_parameters", None)):
+        return
+
+    def is_named(name: str) -> bool:
+        return any(f".{name}".endswith(f".{pattern}") for pattern in patterns)
+
+    replaced = _replaced(model)
+    if isinstance(config.target_modules, set):
+        fused = {name: re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", name) for name in replaced}
+        config.target_modules |= {name for name in replaced if is_named(fused[name])}
+    for name, module in model.named_modules():
+        if isinstance(module, LoweredExperts) and any(is_named(f"{name}.{each}") for each in projections_of(module)):
+            own = (layer for layer in replaced if layer.startswith(f"{name}."))
+            if not (config.target_modules and any(tuners_utils.check_target_module_exists(config, x) for x in own)):
+                raise UserError(
+                    f"{name} is converted, so an adapter of its fused weights would be lost. "
+                    'Target its layers, `gate_up` and `down`, or "all-linear".'
+                )
+
+
+def _require_float_tables(config: Any, model: Any) -> None:
+    """PEFT would train a copy of the scales alone, or rows that a merge then loses."""
+    tokens = getattr(config, "trainable_token_indices", None)
+    whole = (*(getattr(config, "modules_to_save", None) or ()), *(tokens if isinstance(tokens, dict) else ()))
+    inputs = model.get_input_embeddings() if isinstance(tokens, list) else None
+    for name, module in model.named_modules():
+        if isinstance(module, TableReader) and (name.endswith(whole) or module is inputs):
+            raise UserError(
+                f"{name} is low-bit, so neither modules_to_save nor trainable_token_indices can train it. "
+                "Name it in target_modules, or convert with --exclude embeddings --exclude head."
+            )
 
 
 lora.LoraModel._create_new_module = staticmethod(functools.partial(_knowing_ours, lora.LoraModel._create_new_module))

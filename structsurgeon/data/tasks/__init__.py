@@ -82,6 +82,8 @@ def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = Non
     head = type(model).__name__.rpartition("For")[2]
     if head == "SequenceClassification" and model.config.num_labels == 1:
         return ScoringTask(model, tokenizer)
+    if head.startswith("QuestionAnswering") and ("start_positions" not in arguments or "cls_index" in arguments):
+        return TextTask(model, tokenizer)  # It chooses cells of a table, or searches for the span itself.
     if head in _BY_CHARACTERS and tokenizer.is_fast:
         return _BY_CHARACTERS[head](model, tokenizer)
     return TextTask(model, tokenizer)
