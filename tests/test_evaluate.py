@@ -53,6 +53,12 @@ def test_the_bootstrap_is_paired_and_as_wide_as_the_normal_interval():
     assert quality_of(repeated, CausalTask, "")["difference_interval"] == pytest.approx([low, high])
 
 
+def test_an_interval_from_four_samples_covers_the_truth():
+    samples = 0.5 + 0.05 * torch.randn(300, 4)
+    intervals = [estimate(Figure.mean("chrf", each, None))["interval"] for each in samples]
+    assert sum(low <= 0.5 <= high for low, high in intervals) / 300 > 0.91  # The plain bootstrap covers 0.8.
+
+
 def test_fifty_agreements_do_not_prove_that_all_agree():
     found = estimate(Figure.mean("agreement", [1.0] * 50, 1))
     assert found["interval"] == pytest.approx([0.9289, 1], abs=1e-4)  # From a table of exact binomial intervals.

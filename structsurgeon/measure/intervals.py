@@ -26,12 +26,13 @@ def estimate(figure: Figure, *, identical: bool = False) -> Estimate:
     if count < 2:
         return result
     values = figure.of_totals(_resampled_totals(sides))
-    low, high = _middle(values[0])
+    lowest, highest = figure.bounds
+    low, high = (min(max(each, lowest), highest) for each in _middle(values[0], after, count))
     # A bootstrap cannot draw what never happened, yet the samples can miss what happens this often (Clopper-Pearson).
     unseen = 0 if identical or figure.metric == "perplexity" else 1 - _TAIL ** (1 / count)
     result["interval"] = [low * (1 - unseen), high + (1 - high) * unseen] if low == high in (0, 1) else [low, high]
     if before:
-        low, high = _middle(values[0] - values[1])
+        low, high = _middle(values[0] - values[1], after - before[0], count)
         if low == high or (sides[0] != sides[1]).any(1).sum() < min(_FEW_CHANGES, count):
             low, high = min(low, after - before[0] - unseen), max(high, after - before[0] + unseen)
             low, high = (max(low, -before[0]), high) if figure.lower_is_better else (low, min(high, 1 - before[0]))
@@ -50,5 +51,9 @@ def _resampled_totals(sides: Tensor) -> Tensor:
     return torch.cat(totals, 1)
 
 
-def _middle(values: Tensor) -> list[float]:
-    return values.quantile(values.new_tensor([_TAIL, 1 - _TAIL])).tolist()
+def _middle(values: Tensor, centre: float, count: int) -> list[float]:
+    """A few samples understate their own spread, so the interval grows as Student's does over the normal one."""
+    from scipy.special import ndtri, stdtrit
+
+    growth = float(stdtrit(count - 1, _TAIL) / ndtri(_TAIL)) * (count / (count - 1)) ** 0.5
+    return (centre + growth * (values.quantile(values.new_tensor([_TAIL, 1 - _TAIL])) - centre)).tolist()

@@ -22,6 +22,11 @@ class Figure(NamedTuple):
     lower_is_better: bool = False
     chance: float = 0.0  # what a model gets that ignores its input
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        lowest = {"perplexity": 1, "explained_variance": -torch.inf, "similarity": -1}.get(self.metric, 0)
+        return -1 if self.of_totals is _correlation else lowest, torch.inf if self.lower_is_better else 1
+
     @classmethod
     def mean(cls, metric: str, own: Sequence[float] | Tensor, reference: Any, **options: Any) -> Self:
         """The mean of one score for each sample. `reference` holds the original's scores, or one for all, or None."""
