@@ -145,13 +145,13 @@ def test_seed_and_cache_give_the_same_weights(text, tokenizer, tmp_path, monkeyp
     assert same_weights(converted(cache=tmp_path), first)
     assert not same_weights(converted(cache=tmp_path, seed=1), first)
     assert not same_weights(converted(cache=tmp_path, data=[text[::-1]]), first)
-    monkeypatch.delattr(calibrate, "_collect")
-    assert same_weights(converted(cache=tmp_path), first)
+    with monkeypatch.context() as patch:
+        patch.delattr(calibrate, "_collect")
+        assert same_weights(converted(cache=tmp_path), first)
     assert [file.name for file in tmp_path.glob("fitted/*")] == ["mine"]
     for file in tmp_path.glob("*/*c_fc.inputs"):
         file.unlink()
-    with pytest.raises(UserError, match="damaged"):
-        converted(cache=tmp_path)
+    assert same_weights(converted(cache=tmp_path), first)
 
 
 def test_a_failure_leaves_the_model_as_it_was(text, tokenizer, monkeypatch):

@@ -243,8 +243,8 @@ def test_export_and_push_keep_the_model(run, low_bit, wide, hub):
     dense = load("dense")
     assert file_size("dense") == file_size(wide) and dense.lm_head.weight is dense.transformer.wte.weight
     assert_close(outputs(dense), outputs(load(low_bit)), atol=0.05, rtol=0)
-    run("push", low_bit, "someone/small")
-    assert same_weights(load("someone/small"), load(low_bit))
+    run("push", low_bit, "tests/small")
+    assert same_weights(load("tests/small"), load(low_bit))
 
 
 def test_a_limit_on_quality_searches_the_bits(run, wide, text_file):
