@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -118,8 +119,8 @@ class SurgeryLoader(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = replaced.union(model._keys_to_ignore_on_load_unexpected or ())
         is_guard = re.compile("|".join(replaced) or "$^").search
         # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
-        # Beside a quantizer, its older releases take a tensor of any shape.
-        finish, shapes = model._adjust_missing_and_unexpected_keys, _shapes(model)
+        # Beside a quantizer, its older releases take a tensor of any shape, and do not cast a renamed one.
+        finish, shapes, dtypes = model._adjust_missing_and_unexpected_keys, _shapes(model), _planned_dtypes(model)
 
         def require_complete(loading_info: Any) -> None:
             del model._adjust_missing_and_unexpected_keys
@@ -136,6 +137,8 @@ class SurgeryLoader(HfQuantizer):
             ]:
                 raise UserError(f"The checkpoint is damaged: its config has no place for {min(surplus)}.")
             finish(loading_info)
+            for key, tensor in _floats(model).items():
+                tensor.data = tensor.data.to(dtypes.get(key, tensor.dtype))
             # Only a model of another class has tensors, such as a new head's, that the file need not hold.
             if loading_info.missing_keys and type(model).__name__ in (model.config.architectures or ()):
                 raise UserError(f"The checkpoint is damaged: {min(loading_info.missing_keys)} is missing.")
@@ -234,6 +237,16 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[s
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def _floats(model: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in model.state_dict(keep_vars=True).items() if each.is_floating_point()}
+
+
+def _planned_dtypes(model: PreTrainedModel) -> dict[str, torch.dtype]:
+    """Those of the empty model, but for the modules that transformers keeps in float32."""
+    kept = re.compile("|".join(model._get_dtype_plan(model.dtype)).replace("*", ".*") or "$^").search
+    return {name: tensor.dtype for name, tensor in _floats(model).items() if not kept(name)}
 
 
 def _is_table_like(module: nn.Module, shape: Sequence[int]) -> bool:
