@@ -19,6 +19,7 @@ import structsurgeon
 from structsurgeon.cli.main import main
 from structsurgeon.cli.tables import bench_table
 from structsurgeon.cores.low_bit import LowBit
+from structsurgeon.data.sampling import generate
 from structsurgeon.models.convolutions import LoweredConvolution
 from structsurgeon.onnx.runtime import Exported
 from structsurgeon.registry import MIXERS
@@ -99,6 +100,7 @@ def test_the_guide_generates_the_checkpoints_text(decoder, tokenizer):
     prompt = tokenizer("Once upon a time", return_tensors="pt").input_ids
     expected = model.generate(prompt, max_new_tokens=20, eos_token_id=None)[0].tolist()
     assert without_torch(snippet("Generating") + "print(ids)", folder.parent).splitlines()[-1].decode() == str(expected)
+    assert generate(Exported(folder / "model.onnx"), prompt, 20)[0].tolist() == expected
 
 
 @pytest.mark.usefixtures("float_activations")

@@ -42,16 +42,7 @@ class Exported:
         return cls(file)
 
     def __call__(self, **inputs: Any) -> ModelOutput:
-        """An input that the graph lacks is passed by. The cache starts empty, and all tokens are of type 0."""
-        if "attention_mask" in inputs:
-            inputs.setdefault("position_ids", positions(inputs["attention_mask"])[:, -inputs["input_ids"].shape[1] :])
-        feed = {name: np.asarray(inputs[name]) for name in self.shapes if name in inputs}
-        for name in self.shapes.keys() - feed.keys():
-            ids, shape = feed["input_ids"], self.shapes[name]
-            empty = name.startswith(PAST)
-            feed[name] = np.zeros((len(ids), shape[1], 0, shape[3]), np.float32) if empty else np.zeros_like(ids)
-        with explained("ONNX Runtime cannot run the graph", Exception):
-            outputs = self.session.run(None, feed)
+        outputs = self._run(self._feed(inputs))
         return ModelOutput(zip(self.names, map(torch.from_numpy, outputs), strict=True))
 
     forward = __call__
@@ -62,13 +53,31 @@ class Exported:
         return self(input_ids=ids, attention_mask=mask, **past)
 
     def generate(self, ids: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
-        """Greedy, and with no stop."""
-        outputs, new = ModelOutput(), ids
+        """Greedy, and with no stop. Torch is left out of the loop, where it would add a tenth to a token's time."""
+        feed, written = self._feed({"input_ids": ids, "attention_mask": attention_mask}), [ids.numpy()]
+        names = [name.replace(PRESENT, PAST) for name in self.names]
         for _step in range(self.generation_config.max_new_tokens):
-            outputs = self.step(new, attention_mask, outputs)
-            new = torch.from_numpy(outputs["logits"][:, -1:].numpy().argmax(-1))  # torch's threads would spin on.
-            ids, attention_mask = torch.cat([ids, new], 1), torch.cat([attention_mask, torch.ones_like(new)], 1)
-        return ids
+            feed |= zip(names, self._run(feed), strict=True)
+            written.append(new := feed.pop("logits")[:, -1:].argmax(-1))
+            mask = np.concatenate([feed["attention_mask"], np.ones_like(new)], 1)
+            latest = {"input_ids": new, "attention_mask": mask, "position_ids": mask.sum(1, keepdims=True) - 1}
+            feed |= {name: value for name, value in latest.items() if name in feed}
+        return torch.from_numpy(np.concatenate(written, 1))
+
+    def _feed(self, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
+        """An input that the graph lacks is passed by. The cache starts empty, and all tokens are of type 0."""
+        if "attention_mask" in inputs:
+            inputs.setdefault("position_ids", positions(inputs["attention_mask"])[:, -inputs["input_ids"].shape[1] :])
+        feed = {name: np.asarray(inputs[name]) for name in self.shapes if name in inputs}
+        for name in self.shapes.keys() - feed.keys():
+            ids, shape = feed["input_ids"], self.shapes[name]
+            empty = name.startswith(PAST)
+            feed[name] = np.zeros((len(ids), shape[1], 0, shape[3]), np.float32) if empty else np.zeros_like(ids)
+        return feed
+
+    def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        with explained("ONNX Runtime cannot run the graph", Exception):
+            return self.session.run(None, feed)
 
 
 @torch.no_grad()
