@@ -112,6 +112,15 @@ def test_evaluate_finds_the_checkpoints_perplexity(run, decoder, text_file):
     assert result["value"] == pytest.approx(result["against"]["value"], 1e-5) and result["against"]["divergence"] < 1e-6
 
 
+def test_int8_products_keep_the_file_small_and_the_logits_near(run, decoder):
+    checkpoint, products = decoder[1].parent / "gpt2", ("--products", "int8", "--out", "int8")
+    assert "is for --format onnx" in run("export", checkpoint, *products, status=2)
+    report = run("export", checkpoint, "--format=onnx", *products, "--json")["onnx"]
+    assert report["products"] == "int8" and report["differences"]["logits"] < 0.06
+    assert report["bytes"]["after"] < 1.2 * report_in(decoder[1])["bytes"]["after"]
+    assert "MatMulNBits" not in {node.op_type for node in onnx.load("int8/model.onnx").graph.node}
+
+
 def test_bench_times_the_file(run, decoder, monkeypatch):
     monkeypatch.setattr("structsurgeon.commands.bench.ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
     folder = decoder[1]

@@ -11,7 +11,7 @@ from structsurgeon.cores.base import Problem
 from structsurgeon.effort import EFFORTS
 from structsurgeon.kernels.low_bit import WIDTHS
 from structsurgeon.kernels.packing import pack_order
-from structsurgeon.onnx import low_bit, mixers
+from structsurgeon.onnx import int8, low_bit, mixers
 from structsurgeon.onnx.nodes import Nodes
 from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.size import Budget
@@ -44,6 +44,19 @@ def test_a_low_bit_core_multiplies_and_looks_up_as_its_matrix(shape, widths):
     assert_close(through(low_bit.product, form, x), expected, atol=1e-4, rtol=1e-4)
     assert (through(low_bit.product, form, x, rounded=True) - expected).norm() < 0.02 * expected.norm()
     assert_close(through(low_bit.lookup, form, ids), dense[ids], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("widths", [WIDTHS, (2,), (4,), (8,)], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_an_int8_product_is_near_its_matrix_whatever_else_is_in_the_batch(shape, widths):
+    form, dense = random_form(*shape, widths, outliers=0.02 * (shape[0] > 10))
+    x = torch.randn(4, shape[1]) * torch.tensor([[1], [1e4], [1e-4], [0]])
+    assert_close(
+        through(lambda op, _, form: low_bit.matrix(op, form), form, x) * form.column_scales, dense, atol=1e-5, rtol=1e-5
+    )
+    found, expected = through(int8.product, form, x), x.double() @ dense.T
+    assert ((found - expected).norm(dim=1) <= 0.05 * expected.norm(dim=1)).all()
+    assert torch.equal(through(int8.product, form, x[2:3]), found[2:3])
 
 
 @pytest.mark.parametrize("width", [2, 15, 64])

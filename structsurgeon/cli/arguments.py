@@ -55,6 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument("--compile", action="store_true", help="also time each new token compiled, with a static cache")
     export = command("export", "save a converted model as a plain dense checkpoint, or as ONNX")
     export.add_argument("--format", default="dense", help="dense or onnx (default: dense)")
+    export.add_argument("--products", help="for onnx: low-bit (default), or int8, which is faster for many tokens")
     _output_options(export, default=None)
     command("add-loader", "let tools that take only a name open a checkpoint folder")
     push = command("push", "upload a checkpoint folder to the Hub")

@@ -16,7 +16,7 @@ from ..commands.evaluate import evaluate
 from ..commands.export import FORMATS
 from ..commands.finetune import finetune
 from ..commands.inspect import inspect
-from ..errors import require_choice
+from ..errors import UserError, require_choice
 from ..models.source import Source
 from ..pipeline.search import Limit
 from ..recipes.file import read_recipe, shipped
@@ -100,9 +100,14 @@ def _bench(arguments: Namespace) -> Outcome:
 
 def _export(arguments: Namespace) -> Outcome:
     require_choice("--format", arguments.format, FORMATS)
+    options = _picked(arguments, "overwrite", "device")
+    if arguments.products is not None:
+        if arguments.format != "onnx":
+            raise UserError("--products is for --format onnx.")
+        options["products"] = arguments.products
     _before_work(arguments)
     out = Path(arguments.out)
-    report = FORMATS[arguments.format](_source(arguments), out, **_picked(arguments, "overwrite", "device"))
+    report = FORMATS[arguments.format](_source(arguments), out, **options)
     saved = f"{_after_work(arguments, out)} It loads without structsurgeon."
     return Outcome(report, f"{describe_onnx(report['onnx'])}\n\n{saved}" if "onnx" in report else saved)
 

@@ -7,7 +7,7 @@ from ..checkpoint.loader import unmark_converted
 from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.side_files import find_side_files, model_to_save_again
 from ..checkpoint.size import size_of
-from ..errors import UserError
+from ..errors import UserError, require_choice
 from ..models.health import require_finite
 from ..models.placement import require_device
 from ..models.sentence import open_encoder
@@ -34,7 +34,10 @@ def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: st
     return report
 
 
-def export_onnx(checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu") -> Report:
+def export_onnx(
+    checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu", products: str = "low-bit"
+) -> Report:
+    require_choice("--products", products, ("low-bit", "int8"))
     if device != "cpu":
         raise UserError("--format onnx works on the CPU. Leave out --device.")
     checkpoint.require_no_adapter()
@@ -49,7 +52,7 @@ def export_onnx(checkpoint: Source, out: Path, *, overwrite: bool = False, devic
         unmark_converted(model)
         if model.base_model is not model and open_encoder(checkpoint) is not None:  # It embeds without its head.
             model = model.base_model
-        save_folder(model, checkpoint.processor(), report, out, side_files)
+        save_folder(model, checkpoint.processor(), report, out, side_files, products)
     return report
 
 

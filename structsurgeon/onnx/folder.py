@@ -20,19 +20,22 @@ _NOTABLE_DIFFERENCE = 0.1  # Rounded activations give a few hundredths.
 _NOTABLE_GROWTH = 1.05
 
 
-def save_folder(model: PreTrainedModel, processor: Any, report: Report, out: Path, side_files: SideFiles) -> None:
+def save_folder(
+    model: PreTrainedModel, processor: Any, report: Report, out: Path, side_files: SideFiles, products: str
+) -> None:
     """This uses the model up. The report gets the file's size, and how its outputs differ from the model's."""
     before, widened = size_of(model).bytes, low_bit.widened_bytes(model)
     with progress("Exporting", 3) as bar, staged(out) as folder:
         inputs, expected = expected_of(model.float(), processor)
         dense_layers = parts.multiply_out(model)
         bar.update()
-        graph.save(graph.build(model, processor), folder / FILE)
+        graph.save(graph.build(model, processor, products), folder / FILE)
         bar.update()
         exported = Exported(folder / FILE)
         found, size = differences(exported, inputs, expected), exported.stored_bytes
         report["onnx"] = {
             "bytes": {"before": before, "after": size},
+            "products": products,
             "differences": found,
             "inputs": [*exported.shapes],
             "outputs": exported.names,

@@ -25,12 +25,12 @@ _BATCH, _LENGTH, _EARLIER = 2, 3, 4  # A size of 1, or two that are equal, would
 
 
 @torch.no_grad()
-def build(model: PreTrainedModel, processor: Any) -> ir.Model:
+def build(model: PreTrainedModel, processor: Any, products: str) -> ir.Model:
     """This uses the float32 `model` up."""
     model.set_attn_implementation("eager")  # It has the fewest nodes.
     flat = Flat(model).eval()
     inputs = _traced_inputs(flat, processor)
-    writers = parts.stand_in(model)
+    writers = parts.stand_in(model, products)
     shapes = {name: _dynamic(name, value) for name, value in inputs.items()}
     config = OnnxConfig(dynamic_shapes=shapes, opset_version=_OPSET)
     with explained(f"{type(model).__name__} cannot be traced", Exception, cause=_root_cause), _quiet():

@@ -93,6 +93,19 @@ def lookup(op: Nodes, indices: ir.Value, form: LowBitForm) -> ir.Value:
     return op("Mul", y, form.column_scales)
 
 
+def matrix(op: Nodes, form: LowBitForm) -> ir.Value:
+    """`W` before its column scales. Its operators are standard ones, so the runtime computes it on loading."""
+    (rows, columns), (every, _, halves) = form.shape, _loaded(op, form, bits=8)
+    levels = op("Sub", op("Cast", every.codes, to=ir.DataType.FLOAT), 128.0)
+    y = op("Mul", levels, op("Unsqueeze", every.scales, [2]))
+    if halves is not None:
+        y = op("Add", y, op("Unsqueeze", halves, [2]))
+    y = op("Reshape", op("Slice", op("Flatten", y), [0], [columns], [1]), [-1])
+    if len(form.outlier_positions):
+        y = op("ScatterElements", y, form.outlier_positions, form.outlier_values, reduction="add")
+    return op("Reshape", y, [rows, columns])
+
+
 def _decoded(op: Nodes, rows: Rows, places: ir.Value) -> ir.Value:
     settings: dict[str, Any] = {"domain": DOMAIN, "bits": rows.bits, "block_size": GROUP, "quantize_axis": 2}
     return op("GatherBlockQuantized", rows.codes, places, op("Unsqueeze", rows.scales, [2]), **settings)
@@ -104,10 +117,10 @@ def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
     return op("ReduceMean", op("Reshape", x, [*[0] * (rank - 1), -(-columns // GROUP), GROUP]), [-1], keepdims=0)
 
 
-def _loaded(op: Nodes, form: LowBitForm) -> Loaded:
+def _loaded(op: Nodes, form: LowBitForm, bits: int | None = None) -> Loaded:
     """All of this depends on constants alone. The runtime's 2-bit product is slower than its 4-bit one."""
     widths, count = runtime_widths(form.widths), form.shape[0]
-    bits = 8 if (widths == 8).float().mean() > _MOST_APART else 4
+    bits = bits or (8 if (widths == 8).float().mean() > _MOST_APART else 4)
     scales = op("Gather", steps(torch.arange(256)), form.scales.int())
     scales = _times(op, scales, torch.where(form.widths < widths, 0.5, 1.0))
     groups = {width: (widths == width).nonzero()[:, 0] for width in widths.unique().tolist()}

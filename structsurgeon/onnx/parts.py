@@ -16,7 +16,7 @@ from ..cores.low_bit import LowBit
 from ..cores.sparse import Sparse
 from ..layer import StructuredLinear
 from ..mixers.base import Mixer
-from . import low_bit, mixers
+from . import int8, low_bit, mixers
 from .nodes import Nodes
 
 _DOMAIN = "structsurgeon"
@@ -56,9 +56,10 @@ def multiply_out(model: nn.Module) -> int:
     return count
 
 
-def stand_in(model: nn.Module) -> list[Writer]:
+def stand_in(model: nn.Module, products: str) -> list[Writer]:
     """After this the model can only be traced. Returns what writes each stand-in, by its number."""
     writers: list[Writer] = []
+    product = int8.product if products == "int8" else low_bit.product
 
     def traced(write: Callable[..., ir.Value], part: Any, width: int, *, lookup: bool = False) -> Callable:
         writers.append(lambda op, x: write(op, x, part))
@@ -69,7 +70,7 @@ def stand_in(model: nn.Module) -> list[Writer]:
         if isinstance(module, LowBit):
             form = module.kernel_form()
             rows = traced(low_bit.lookup, form, module.in_features, lookup=True)
-            vars(module).update(forward=traced(low_bit.product, form, module.out_features), rows=rows)
+            vars(module).update(forward=traced(product, form, module.out_features), rows=rows)
             vars(module)["to_dense"] = lambda rows=rows, count=module.out_features: rows(torch.arange(count))
         elif isinstance(module, Mixer):
             mixer = Mixer.rebuild(module.describe())
@@ -77,7 +78,7 @@ def stand_in(model: nn.Module) -> list[Writer]:
             vars(module).update(mix=traced(mixers.mix, mixer, mixer.width))
             vars(module).update(after=traced(mixers.mix_after, mixer, mixer.width))
         elif _is_plain_low_bit(module):  # Its product adds the bias too.
-            biased = functools.partial(low_bit.product, bias=module.bias)
+            biased = functools.partial(product, bias=module.bias)
             vars(module).update(forward=traced(biased, module.core.kernel_form(), module.out_features))
     return writers
 

@@ -62,6 +62,7 @@ class Search(TypedDict):
 
 class Onnx(TypedDict):
     bytes: Change
+    products: str
     differences: dict[str, float]
     inputs: list[str]
     outputs: list[str]
