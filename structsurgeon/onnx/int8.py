@@ -14,13 +14,13 @@ from .nodes import Nodes
 
 _LARGEST_WEIGHT = 64.0  # Without VNNI the runtime adds two products in 16 bits, and larger weights would saturate.
 _LARGEST_INPUT, _ZERO_POINT = 127.0, torch.tensor(128, dtype=torch.uint8)
-_TINY = 1e-20
 
 
 def product(op: Nodes, x: ir.Value, form: LowBitForm, bias: Tensor | None = None) -> ir.Value:
     """`x @ W.T + bias`."""
     weight, x = matrix(op, form), op("Mul", x, form.column_scales)
     steps, sizes = op("Div", _largest(op, weight), _LARGEST_WEIGHT), _largest(op, x)
+    # Zeros divide by zero, but any codes will do for them, since their scale is zero.
     codes = op("Transpose", op("Cast", op("Round", op("Div", weight, steps)), to=ir.DataType.INT8))
     rounded = op("QuantizeLinear", op("Div", x, sizes), 1 / _LARGEST_INPUT, _ZERO_POINT)
     scales = 1 / _LARGEST_INPUT, op("Reshape", steps, [-1])
@@ -29,4 +29,4 @@ def product(op: Nodes, x: ir.Value, form: LowBitForm, bias: Tensor | None = None
 
 
 def _largest(op: Nodes, rows: ir.Value) -> ir.Value:
-    return op("Max", op("ReduceMax", op("Abs", rows), [-1]), _TINY)
+    return op("ReduceMax", op("Abs", rows), [-1])
