@@ -31,7 +31,7 @@ def evaluate(
     sources = [each for each in (source, against and source.original(against)) if each]
     models = [opener(each, device)() for each in sources]
     for each in (model for model in models if isinstance(model, torch.nn.Module)):
-        require_finite(each.float() if device == "cpu" else each, each.name_or_path)
+        require_finite(each.float() if device == "cpu" else each, str(each.name_or_path))
     outlines = [each.skeleton() if export_report(each) else model for each, model in zip(sources, models, strict=True)]
     if against is not None:
         require_alike(*outlines)

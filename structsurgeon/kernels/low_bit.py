@@ -120,7 +120,8 @@ def complete_rows(form: LowBitForm, rows: Tensor, grid: Tensor) -> Tensor:
 
 def decode_for_onnx(form: LowBitForm) -> Tensor:
     """W, by operators that ONNX has. Its runtimes compute that once, when they load the graph."""
-    signed = LowBitForm(*(tensor.int() for tensor in form[:3]), *form[3:])  # The exporter shifts only these rightly.
+    # The exporter shifts only signed integers rightly.
+    signed = form._replace(codes=form.codes.int(), widths=form.widths.int(), scales=form.scales.int())
     grid = decode_grid(signed, torch.arange(form.shape[0], device=form.codes.device)).flatten()
     weight = grid.scatter_add(0, form.outlier_positions.long(), form.outlier_values.float()).view(form.shape)
     return (weight * form.column_scales).to(form.column_scales.dtype)

@@ -53,7 +53,7 @@ def compare_speed(
 def compiling() -> dict[str, Any]:
     """The settings with which `generate` compiles its step as one graph."""
     options = {"size_asserts": False}  # The graph's guards have checked the same sizes.
-    config = CompileConfig(fullgraph=True, mode=None, options=options)  # type: ignore[arg-type]
+    config = CompileConfig(fullgraph=True, mode=None, options=options)
     config._compile_all_devices = True  # transformers otherwise compiles only for accelerators.
     return {"cache_implementation": "static", "compile_config": config}
 

@@ -163,7 +163,7 @@ def _stored(fused: Any, index: int, name: str) -> tuple[Tensor, Tensor | None]:
 
 def _with_state_of(source: nn.Module, blank: Any, but: Collection[str]) -> Any:
     """Without what Accelerate has bound to `source` itself."""
-    state = {name: copy.copy(each) if isinstance(each, dict | set) else each for name, each in vars(source).items()}
+    state: dict[str, Any] = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(source).items()}
     for holder in (state, state["_parameters"], state["_modules"]):
         for name in holder.keys() & {*but, "forward", "_old_forward", "_hf_hook"}:
             del holder[name]

@@ -78,7 +78,7 @@ def _narrow_weights(op: Nodes) -> None:
 
 def _name_axes(graph: ir.Graph) -> None:
     """The tracer's symbols become words on the inputs and outputs."""
-    words = {}
+    words: dict[str, str] = {}
     names = [value.name for value in graph.inputs]
     apart = {"pixel_values": {0: "image_batch_size"}} if "input_ids" in names else {}
     if any(name.startswith(PAST) for name in names):

@@ -57,7 +57,7 @@ def product(op: Nodes, x: ir.Value, form: LowBitForm, bias: Tensor | None = None
     """`x @ W.T + bias`, for an `x` whose rank is known."""
     columns, (every, wider, halves) = form.shape[1], _loaded(op, form)
     level = _INT8_ACTIVATIONS if columns > 3 * GROUP else _FLOAT_ACTIVATIONS  # Where our kernels refine every group.
-    settings = {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": level}
+    settings: dict[str, Any] = {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": level}
     scaled, extras = op("Mul", x, form.column_scales), () if bias is None else (None, None, bias)
     y = op("MatMulNBits", scaled, *every[2:], *extras, bits=every.bits, N=len(every.indices), **settings)
     if halves is not None:

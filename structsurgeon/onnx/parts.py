@@ -90,7 +90,7 @@ def _is_plain_low_bit(module: Any) -> bool:
 
 def _node(number: int, width: int, lookup: bool, x: Tensor) -> Tensor:
     shape = [*(x.shape if lookup else x.shape[:-1]), width]
-    attributes = {"number": number}
+    attributes: dict[str, Any] = {"number": number}
     return torch.onnx.ops.symbolic(f"{_DOMAIN}::Part", [x], attributes, dtype=torch.float32, shape=shape, version=1)
 
 
