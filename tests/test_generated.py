@@ -13,12 +13,12 @@ import transformers as tf
 import structsurgeon
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import IGNORED, task_for
-from structsurgeon.data.tasks.generated import Written, chrf, word_error_rate
+from structsurgeon.data.tasks.generated import Written, chrf, generate_greedily, word_error_rate
 from structsurgeon.data.tasks.media import _open_sound
 from structsurgeon.measure.intervals import estimate
 from structsurgeon.measure.quality import RUINED
 
-from .tiny import build, processor_for, shake
+from .tiny import build, example, processor_for, shake
 
 LIVELY = {"t5": {"initializer_factor": 3.0}, "bart": {"init_std": 0.5}, "whisper": {"init_std": 0.5}}
 
@@ -119,6 +119,17 @@ def speller(folder):
     (folder / "vocab.json").write_text(json.dumps({key: at for at, key in enumerate(["<pad>", *"|ABCDE"])}))
     tokenizer = tf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
     return build("wav2vec2", vocab_size=7), tf.Wav2Vec2Processor(tf.Wav2Vec2FeatureExtractor(), tokenizer)
+
+
+def test_whisper_does_not_warn_of_our_settings_at_every_sound(caplog, monkeypatch):
+    model, library = lively("whisper"), tf.logging.get_logger()
+    model.generation_config.max_length = 48
+    monkeypatch.setattr(library, "handlers", [caplog.handler])
+    inputs = example(model)
+    generate_greedily(model, {"input_features": inputs["input_features"]}, 2)
+    assert not caplog.text
+    model.generate(inputs["input_features"], max_new_tokens=2)
+    assert "max_new_tokens" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["whisper", "wav2vec2"])

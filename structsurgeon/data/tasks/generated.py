@@ -2,13 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers.utils import logging
 
 from .base import failing_as
 from .figures import Figure
@@ -29,12 +31,23 @@ def generate_greedily(model: nn.Module, inputs: dict[str, Tensor], tokens: int, 
     if sharded:  # `generate` calls the encoder alone, which has a share in the whole model's own weights.
         writer.unshard()
     options |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
-    with failing_as(type(writer).__name__):
+    with failing_as(type(writer).__name__), _quiet():
         inputs = {name: tensor.to(writer.device) for name, tensor in inputs.items()}
         output = writer.generate(**inputs, max_new_tokens=tokens, max_length=None, **options)
     if sharded:
         writer.reshard()
     return output
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Whisper would warn of our settings at every call, and a user can change none of them."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def room_for(tokens: int) -> int:
