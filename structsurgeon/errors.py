@@ -37,7 +37,7 @@ def explained(what: str, *kinds: type[Exception], cause: Callable[[Exception], s
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choices nearest to `word`, or nothing where none is near."""
-    near = difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.5)
+    near = difflib.get_close_matches(word, sorted({*choices} - {word}), n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(near)}?" if near else ""
 
 

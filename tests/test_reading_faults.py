@@ -124,7 +124,7 @@ def test_saved_data_sets_give_their_rows_and_classes(tmp_path):
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"]))
     parts = {name: {"text": [name, "b"], "label": [1, 0]} for name in ("train", "extra")}
     saved = datasets.DatasetDict({name: datasets.Dataset.from_dict(part, features) for name, part in parts.items()})
-    saved.save_to_disk(tmp_path / "saved", num_shards={"train": 2, "extra": 1})
+    saved.save_to_disk(str(tmp_path / "saved"), num_shards={"train": 2, "extra": 1})
     datasets.load_from_disk(tmp_path / "saved").map(dict)  # This leaves caches in the folder.
     for data in (
         tmp_path / "saved",

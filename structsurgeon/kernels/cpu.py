@@ -21,6 +21,7 @@ from torch import Tensor
 from ..errors import require_choice
 from .low_bit import GROUP, LowBitForm
 from .packing import Form, Kind
+from .tracing import is_exporting
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def _is_built() -> bool:
 def is_traced() -> bool:
     """Whether torch.export, torch.jit, fake tensors or a transform such as vmap is at work. Those need plain torch."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return is_exporting()
     faked = torch._C._get_dispatch_mode(_FAKE_MODE) is not None
     return faked or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 

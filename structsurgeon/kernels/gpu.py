@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .low_bit import LowBitForm
 from .packing import Form, Kind
+from .tracing import is_exporting
 
 DEVICE = "cuda"
 _PLAIN = (Tensor, torch.nn.Parameter)  # A subclass, such as a fake or a sharded tensor, may have no address.
@@ -36,7 +37,7 @@ def _is_on() -> bool:
 
 def supports(*tensors: Tensor | None) -> bool:
     """For inference on a GPU, in at most float32. An exported graph holds plain torch only."""
-    if (compiling := torch.compiler.is_compiling()) and torch.compiler.is_exporting():
+    if (compiling := torch.compiler.is_compiling()) and is_exporting():
         return False
     for tensor in tensors:
         if tensor is not None and (

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from .tracing import is_exporting
 
 
 class Kind:
@@ -35,7 +36,7 @@ def pack_order(order: Tensor) -> Tensor:
 
 
 def unpack_order(packed: Tensor) -> Tensor:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # Neither ONNX nor TorchScript reinterprets bytes.
+    if is_exporting() or torch.jit.is_tracing():  # Neither ONNX nor TorchScript reinterprets bytes.
         return (packed.long() * 256 ** torch.arange(packed.shape[-1], device=packed.device)).sum(-1)
     return packed.view(torch.int16 if packed.shape[-1] == 2 else torch.int32)[..., 0].long()
 

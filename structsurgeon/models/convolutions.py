@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
+from ..kernels.tracing import is_exporting
 from ..layer import StructuredLinear
 from ..lazy_weight import LazyWeight
 from .lowered import DenseProduct, Lowered
@@ -55,7 +55,7 @@ class LoweredConvolution(Lowered):
     @property
     def weight(self) -> Tensor:
         """As the convolution held it, for parents that read it."""
-        return self.kernel() if torch.compiler.is_exporting() else _LazyKernel(self)
+        return self.kernel() if is_exporting() else _LazyKernel(self)
 
     @property
     def bias(self) -> Tensor | None:
