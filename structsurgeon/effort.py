@@ -10,11 +10,10 @@ class Effort(NamedTuple):
     rank: int | None = None  # the eigenvectors of a wide metric that the solver tells apart; None for all
     trial_tokens: int = 0  # on which each layer of a fast fit is measured alone, to share values between all layers
     weighted: bool = False  # Tokens count in the statistics by their gradients.
-    trial_images: int = 0  # in place of `trial_tokens`, for low-bit layers that are fitted on images
 
 
 EFFORTS = {
     "fast": Effort(tokens=6144, depth=4, iterations=6, rank=768),
-    "default": Effort(tokens=24576, depth=12, iterations=14, trial_images=64),
-    "best": Effort(tokens=98304, depth=32, iterations=30, trial_tokens=2048, weighted=True, trial_images=256),
+    "default": Effort(tokens=24576, depth=12, iterations=14),
+    "best": Effort(tokens=98304, depth=32, iterations=30, trial_tokens=2048, weighted=True),
 }

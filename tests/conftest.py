@@ -38,7 +38,7 @@ def little_effort(monkeypatch, request):
     """Tiny models need far fewer tokens than real ones."""
     if request.node.get_closest_marker("shipped_efforts"):
         return
-    monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8, trial_images=5))
+    monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
     monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256, weighted=True))
 
 

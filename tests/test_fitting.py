@@ -18,8 +18,8 @@ from structsurgeon.fitting.matrix import fit_matrix
 from structsurgeon.fitting.moments import Moments
 from structsurgeon.fitting.statistics import Statistics
 from structsurgeon.linalg import cholesky_
-from structsurgeon.measure.gradients import random_gradient
 from structsurgeon.mixers.sweeps import heaviest_path
+from structsurgeon.pipeline.calibrate import _probe
 from structsurgeon.registry import MIXERS
 from structsurgeon.size import Budget, count_values
 
@@ -77,7 +77,7 @@ def test_weighted_statistics_follow_the_tokens_with_a_gradient(tmp_path):
 
 def test_the_probe_has_the_covariance_of_sampled_labels():
     logits = torch.tensor([2.0, 0, -1, 1])
-    probe, p = random_gradient(Outputs(logits.expand(50_000, 4), are_logits=True)), logits.softmax(0)
+    probe, p = _probe(Outputs(logits.expand(50_000, 4), are_logits=True)), logits.softmax(0)
     assert_close(probe.T @ probe / len(probe), p.diag() - p.outer(p), atol=3e-3, rtol=0)
 
 

@@ -8,10 +8,9 @@ import torch
 
 import structsurgeon
 from structsurgeon.data.corpus import Example
-from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
 from structsurgeon.fitting.budget import Trial, rescaled_to_trials
-from structsurgeon.measure.sensitivity import costs_alone, costs_on_images
+from structsurgeon.measure.sensitivity import costs_alone
 
 from .tiny import build, processor_for
 
@@ -27,21 +26,6 @@ def test_a_cost_is_the_divergence_of_a_model_with_that_layer_alone_changed(token
     p, q = (torch.distributions.Categorical(logits=each(ids).logits) for each in (model, changed))
     expected = float(torch.distributions.kl_divergence(p, q).mean())
     assert costs_alone(model, parts, task, batches).tolist() == pytest.approx([expected, 0], rel=1e-3, abs=1e-7)
-
-
-def test_costs_on_images_are_the_divergences_with_each_layer_alone_changed(tokenizer, image_folder):
-    model = build("vit", initializer_range=0.2).eval().requires_grad_(False)
-    processor, converted = processor_for(model, tokenizer), copy.deepcopy(model)
-    structsurgeon.convert(converted, bits=4, data=image_folder, tokenizer=processor, effort="fast")
-    names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and ".0." in name]
-    layers = {name: converted.get_submodule(name) for name in names}
-    corpus = read_corpus(image_folder)
-    task = task_for(model, processor, corpus)
-    batches = task.batches(task.examples(corpus), math.inf, size=4000)
-    expected = costs_alone(model, [{name: layer} for name, layer in layers.items()], task, batches)
-    torch.manual_seed(0)
-    assert len(names) == 6 and expected.min() > 1e-5  # far above rounding
-    assert costs_on_images(model, layers, task, batches * 3).tolist() == pytest.approx(expected.tolist(), rel=0.3)
 
 
 def lopsided():

@@ -1,19 +1,19 @@
 """Run a model on calibration batches, and record the statistics of the layers to be replaced."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..checkpoint.folder import require_space, writing
-from ..data.tasks import Batch, Task
+from ..data.tasks import Batch, Outputs, Task
 from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..linalg import panels_size, quick_products
-from ..measure.gradients import Paired, random_gradient
 from ..models.lookups import watching
 from ..models.placement import evaluating, recomputing
 from ..models.slots import Slot, Table
@@ -95,7 +95,7 @@ def _collect(
             statistics.add_firsts(name, x.detach().flatten(1, -2).mean(1, keepdim=True) if name in sliding else x)
         if weighted and output.requires_grad:  # On copies, since a model may change either in place.
             awaited.add(name)
-            return Paired.apply(output, functools.partial(receive, name), x.detach().clone())
+            return _Paired.apply(output, x.detach().clone(), functools.partial(receive, name))
         if first_pass:
             statistics.add_inputs(name, x)
             if output.requires_grad:  # It still does not where the model itself switches gradients off.
@@ -124,7 +124,44 @@ def _collect(
             if not outputs.rows.detach().sum().isfinite():
                 raise UserError("The original model's outputs are not finite on the calibration data.")
             if outputs.rows.requires_grad:
-                outputs.rows.backward(random_gradient(outputs))
+                outputs.rows.backward(_probe(outputs))
             del outputs
             bar.update(batch.tokens)
     return [slot for slot in slots if slot.name in awaited - received]
+
+
+class _Paired(torch.autograd.Function):
+    """Hands on a layer's input together with the gradient at its output. A recomputed block brings that input back."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, receive: Callable[[Tensor, Tensor], None]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.receive = receive
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ctx.receive(*ctx.saved_tensors, gradient)
+        return gradient, None, None
+
+
+def _probe(outputs: Outputs) -> Tensor:
+    """A random gradient at the outputs whose covariance is the curvature of the divergence from the original.
+
+    For logits that is `diag(p) - p p^T`, as for a label drawn from p. Random signs on every class give the same
+    mean with less noise, since a confident prediction no longer counts only on its rare misses.
+    """
+    rows = outputs.rows.detach()
+    probe = torch.empty_like(rows)
+    step = max(1, 2**20 // rows.shape[1])
+    for start in range(0, len(rows), step):
+        chunk = rows[start : start + step].float()
+        draws = chunk.new_empty(chunk.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
+        signs = draws.view(torch.int8)[: chunk.numel()].view(chunk.shape).float()  # Eight from each draw.
+        if outputs.are_logits:
+            p = chunk.softmax(-1)
+            signs = p.sqrt().copysign_(signs)
+            probe[start : start + step] = signs.addcmul_(p, signs.sum(-1, keepdim=True), value=-1)
+        else:
+            probe[start : start + step] = torch.ones_like(chunk).copysign_(signs)
+    return probe
