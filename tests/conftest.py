@@ -39,7 +39,7 @@ def little_effort(monkeypatch, request):
     if request.node.get_closest_marker("shipped_efforts"):
         return
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
-    monkeypatch.setitem(EFFORTS, "best", Effort(tokens=1024, depth=3, iterations=8, trial_tokens=256, weighted=True))
+    monkeypatch.setitem(EFFORTS, "best", EFFORTS["best"]._replace(tokens=1024, depth=3, iterations=8, trial_tokens=256))
 
 
 @pytest.fixture

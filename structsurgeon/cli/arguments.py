@@ -106,7 +106,7 @@ def _output_options(parser: argparse.ArgumentParser, default: str | None) -> Non
 
 def _training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", required=True, help=_DATA)
+    add("--data", help=f"{_DATA} (default: for a causal model, the teacher's samples)")
     add("--eval-data", metavar="DATA", help="data that chooses the best state (default: a tenth of --data)")
     _reading_options(parser)
     _output_options(parser, default=None)
@@ -115,6 +115,7 @@ def _training_options(parser: argparse.ArgumentParser) -> None:
     add("--max-steps", type=int, metavar="N", help="a limit")
     add("--max-minutes", type=float, metavar="M", help="a limit")
     rates = ", ".join(f"{rate:g} for {method}" for method, rate in LEARNING_RATES.items())
+    rates += "; full on a low-bit model as for mixers"
     add("--learning-rate", type=float, metavar="RATE", help=f"Adam's peak rate (default: {rates})")
     add("--batch-tokens", type=int, metavar="N", help=f"tokens in one forward pass (default: {Options.batch_tokens})")
     add("--batches-per-step", type=int, metavar="N", help="over all processes (default: 2, or one for each)")
@@ -152,6 +153,8 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     _reading_options(parser)
     add("--effort", help=f"{', '.join(EFFORTS)} (default: {Recipe.effort})")
     add("--calibration-tokens", type=int, metavar="N", help="how much data to fit on (default: set by --effort)")
+    shares = "default: 0.5 at --effort best, a third at the default effort with --bits or --size, else 0"
+    add("--sample-share", type=float, metavar="F", help=f"how much of that a causal model writes itself ({shares})")
     add("--stream", action="store_true", help="hold one block on the device at a time (default: if the model is large)")
     _output_options(parser, default="<model name>-<mixer>")
     add("--seed", type=int, metavar="N", help=f"for the choice of calibration data (default: {Recipe.seed})")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import TextIO
@@ -14,6 +15,8 @@ from .arguments import build_parser
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    if arguments.command in ("convert", "finetune"):  # torch then asks Linux for huge pages, and faults far less.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logger, warnings = logging.getLogger("structsurgeon"), _Warnings()
     logger.addHandler(warnings)
     try:

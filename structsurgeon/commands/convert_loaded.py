@@ -44,6 +44,7 @@ def convert(
     eval_data: Data | None = None,
     tokenizer: Any = None,
     effort: str | None = None,
+    sample_share: float | None = None,
     seed: int | None = None,
     patch: str | os.PathLike[str] | None = None,
     cache: str | os.PathLike[str] | None = None,
@@ -75,6 +76,7 @@ def convert(
         runtime=runtime,
         insert=insert,
         effort=effort,
+        sample_share=sample_share,
         seed=seed,
     )
     if recipe.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):

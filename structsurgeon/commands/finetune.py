@@ -20,10 +20,10 @@ from ..checkpoint.folder import TRAINING, claimed, digest
 from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.side_files import SideFiles, find_side_files, model_to_save_again
 from ..checkpoint.size import size_of
-from ..data.calibration import Split, divide
+from ..data.calibration import SAMPLES, Split, divide, held_out_alone
 from ..data.corpus import Example
 from ..data.reading import characters_for, read_inputs
-from ..data.tasks import WINDOW, Task, task_for
+from ..data.tasks import WINDOW, Task, is_causal, task_for
 from ..errors import UserError, require_choice
 from ..layer import StructuredLinear
 from ..linalg import quick_products
@@ -31,13 +31,14 @@ from ..measure.quality import RUINED, quality_warnings
 from ..measure.saved_dtype import warnings_in_saved_dtype
 from ..models.convolutions import LoweredConvolution
 from ..models.health import require_finite
-from ..models.placement import recomputing, require_device
+from ..models.placement import fused_activations, recomputing, require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
-from ..recipes.training import Options
+from ..recipes.training import SAMPLED_TOKENS, Options
 from ..registry import STUB
 from ..report.schema import Report
+from ..training.heads import Heads
 from ..training.loop import Loop
 from ..training.methods import make_trainable
 from ..training.objective import Objective
@@ -72,6 +73,10 @@ def finetune(
     per_step = options.batches_per_step or max(2, accelerator.num_processes)
     if per_step % accelerator.num_processes:
         raise UserError(f"--batches-per-step must be a multiple of the {accelerator.num_processes} processes.")
+    if inputs.data is None and options.task_weight:
+        raise UserError("--task-weight is the share of the loss on --data, which is not given.")
+    if inputs.data is None and not (options.most_tokens or options.max_minutes):
+        options = dataclasses.replace(options, max_tokens=SAMPLED_TOKENS)
     options, file = dataclasses.replace(options, batches_per_step=per_step), out / TRAINING / "state.safetensors"
     size = checkpoint.stored_bytes() or 0
     with claimed(out, overwrite, size, source=checkpoint.name) if accelerator.is_main_process else nullcontext():
@@ -99,23 +104,24 @@ def _train(
     saved = read_position(file)
     version = STATE_VERSION if saved is None else saved.version
     corpus, other = read_inputs(inputs, characters_for(options.most_tokens if version > 1 else options.max_tokens))
-    assert corpus is not None
     model, processor = checkpoint.model(), checkpoint.processor()
     if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
-    task = task_for(model, processor, corpus, open_encoder(checkpoint))
+    if corpus is None and (processor is None or not is_causal(model)):
+        raise UserError(f"{type(model).__name__} cannot write text to train on. Pass --data.")
+    task = task_for(model, processor, corpus or other, open_encoder(checkpoint))
     teacher_model = functools.cache(lambda: _load_teacher(checkpoint.original(teacher), model, accelerator.device))
     task.original = None if options.task_weight == 1 else teacher_model
     torch.manual_seed(options.seed)
-    examples, held_out = divide(task, corpus, other)
-    can_score = held_out.batches[0].labels is not None and bool(examples)
-    labelled = can_score and examples[0].is_labelled and task.batches(examples[:1], 1)[0].labels is not None
+    examples, held_out = divide(task, corpus, other) if corpus else (None, held_out_alone(task, other, teacher_model))
+    can_score = held_out.batches[0].labels is not None
+    first = examples[:1] if examples and can_score else []
+    labelled = any(example.is_labelled for example in first) and task.batches(first, 1)[0].labels is not None
     weight = 0.5 * labelled if options.task_weight is None else options.task_weight
     if weight and not (labelled or task.predicts_tokens):
         raise UserError("--task-weight needs labels, in both the training data and the held-out data.")
     options = dataclasses.replace(options, task_weight=weight)
     original = None if weight == 1 else checkpoint.original(teacher)
-    objective = Objective(task, None if weight == 1 else teacher_model(), weight)
 
     corpora = [each and [_portable(row) for row in each.rows] for each in (corpus, other)]
     run = digest(options, corpora, original, tensors=model.state_dict().values())
@@ -127,11 +133,17 @@ def _train(
     accelerator.wait_for_everyone()  # All have looked at the folder before one writes to it.
     accelerator.init_trackers("structsurgeon", {k: v for k, v in dataclasses.asdict(options).items() if v is not None})
     dtype = model.dtype
-    loop = Loop(accelerator, make_trainable(model, options), objective, options, file, dtype)
-    with quick_products(exact=True), recomputing(model) if options.gradient_checkpointing else nullcontext():
+    student, guide = make_trainable(model, options), None if weight == 1 else teacher_model()
+    objective = Objective(task, guide, weight, Heads.find(task, model, guide))
+    loop = Loop(accelerator, student, objective, options, file, dtype)
+    with (
+        quick_products(exact=True),
+        fused_activations(model, guide),
+        recomputing(model) if options.gradient_checkpointing else nullcontext(),
+    ):
         best = loop.run(position, examples, held_out)
     accelerator.end_training()
-    _record(report, position, options, corpus.name, held_out.name)
+    _record(report, position, options, corpus.name if corpus else SAMPLES, held_out.name)
     return _Trained(best, task, held_out)
 
 

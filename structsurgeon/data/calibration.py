@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from .corpus import Corpus, Example
 from .sampling import Memoize, sample_batches
 from .tasks import MEDIA_TOKENS, WINDOW, Batch, CausalTask, Task, is_causal, task_for
 
-_SAMPLES = "samples from the original model"
+SAMPLES = "samples from the original model"
 _HELD_OUT_TOKENS = 4096  # where each token is a prediction
 _HELD_OUT_FOR_EXAMPLES = 24576  # where an example makes only one, or a few
 _FOR_A_LIMIT, _FOR_TRAINING = 4, 2  # times as much
@@ -51,8 +51,12 @@ def prepare(
     fitting: bool = True,
     encoder: Any = None,
     for_a_limit: bool = False,
+    sample_share: float = 0.0,
 ) -> Calibration:
-    """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on."""
+    """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on.
+
+    Beside `data`, a causal model writes `sample_share` of the former itself, so that the fit holds on other text too.
+    """
     if data is None and eval_data is None and (processor is None or not is_causal(model)):
         return Calibration()
     task = task_for(model, processor, data or eval_data, encoder)
@@ -62,14 +66,18 @@ def prepare(
     if data is not None:
         examples, held_out = _divide(task, data, eval_data, held_out_tokens, tokens)
         # Many short passages from all over the data give better statistics than a few long ones.
-        fitted_on = make_split(task, data.name, shuffled(examples), tokens)
+        share = sample_share if fitting and isinstance(task, CausalTask) else 0
+        fitted_on = make_split(task, data.name, shuffled(examples), round(tokens * (1 - share)))
+        if isinstance(task, CausalTask) and (count := round(fitted_on.tokens * share / (1 - share))):
+            (own,) = sample_batches(model, task, count, memoize=memoize)
+            fitted_on = Split(f"{data.name} and {SAMPLES}", interleaved(fitted_on.batches, own))
     elif eval_data is not None:
         held_out = _measured_on(task, eval_data, held_out_tokens)
     if data is None and isinstance(task, CausalTask) and (fitting or held_out is None):
         own, more = sample_batches(
             model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens, memoize=memoize
         )
-        fitted_on, held_out = Split(_SAMPLES, own), held_out or Split(f"fresh {_SAMPLES}", more)
+        fitted_on, held_out = Split(SAMPLES, own), held_out or Split(f"fresh {SAMPLES}", more)
     return Calibration(task, fitted_on if fitting else None, held_out)
 
 
@@ -77,6 +85,14 @@ def divide(task: Task, data: Corpus, eval_data: Corpus | None) -> tuple[list[Exa
     """The examples to train on, and others by which to choose the best state."""
     tokens = _to_measure_on(task, math.inf) * (1 if task.predicts_tokens else _FOR_TRAINING)
     return _divide(task, data, eval_data, tokens, math.inf)
+
+
+def held_out_alone(task: Task, eval_data: Corpus | None, teacher: Callable[[], PreTrainedModel]) -> Split:
+    """For a causal model that trains on its teacher's samples."""
+    assert isinstance(task, CausalTask)
+    if eval_data is not None:
+        return _measured_on(task, eval_data, _HELD_OUT_TOKENS)
+    return Split(f"fresh {SAMPLES}", sample_batches(teacher(), task, _HELD_OUT_TOKENS)[0])
 
 
 def _to_measure_on(task: Task, fitted: float) -> int:
@@ -115,6 +131,12 @@ def make_split(task: Task, name: str, examples: Sequence[Example], tokens: float
     if not batches:
         raise UserError(f"There is too little in {name}. Give more: about 100 kB of text is enough.")
     return Split(name, batches)
+
+
+def interleaved(*groups: Sequence[Batch]) -> list[Batch]:
+    """Each group spread evenly, so that any stretch has them in about the same shares."""
+    placed = [((at + 0.5) / len(group), batch) for group in groups for at, batch in enumerate(group)]
+    return [batch for _, batch in sorted(placed, key=lambda each: each[0])]
 
 
 def shuffled(items: Sequence[Any], generator: torch.Generator | None = None) -> list[Any]:

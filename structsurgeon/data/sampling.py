@@ -51,13 +51,20 @@ class _RoomyLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def sample_batches(model: PreTrainedModel, task: CausalTask, *token_counts: int, memoize: Memoize) -> list[list[Batch]]:
-    """For each count, batches of that many tokens from the model's own distribution, with no truncation of it.
+def sample_batches(
+    model: PreTrainedModel,
+    task: CausalTask,
+    *token_counts: int,
+    memoize: Memoize = lambda key, draw: draw(),
+    size: int = WINDOW,
+) -> list[list[Batch]]:
+    """For each count, that many tokens from the model's whole distribution, in batches of about `size`.
 
     Short samples are much cheaper than long ones, so several are packed into each window, as documents are.
     """
-    length = min(_SAMPLE_LENGTH, task.window)
-    per_window = task.window // length
+    window = min(task.window, size)
+    length = min(_SAMPLE_LENGTH, window)
+    per_window = window // length
     windows = [math.ceil(count / (per_window * length)) for count in token_counts]
     total = sum(windows) * per_window
     starts = [_first_tokens(task, total)]
@@ -66,7 +73,7 @@ def sample_batches(model: PreTrainedModel, task: CausalTask, *token_counts: int,
     samples = memoize((length, [start.tolist() for start in starts]), lambda: _sample(model, starts, length))
     mixed = samples[torch.randperm(total, generator=torch.Generator().manual_seed(0))]
     return [
-        [task.batch(ids) for ids in part.split(max(1, WINDOW // task.window)) if len(ids)]
+        [task.batch(ids) for ids in part.split(size // window) if len(ids)]
         for part in mixed.view(-1, per_window * length).split(windows)
     ]
 

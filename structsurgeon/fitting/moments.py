@@ -59,8 +59,11 @@ class Moments(NamedTuple):
             return self._table_problem(weight, inputs)
         if low_bit:
             return self._rounding_problem(weight, inputs, has_bias, _MEAN_PATCH_SHARE if slides else _FIRST_SHARE)
-        output_metric = _damped(self.gradients, _GRADIENT_DAMPING, weight.shape[0], weight)
-        return Problem(weight, output_metric, _damped(inputs, _INPUT_DAMPING, weight.shape[1], weight))
+        return Problem(weight, self.output_metric(weight.T), _damped(inputs, _INPUT_DAMPING, weight.shape[1], weight))
+
+    def output_metric(self, outputs: Tensor) -> Tensor:
+        """The damped G, for tensors like `outputs`: (..., out)."""
+        return _damped(self.gradients, _GRADIENT_DAMPING, outputs.shape[-1], outputs)
 
     def _rounding_problem(self, weight: Tensor, inputs: Tensor | None, has_bias: bool, first_share: float) -> Problem:
         inputs = _damped(inputs, _ROUNDING_INPUTS, weight.shape[1], weight)

@@ -108,16 +108,19 @@ class Statistics:
         energies = sums.new_zeros(height).index_put_((seen,), sums.square().sum(1))
         self._add_vector(f"{table}.lookup-energies", energies, len(seen))
 
-    def add_weighted(self, layer: str, x: Tensor, gradient: Tensor) -> None:
-        """Both sides. A token's input counts for more where its gradient is large, and the largest gradients are
-        tempered: a few tokens would otherwise make up most of G, which then fits no other data."""
+    def add_weighted(self, layer: str, x: Tensor | None, gradient: Tensor) -> None:
+        """Both sides, or with no `x` the gradients. A token's input counts for more where its gradient is large.
+
+        The largest gradients are tempered: a few would otherwise make up most of G, which then fits no other data.
+        """
         rows = gradient.detach().reshape(-1, gradient.shape[-1]).float()
         if not len(rows):
             return
         energy = (rows / rows.abs().max().clamp_min(1e-30)).square_().sum(1).add_(1e-12)
         energy /= energy.mean()
         tempered, importance = (energy + _FAINT).rsqrt(), 1 + energy.clamp_max(_LOUD)
-        self._add(f"{layer}.inputs", x, importance / importance.mean())
+        if x is not None:
+            self._add(f"{layer}.inputs", x, importance / importance.mean())
         self.add_gradients(layer, rows * (tempered / (tempered * energy).mean()).sqrt()[:, None])
 
     def moments(self, layer: str, shape: Sequence[int]) -> Moments:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 from ..errors import UserError, explained
 from ..size import count_values
@@ -52,7 +53,7 @@ def evaluating(model: nn.Module, placement: Placement) -> Iterator[None]:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
         model.eval().requires_grad_(False)
         undo.enter_context(on_device((tensor for tensor in _tensors(model) if id(tensor) not in streamed), placement))
-        undo.enter_context(_wrapped(blocks, functools.partial(_run_streamed, placement)))
+        undo.enter_context(wrapped(blocks, functools.partial(_run_streamed, placement)))
         versions = {name: value._version for name, value in model.named_parameters() if not value.is_inference()}
         yield
         if changed := [name for name, version in versions.items() if model.get_parameter(name)._version != version]:
@@ -69,7 +70,7 @@ def on_device(tensors: Iterable[Tensor], placement: Placement) -> Iterator[None]
 
 
 @contextmanager
-def _wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
     """Each block runs as `wrapper(block, its_forward, ...)`."""
     with ExitStack() as undo:
         for block in blocks:
@@ -81,9 +82,15 @@ def _wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterat
         yield
 
 
+def fused_activations(*models: nn.Module | None) -> AbstractContextManager[None]:
+    """GPT-2's GELU as torch's one operator. Written out, it takes twice the time, and keeps four more tensors."""
+    found = (each for model in models if model for each in model.modules() if type(each) is NewGELUActivation)
+    return wrapped(found, lambda module, forward, x: nn.functional.gelu(x, approximate="tanh"))
+
+
 def recomputing(model: PreTrainedModel) -> AbstractContextManager[None]:
     """Gradient checkpointing where the model allows it. transformers' own needs training mode, and so dropout."""
-    return _wrapped(find_blocks(model) if model.supports_gradient_checkpointing else [], _run_again_later)
+    return wrapped(find_blocks(model) if model.supports_gradient_checkpointing else [], _run_again_later)
 
 
 def _run_again_later(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

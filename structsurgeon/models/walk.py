@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..layer import StructuredLinear
@@ -117,6 +117,12 @@ def find_blocks(module: nn.Module, in_stack: bool = False) -> list[nn.Module]:
         return [module] if any(isinstance(part, kinds) or is_fused(part) for part in inside) else []
     found = (block for child in module.children() for block in find_blocks(child, in_stack or _is_stack(module)))
     return list(dict.fromkeys(found))
+
+
+def hidden_states(values: object) -> Tensor | None:
+    """The (sequences, length, width) tensor that leads a block's arguments or its outputs, if there is one."""
+    first = values[0] if isinstance(values, tuple | list) and values else values
+    return first if isinstance(first, Tensor) and first.ndim == 3 and first.is_floating_point() else None
 
 
 def enclosing_block(model: nn.Module, name: str) -> str | None:

@@ -15,8 +15,9 @@ from ..errors import UserError
 from ..fitting.statistics import Statistics
 from ..linalg import panels_size, quick_products
 from ..models.lookups import watching
-from ..models.placement import evaluating, recomputing
+from ..models.placement import evaluating, fused_activations, recomputing
 from ..models.slots import Slot, Table
+from ..models.walk import hidden_states
 from ..progress import progress
 from ..surgery.lowering import observable
 from ..surgery.plan import Plan
@@ -27,29 +28,40 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
     """Each process observes its own blocks."""
     (task, fitting, _), statistics, blocks = job.data, job.statistics(plan.recipe), job.own_blocks(plan)
     if task is not None and fitting is not None:
+        slots = [target.slot for target in plan.targets if target.block in blocks]
+        # Learning goes through all the tokens, in passes that cost less than these.
+        batches = fitting.first(plan.recipe.resolved_effort.tokens // 2) if job.learned else fitting.batches
         torch.manual_seed(plan.recipe.seed)
         with evaluating(job.model, job.placement), quick_products(exact=False):
-            observe(job.model, [t.slot for t in plan.targets if t.block in blocks], task, fitting.batches, statistics)
+            observe(job.model, slots, task, batches, statistics, [each for each in blocks if each in job.learned])
         statistics.expect(target.slot.name for target in plan.targets)
+        statistics.expect(target.block for target in plan.targets if target.block in job.learned)
     job.cache.processes.wait_for_everyone()
     return statistics
 
 
 def observe(
-    model: PreTrainedModel, slots: Sequence[Slot], task: Task, batches: list[Batch], statistics: Statistics
+    model: PreTrainedModel,
+    slots: Sequence[Slot],
+    task: Task,
+    batches: list[Batch],
+    statistics: Statistics,
+    blocks: Sequence[str] = (),
 ) -> None:
-    """Add the slots that `statistics` lacks."""
-    if absent := [slot for slot in slots if not statistics.holds(slot.name, table=isinstance(slot, Table))]:
+    """Add the slots that `statistics` lacks, and likewise the gradients at the outputs of `blocks`."""
+    absent = [slot for slot in slots if not statistics.holds(slot.name, table=isinstance(slot, Table))]
+    blocks = [block for block in blocks if not statistics.holds(block)]
+    if absent or blocks:
         with writing(statistics.folder):
             statistics.folder.mkdir(parents=True, exist_ok=True)
             tables = {slot.name for slot in absent if isinstance(slot, Table)}
             shapes = (slot.weight.shape[1:] * 2 if slot.name in tables else slot.weight.shape for slot in absent)
             needed = sum(4 * panels_size(width) for shape in shapes for width in shape)
-            with statistics.collecting([slot.name for slot in absent], tables):
+            with statistics.collecting([*(slot.name for slot in absent), *blocks], tables):
                 require_space(statistics.folder, needed, "calibration (--cache moves it)")
                 collect = functools.partial(_collect, model, task, batches, statistics)
-                if missed := collect(absent, statistics.weighted):
-                    collect(missed, False)
+                if missed := collect(absent, blocks, statistics.weighted):
+                    collect(missed, (), False)
 
 
 def _collect(
@@ -58,6 +70,7 @@ def _collect(
     batches: list[Batch],
     statistics: Statistics,
     slots: Sequence[Slot],
+    blocks: Sequence[str],
     weighted: bool,
 ) -> list[Slot]:
     """Returns those that ran and got no gradient to weigh their inputs by, as a branch that the output ignores does.
@@ -102,9 +115,14 @@ def _collect(
                 output.register_hook(functools.partial(statistics.add_gradients, name))
         return output
 
+    def on_block(name: str, module: nn.Module, args: tuple, output: Any) -> None:
+        if (hidden := hidden_states(output)) is not None and hidden.requires_grad:
+            hidden.register_hook(functools.partial(statistics.add_weighted, name, None))
+
     with (
         observable(model, slots),
         ExitStack() as hooks,
+        fused_activations(model),
         recomputing(model),
         torch.enable_grad(),
         progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
@@ -117,6 +135,8 @@ def _collect(
                     hooks.enter_context(watching(lookup, functools.partial(on_rows, slot.name, len(slot.weight))))
             for module in modules:
                 hooks.enter_context(module.register_forward_hook(functools.partial(hook, slot.name), with_kwargs=True))
+        for block in blocks:
+            hooks.enter_context(model.get_submodule(block).register_forward_hook(functools.partial(on_block, block)))
         for batch in batches:
             first_pass = True
             outputs = task.run(model, batch)

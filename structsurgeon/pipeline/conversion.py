@@ -93,7 +93,7 @@ def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:
     fitted = fit(job, plan, statistics, budgets)
     if not job.cache.is_main_process:
         return None
-    modules = plan.replacements(fitted.layers)
+    modules = fitted.replacements(plan)
     measured = measure(job, modules, functools.partial(swapped, job.model, modules))
     report = report_layers(job.model, plan, fitted.layers)
     report = add_results(report, job, fitted, measured, data_warnings(plan, job.data, statistics))
@@ -108,6 +108,6 @@ def _insert(job: Job, sites: Sites, recipe: Recipe) -> Report | None:
     if not job.cache.is_main_process:
         return None
     measured = measure(job, sites.insertions, functools.partial(inserted, job.model, sites.insertions))
-    report = add_results(report_insertions(job.model, sites, recipe), job, Fitted({}, {}, None), measured)
+    report = add_results(report_insertions(job.model, sites, recipe), job, Fitted({}, {}, None, {}), measured)
     insert(job.model, sites.insertions)
     return report

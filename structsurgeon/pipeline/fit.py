@@ -1,16 +1,19 @@
 """Fit a structured layer to each target of a plan, one block at a time."""
 
+import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checkpoint.folder import digest
 from ..cores.base import Problem
 from ..errors import UserError
+from ..fitting.drift import Correction
 from ..fitting.matrix import centred, corrected_bias, fit_matrix
 from ..fitting.statistics import Statistics
 from ..layer import StructuredLinear
@@ -23,6 +26,7 @@ from ..size import Budget
 from ..surgery.plan import Plan, Target
 from ..table import StructuredTable
 from .job import Job
+from .learn import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +37,14 @@ class Fitted(NamedTuple):
     layers: dict[str, StructuredLinear]  # on the devices and in the dtypes of the weights that they replace
     errors: dict[str, float]  # The weighted squared error, as a fraction of the weight's own.
     contribution: Contribution | None
+    norms: dict[str, nn.Module]  # that learning changed
+
+    def replacements(self, plan: Plan) -> dict[str, nn.Module]:
+        return plan.replacements(self.layers) | self.norms
+
+
+Stored = tuple[dict[str, Tensor], dict[str, Any]]
+"""Tensors by their names in the model, and notes on each layer by its name."""
 
 
 def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budget], *, ablate: bool = True) -> Fitted:
@@ -42,7 +54,10 @@ def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budg
     """
     cache, run = job.cache, digest(job.key, statistics.weighted, plan.recipe, ablate)
     files = {target.block: cache.fitted / f"{run}-{digest(target.block)}.safetensors" for target in plan.targets}
-    own = [block for block in job.own_blocks(plan) if files[block] not in cache.files_read]
+    learned = job.learned if plan.recipe.resolved_effort.learns else ()
+    # Each learned block needs the one before it, so the main process takes all.
+    own = [*files] * cache.is_main_process if learned else job.own_blocks(plan)
+    own = [block for block in own if files[block] not in cache.files_read]
     left = [block for block in own if not files[block].exists()]
     if len(left) < len(own):
         logger.warning("Resuming, with %d of %d blocks fitted.", len(own) - len(left), len(own))
@@ -52,45 +67,102 @@ def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budg
     ablated += [target for target in mixed if isinstance(target.slot, Table) and target.block != middle]
     names = [target.slot.name for target in ablated]
     work = {t.slot.name: work_of(t) * (1 + (t.slot.name in names)) for t in plan.targets if t.block in left}
+
+    def fit_target(target: Target, correction: Correction | None = None) -> Stored:
+        name = target.slot.name
+        state, notes = _fit_target(job, target, statistics, budgets[name], ablate=name in names, correction=correction)
+        bar.update(work[name])
+        return {f"{name}.{key}": tensor.clone() for key, tensor in state.items()}, {name: notes}
+
     with progress("Fitting" if left else None, sum(work.values())) as bar, quick_products(exact=False):
-        for block in left:
-            tensors, notes = dict[str, Tensor](), {}
-            for target in (target for target in plan.targets if target.block == block):
-                name = target.slot.name
-                state, notes[name] = _fit_target(job, target, statistics, budgets[name], ablate=name in names)
-                tensors |= {f"{name}.{key}": tensor.clone() for key, tensor in state.items()}
-                bar.update(work[name])
-            cache.write(files[block], tensors, notes)
+        for block in (block for block in left if block not in learned):
+            cache.write(files[block], *_joined(fit_target(target) for target in plan.targets if target.block == block))
+        if learning := [block for block in learned if block in left]:
+            _learn(job, plan, statistics, files, learning, fit_target)
     cache.processes.wait_for_everyone()
 
-    tensors, notes = {}, {}
-    for stored, noted in map(cache.read, files.values()):
-        tensors, notes = tensors | stored, notes | noted
-    layers = {t.slot.name: _restored(t.slot, tensors, notes[t.slot.name]["layer"]) for t in plan.targets}
+    tensors, notes = stored = _joined(map(cache.read, files.values()))
+    layers = {target.slot.name: _restored(target.slot, stored) for target in plan.targets}
     contribution = None
     if ablated:  # A core that trades can spend what the mixers leave.
         equal = all(target.skeleton.core.trading_group(target.block, False) is not None for target in ablated)
         contribution = Contribution(
             layers=names, error_ratio=fmean(notes[name]["ratio"] for name in names), equal_values=equal
         )
-    return Fitted(layers, {name: notes[name]["error"] for name in layers}, contribution)
+    norms: dict[str, nn.Module] = {}
+    for name in (name for block in learned for name in notes.get(block, ())):
+        owner, _, key = name.rpartition(".")
+        norms.setdefault(owner, copy.deepcopy(job.model.get_submodule(owner))).get_parameter(key).data.copy_(
+            tensors[name]
+        )
+    return Fitted(layers, {name: notes[name]["error"] for name in layers}, contribution, norms)
+
+
+@torch.no_grad()
+def _learn(
+    job: Job,
+    plan: Plan,
+    statistics: Statistics,
+    files: Mapping[str, Path],
+    left: Sequence[str],
+    fit_target: Callable[..., Stored],
+) -> None:
+    """The model goes on through a block as its file holds it, so a resumed run gives the same."""
+    outside: dict[str, nn.Module] = {}
+    for target in (target for target in plan.targets if target.slot.block is None):
+        outside |= target.slot.replacements(_restored(target.slot, job.cache.read(files[target.block])))
+    learner = Learner(job, statistics, outside)
+    for block in job.learned[: job.learned.index(left[-1]) + 1]:
+        targets = [target for target in plan.targets if target.block == block]
+        learner.enter(block)
+        if block in left:
+            job.cache.write(files[block], *_learn_block(learner, targets, fit_target))
+        if block != left[-1]:
+            tensors, notes = stored = job.cache.read(files[block]) if targets else ({}, {})
+            for target in targets:
+                learner.put(target, _restored(target.slot, stored))
+            learner.leave({name: tensors[name] for name in notes.get(block, ())})
+
+
+def _learn_block(learner: Learner, targets: Sequence[Target], fit_target: Callable[..., Stored]) -> Stored:
+    """The last projection is fitted last, to take back what all before it lost. Then all are trained together."""
+    last, layers, notes = learner.last_of(targets), {}, {}
+    for target in sorted(targets, key=lambda target: target is last):
+        stored = fit_target(target, learner.correction(target) if target is last else None)
+        layers[target.slot.name] = learner.put(target, _restored(target.slot, stored))
+        notes |= stored[1]
+    dtypes = {target.slot.name: target.budget.dtype for target in targets}
+    tensors = learner.train({layer: dtypes[name] for name, layer in layers.items()})
+    notes[learner.name] = [*tensors]
+    for name, layer in layers.items():
+        tensors |= {f"{name}.{key}": value for key, value in layer.to("cpu", dtypes[name]).state_dict().items()}
+    return tensors, notes
+
+
+def _joined(parts: Iterable[Stored]) -> Stored:
+    tensors, notes = {}, {}
+    for stored, noted in parts:
+        tensors |= stored
+        notes |= noted
+    return tensors, notes
 
 
 @torch.no_grad()
 def _fit_target(
-    job: Job, target: Target, statistics: Statistics, budget: Budget, *, ablate: bool
+    job: Job, target: Target, statistics: Statistics, budget: Budget, *, ablate: bool, correction: Correction | None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The layer's tensors, and its description and errors."""
     slot, recipe = target.slot, target.recipe
     torch.manual_seed(int(digest(recipe.seed, slot.name), 16))  # The same in any process, and after any resume.
-    problem, mean = problem_of(job, target, statistics)
+    problem, mean = problem_of(job, target, statistics, correction)
     choices = CORES[recipe.core], budget, recipe.resolved_effort
     layer = fit_matrix(problem, MIXERS.get(recipe.mixer), *choices)
     residual, whole = problem.weight - layer.to_dense(), float(problem.energy(problem.weight)) or 1.0
     if isinstance(slot, Table) and mean is not None:
         layer = StructuredTable(layer.core, layer.in_mixer, mean, slot.zero_row)
     elif slot.bias is not None:
-        layer.bias = corrected_bias(slot.bias, residual, mean)
+        bias = slot.bias if correction is None else slot.bias.to(residual) + correction.bias.to(residual)
+        layer.bias = corrected_bias(bias, residual, mean)
     state = layer.to("cpu", budget.dtype).state_dict()
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise UserError(f"The fitted values of {slot.name} overflow {budget.dtype}. Pass --dtype float32.")
@@ -102,19 +174,29 @@ def _fit_target(
     return state, notes
 
 
-def _restored(slot: Slot, tensors: Mapping[str, Tensor], description: dict[str, Any]) -> StructuredLinear:
+def _restored(slot: Slot, stored: Stored) -> StructuredLinear:
+    tensors, notes = stored
     with torch.device("meta"):
-        layer = slot.layer_class.rebuild(description)
+        layer = slot.layer_class.rebuild(notes[slot.name]["layer"])
     layer.load_state_dict({key: tensors[f"{slot.name}.{key}"] for key in layer.state_dict()}, assign=True)
     return layer.to(slot.weight.device)
 
 
-def problem_of(job: Job, target: Target, statistics: Statistics) -> tuple[Problem, Tensor | None]:
+def problem_of(
+    job: Job, target: Target, statistics: Statistics, correction: Correction | None = None
+) -> tuple[Problem, Tensor | None]:
     """And the mean: of a projection's inputs, or of a table's rows, which is then taken out of its weight."""
     slot = target.slot
     weight = job.placement.to_device(slot.weight).float().contiguous()
     weight = weight.cpu() if weight.is_mps else weight  # Fitting needs float64 and `eigh`, which Apple's GPUs lack.
     moments = statistics.moments(slot.name, weight.shape)
+    if correction is not None:  # The original's covariance keeps half its say, since it is weighted by the gradients.
+        inputs = correction.inputs.to(weight)
+        inputs = inputs if moments.inputs is None else (inputs + moments.inputs.to(weight)) / 2
+        weight, moments = (
+            weight + correction.weight.to(weight),
+            moments._replace(mean=correction.mean.cpu(), inputs=inputs),
+        )
     low_bit, table = target.budget.unit == "bytes", isinstance(slot, Table)
     problem = moments.problem(weight, has_bias=slot.bias is not None, low_bit=low_bit, table=table, slides=slot.slides)
     if not all(matrix.sum().isfinite() for matrix in problem):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +17,12 @@ from ..data.tasks import Batch
 from ..fitting.statistics import Statistics
 from ..linalg import quick_products
 from ..models.placement import Placement, evaluating
+from ..models.replay import replayable_blocks
 from ..recipes.recipe import Recipe
 from ..surgery.plan import Plan
 from .cache import WORK_VERSION, Cache
+
+logger = logging.getLogger(__name__)
 
 
 class Job(NamedTuple):
@@ -27,6 +31,7 @@ class Job(NamedTuple):
     cache: Cache
     data: Calibration
     key: str  # a digest of the model, its task, the seed and the calibration data
+    learned: Sequence[str] = ()  # The blocks that learning can take one at a time, in the order in which they run.
 
     def statistics(self, recipe: Recipe) -> Statistics:
         weighted = recipe.resolved_effort.weighted
@@ -50,21 +55,26 @@ def start_job(
     for_a_limit: bool = False,
 ) -> Job:
     """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
-    device, tokens = placement.device and placement.device.type, recipe.resolved_effort.tokens
-    batches = functools.partial(prepare, model, processor, *corpora, tokens, encoder=encoder, for_a_limit=for_a_limit)
+    device, effort = placement.device and placement.device.type, recipe.resolved_effort
+    choices = {"encoder": encoder, "for_a_limit": for_a_limit, "sample_share": effort.sample_share}
+    batches = functools.partial(prepare, model, processor, *corpora, effort.tokens, **choices)
     if recipe.insert:  # Nothing is fitted, so nothing is cached.
         with evaluating(model, placement):
             return Job(model, placement, cache, batches(fitting=False), "")
     origin = digest(
         WORK_VERSION, recipe.seed, device, model.config.to_json_string(), tensors=model.state_dict().values()
     )
+    learned: list[str] = []
     with evaluating(model, placement), quick_products(exact=False), torch.no_grad():
         data = batches(memoize=functools.partial(cache.memoized, origin))
         if data.task is not None and data.fitting is not None:
-            data.task.run(model, data.fitting.batches[0])
+            first = functools.partial(data.task.run, model, data.fitting.batches[0])
+            first()
+            if effort.learns and not (learned := replayable_blocks(model, first)):
+                logger.warning("This model's blocks cannot be trained one at a time, so --effort best only fits them.")
     task = data.task and digest(type(data.task).__name__, data.task.head, tensors=data.task.head.state_dict().values())
     key = digest(origin, task, data.fitting and batches_digest(data.fitting.batches))
-    return Job(model, placement, cache, data, key)
+    return Job(model, placement, cache, data, key, learned)
 
 
 def batches_digest(batches: Sequence[Batch]) -> str:

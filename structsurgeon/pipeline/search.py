@@ -131,7 +131,7 @@ def _quality_at(
     if len(plan.targets) < len(whole.targets):
         return None
     budgets = allocate(job, plan, statistics, run_trials(job, plan, statistics))
-    modules = plan.replacements(fit(job, plan, statistics, budgets).layers)
+    modules = fit(job, plan, statistics, budgets).replacements(plan)
 
     def compare() -> Tensor:
         with ready_to_run(job, modules):

@@ -16,6 +16,7 @@ _LARGEST, _DEEPEST = 2**16, 4  # bytes, and levels of lists and mappings
 _NUMBERS: dict[str, Any] = {
     "keep": float,
     "bits": float,
+    "sample_share": float,
     "size": parse_size,
     "depth": int,
     "seed": int,
@@ -58,7 +59,7 @@ def write_recipe(folder: Path, recipe: dict[str, Any]) -> None:
 
     choices = chosen(
         {
-            "version": RECIPE_VERSION if recipe.get("core") == LOW_BIT else 1,
+            "version": RECIPE_VERSION if recipe.get("core") == LOW_BIT or "sample_share" in recipe else 1,
             **recipe,
             "rules": [*map(chosen, recipe.get("rules", ()))],
         }

@@ -63,9 +63,11 @@ class Recipe(Inputs):
     bits: float | None = None
     size: int | None = None  # bytes
     runtime: str | None = None
+    sample_share: float | None = None
 
     def __post_init__(self) -> None:
-        for name in (*PER_LAYER, "size", "insert", "effort", "calibration_tokens", "seed", "dtype", "runtime"):
+        of_the_run = "effort", "calibration_tokens", "sample_share", "seed", "dtype", "runtime"
+        for name in (*PER_LAYER, "size", "insert", *of_the_run):
             check_value(name, getattr(self, name), f"--{name.replace('_', '-')}")
         CORES[self.core].resolve_keep(self.keep)
         if self.runtime is not None and not self.is_low_bit:
@@ -86,7 +88,12 @@ class Recipe(Inputs):
     @property
     def resolved_effort(self) -> Effort:
         effort = EFFORTS[self.effort]
-        return effort._replace(tokens=self.calibration_tokens or effort.tokens, depth=self.depth or effort.depth)
+        usual = effort.sample_share if self.is_low_bit or effort.learns else 0.0
+        return effort._replace(
+            tokens=self.calibration_tokens or effort.tokens,
+            depth=self.depth or effort.depth,
+            sample_share=usual if self.sample_share is None else self.sample_share,
+        )
 
     def for_rule(self, rule: Rule | None) -> Self:
         """The choices for a layer that `rule` matches."""
@@ -133,8 +140,9 @@ class Recipe(Inputs):
         plain.update(
             data=located(self.data), eval_data=located(self.eval_data), keep=None if self.is_low_bit else self.keep
         )
-        if self.runtime is None:
-            del plain["runtime"]
+        for name in ("runtime", "sample_share"):
+            if plain[name] is None:
+                del plain[name]
         if isinstance(self.text_column, tuple):
             plain["text_column"] = list(self.text_column)
         rules = [{**rule, "targets": list(rule["targets"])} for rule in plain["rules"]]
@@ -178,6 +186,8 @@ def check_value(name: str, value: Any, label: str) -> None:
         raise UserError(f"{label} is a fraction above 0 and at most 1, such as 0.5, not {value!r}.")
     elif name == "bits" and not (isinstance(value, int | float) and 0 < value <= 8):
         raise UserError(f"{label} is a number above 2 and at most 8, such as 4 or 3.5, not {value!r}.")
+    elif name == "sample_share" and not (isinstance(value, int | float) and 0 <= value < 1):
+        raise UserError(f"{label} is a fraction from 0 to below 1, such as 0.5, not {value!r}.")
     elif name == "size" and not isinstance(value, int):
         raise UserError(f"{label} is a size such as 60MB or 1.5GB, not {value!r}.")
     elif name in ranges and not (isinstance(value, int) and ranges[name][0] <= value <= ranges[name][1]):

@@ -6,6 +6,7 @@ import math
 from ..errors import UserError, require_choice
 
 LEARNING_RATES = {"full": 1e-4, "mixers": 5e-4, "lora": 3e-4}
+SAMPLED_TOKENS = 102_400  # The length of a run that has neither data nor a limit.
 PRECISIONS = ("no", "bf16", "fp16")
 
 

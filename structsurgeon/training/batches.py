@@ -21,7 +21,7 @@ def epoch(
     task: Task, examples: Sequence[Example], options: Options, number: int, tokens: float = math.inf
 ) -> list[Batch]:
     """One pass over the data, or over `tokens` of it."""
-    with _seeded(options, number):
+    with seeded(options, number):
         ordered = examples if _is_running(task, examples) and tokens == math.inf else shuffled(examples)
         return shuffled(make_split(task, "the training data", ordered, tokens, options.batch_tokens).batches)
 
@@ -42,7 +42,7 @@ def parts_of_epochs(task: Task, examples: Sequence[Example], options: Options) -
         yield from whole_epochs(task, examples, options)
     size, numbers = _STRETCH if _is_running(task, examples) else 1, itertools.count()
     while True:
-        with _seeded(options, next(numbers)):
+        with seeded(options, next(numbers)):
             starts = shuffled(range(0, len(examples), size))
         for at in range(min(count, len(starts))):
             part = [example for start in starts[at::count] for example in examples[start : start + size]]
@@ -54,7 +54,7 @@ def _is_running(task: Task, examples: Sequence[Example]) -> bool:
 
 
 @contextmanager
-def _seeded(options: Options, number: int) -> Iterator[None]:
+def seeded(options: Options, number: int) -> Iterator[None]:
     with torch.random.fork_rng():
         torch.manual_seed((options.seed + 0x9E3779B1 * number) % 2**32)  # The generator takes only 32 bits.
         yield

@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from ..data.calibration import Split
 from ..data.corpus import Example
-from ..data.tasks import Batch
+from ..data.tasks import Batch, CausalTask
 from ..errors import UserError
 from ..measure.quality import quality_of
 from ..measure.scores import as_is, collect
 from ..progress import progress
-from ..recipes.training import LEARNING_RATES, Options
+from ..recipes.training import Options
 from .batches import parts_of_epochs, whole_epochs
+from .methods import pace_of, usual_rate
 from .objective import Objective
+from .samples import samples
 from .sharding import shard
 from .state import Position, gather_state, restore_state, snapshot, write_state
 
@@ -44,28 +46,31 @@ class Loop:
         self.best: dict[str, Tensor] = {}
         self.dtype = dtype  # in which the result will be saved
         self.accelerator, self.objective, self.options, self.file = accelerator, objective, options, file
-        self.rate = options.learning_rate or LEARNING_RATES[options.method]
+        self.rate = options.learning_rate or usual_rate(student, options.method)
         if accelerator.is_fsdp2:
             shard(student, accelerator)
         trained = {name: value for name, value in student.named_parameters() if value.requires_grad}
         if not trained:
             raise UserError(f"--method {options.method} finds nothing to train in this model.")
-        optimizer = torch.optim.Adam(trained.values(), lr=self.rate, betas=(0.9, 0.98))
+        by_pace = {
+            pace: [name for name in trained if pace_of(name) == pace] for pace in sorted({*map(pace_of, trained)})
+        }
+        groups = [{"params": [trained[name] for name in names], "pace": pace} for pace, names in by_pace.items()]
+        optimizer = torch.optim.Adam(groups, lr=self.rate, betas=(0.9, 0.98))
         if accelerator.is_fsdp2:  # `prepare` tells parameters apart by address, and empty shards have none.
             self.student, self.optimizer = student, accelerator.prepare_optimizer(optimizer)
         else:
             self.student, self.optimizer = accelerator.prepare(student, optimizer)
-        self.parameters = dict(zip(trained, self.optimizer.param_groups[0]["params"], strict=True))
+        prepared = (value for group in self.optimizer.param_groups for value in group["params"])
+        self.parameters = dict(zip(itertools.chain(*by_pace.values()), prepared, strict=True))
 
-    def run(self, position: Position, examples: Sequence[Example], held_out: Split) -> dict[str, Tensor]:
-        """Train from `position`, which is kept up to date, and return the best parameters."""
-        options = self.options
-        limited = position.version > 1 and (options.most_tokens or options.max_minutes)
-        parts = (parts_of_epochs if limited else whole_epochs)(self.objective.task, examples, options)
-        first = next(parts)
-        batches = itertools.chain(first, itertools.chain.from_iterable(parts))
-        self.one_pass = sum(batch.tokens for batch in first)  # It counts only in a run with no limit.
+    def run(self, position: Position, examples: Sequence[Example] | None, held_out: Split) -> dict[str, Tensor]:
+        """Train from `position`, which is kept up to date, and return the best parameters.
+
+        With no `examples` the teacher writes the text.
+        """
         self.position, self.held_out = position, held_out
+        steps = self._steps(self._batches(examples))
         if position.evaluations:
             self._restore()
             if position.scaler:
@@ -73,7 +78,6 @@ class Loop:
         else:
             self._evaluate()
             self._save()
-        steps = itertools.islice(self._steps(batches), position.step, None)
         started, saved = time.monotonic() - position.seconds, position.seconds
         with progress("Training", 1.0) as bar:
             bar.n = bar.initial = done = self._done(position.step, position.tokens)
@@ -98,6 +102,20 @@ class Loop:
         if position.evaluations[-1]["step"] != position.step:
             self._evaluate()
         return self.best
+
+    def _batches(self, examples: Sequence[Example] | None) -> Iterator[Batch]:
+        """Those that the run has not had yet."""
+        options, (task, teacher, *_) = self.options, self.objective
+        start = self.position.step * (options.batches_per_step or 1)
+        if examples is None:
+            assert isinstance(task, CausalTask)
+            self.one_pass = 1
+            return samples(teacher, task, options, start)
+        limited = self.position.version > 1 and (options.most_tokens or options.max_minutes)
+        parts = (parts_of_epochs if limited else whole_epochs)(task, examples, options)
+        first = next(parts)
+        self.one_pass = sum(batch.tokens for batch in first)  # It counts only in a run with no limit.
+        return itertools.islice(itertools.chain(first, itertools.chain.from_iterable(parts)), start, None)
 
     def _restore(self) -> None:
         """An earlier release measured most tasks otherwise, so there the choice of the best state begins again."""
@@ -128,7 +146,8 @@ class Loop:
         """The rate rises linearly over the first twentieth of the run, then falls linearly to zero."""
         accelerator = self.accelerator
         warmth = max(then, (self.position.step + 1) / 1000) / _WARM_UP
-        self.optimizer.param_groups[0]["lr"] = self.rate * min(1, warmth, (1 - done) / (1 - _WARM_UP))
+        for each in self.optimizer.param_groups:
+            each["lr"] = self.rate * each["pace"] * min(1, warmth, (1 - done) / (1 - _WARM_UP))
         own = group[accelerator.process_index :: accelerator.num_processes]
         share = accelerator.num_processes / sum(batch.tokens for batch in group)
         total = torch.zeros((), device=accelerator.device)

@@ -1,4 +1,4 @@
-"""Which parameters each `--method` trains."""
+"""Which parameters each `--method` trains, and how fast."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..cores.base import Core
+from ..cores.low_bit import LowBit
 from ..layer import StructuredLinear
-from ..recipes.training import Options
+from ..recipes.training import LEARNING_RATES, Options
 from ..surgery.insertion import Insertion
 
 
@@ -30,3 +31,14 @@ def make_trainable(model: PreTrainedModel, options: Options) -> Any:
             elif isinstance(module, Core):
                 module.requires_grad_(options.method == "full")
     return trained
+
+
+def usual_rate(model: nn.Module, method: str) -> float:
+    """The low rate of `full` is for a core's own values, and a low-bit core has none to train."""
+    is_low_bit = any(isinstance(module, LowBit) for module in model.modules())
+    return LEARNING_RATES["mixers" if method == "full" and is_low_bit else method]
+
+
+def pace_of(parameter: str) -> float:
+    """Times the run's rate. Column scales lie near 1, where biases and weights are many times smaller."""
+    return 4.0 if parameter.endswith(".column_scales") else 1.0

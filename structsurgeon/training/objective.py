@@ -1,5 +1,6 @@
 """What training lowers: a mix of the divergence from the teacher and the task's own loss."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -9,26 +10,40 @@ from torch.distributed.tensor import DTensor
 from ..data.tasks import IGNORED, Batch, Task
 from ..measure.scores import Scores, comparable, distance
 from ..mixers.base import AnyMixer
+from .heads import Heads
 
 
 class Objective(NamedTuple):
     task: Task
     teacher: nn.Module | None
     task_weight: float
+    heads: Heads | None = None
 
     def loss(self, student: nn.Module, batch: Batch) -> Tensor:
         """The mean over the batch's predictions, plus the mixers' penalties."""
-        with torch.no_grad():
-            wanted = None if self.teacher is None else comparable(*self.task.run(self.teacher, batch)[:2])
-        rows, are_logits, labels = self.task.run(student, batch)
+        if self.heads is not None and batch.labels is not None:
+            summed = functools.partial(self._sum, True, _labelled_share(batch.labels))
+            total = self.heads.total(self.task, student, self.teacher, batch, summed) / batch.labels.numel()
+        else:
+            with torch.no_grad():
+                wanted = None if self.teacher is None else self.task.run(self.teacher, batch).rows
+            rows, are_logits, labels = self.task.run(student, batch)
+            share = 1.0 if labels is None else _labelled_share(labels) * labels.numel() / len(rows)
+            total = self._sum(are_logits, share, rows, wanted, labels) / len(rows)
+        penalties = [mixer.penalty() for mixer in _outermost_mixers(student)]
+        return total + sum(each.full_tensor() if isinstance(each, DTensor) else each for each in penalties)
+
+    def _sum(
+        self, are_logits: bool, labelled: float, rows: Tensor, wanted: Tensor | None, labels: Tensor | None
+    ) -> Tensor:
+        """`labelled` is the number of the batch's labels for each of its predictions."""
         rows = comparable(rows, are_logits)
         total = rows.new_zeros(())
         if wanted is not None:
-            total = total + (1 - self.task_weight) * distance(rows, wanted, are_logits).mean()
+            total = total + (1 - self.task_weight) * distance(rows, comparable(wanted, are_logits), are_logits).sum()
         if labels is not None and self.task_weight:
-            total = total + self.task_weight * self.task.losses(rows, labels).sum() / (labels != IGNORED).sum()
-        penalties = [mixer.penalty() for mixer in _outermost_mixers(student)]
-        return total + sum(each.full_tensor() if isinstance(each, DTensor) else each for each in penalties)
+            total = total + self.task_weight * self.task.losses(rows, labels).sum() / labelled
+        return total
 
     def value(self, scores: Scores) -> float:
         """The same mix over held-out scores, without the penalties."""
@@ -36,6 +51,10 @@ class Objective(NamedTuple):
         if self.teacher is not None:
             total += (1 - self.task_weight) * float(scores["distance"].mean())
         return total
+
+
+def _labelled_share(labels: Tensor) -> float:
+    return int((labels != IGNORED).sum()) / labels.numel()
 
 
 def _outermost_mixers(module: nn.Module) -> list[AnyMixer]:

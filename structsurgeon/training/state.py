@@ -48,17 +48,17 @@ def _readable(file: Path) -> AbstractContextManager[None]:
     return explained(f"{file} is damaged. Delete it to start again", *errors)
 
 
-def snapshot(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Whole copies on the CPU. With sharded parameters, every process must call this."""
+def snapshot(parameters: dict[str, Tensor], *, copy: bool = True) -> dict[str, Tensor]:
+    """Whole tensors on the CPU. With sharded parameters, every process must call this."""
     whole = {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in parameters.items()}
-    return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in whole.items()}
+    return {name: value.detach().to("cpu", copy=copy).contiguous() for name, value in whole.items()}
 
 
 def gather_state(parameters: dict[str, Tensor], optimizer: Any, best: dict[str, Tensor]) -> dict[str, Tensor]:
     live = {f"value/{name}": value for name, value in parameters.items()}
     for name, value in parameters.items():
         live |= {f"{key}/{name}": tensor for key, tensor in optimizer.state.get(value, {}).items()}
-    return snapshot(live) | {f"best/{name}": value for name, value in best.items()}
+    return snapshot(live, copy=False) | {f"best/{name}": value for name, value in best.items()}
 
 
 def write_state(file: Path, position: Position, tensors: dict[str, Tensor]) -> None:
