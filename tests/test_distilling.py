@@ -58,12 +58,12 @@ def test_the_fused_activation_is_the_models_own():
 
 def test_a_low_bit_model_learns_from_samples_and_keeps_its_codes(run, source):
     run("convert", source, "--bits", 4, "--out", "small")
-    report = run("finetune", "small", "--out", "out", *SHORT)
+    report = run("finetune", "small", "--out", "out", *SHORT, "--max-steps", 24, "--learning-rate", 2e-3)
     (training,), (before, after) = (
         report["training"],
         (load_file(f"{each}/model.safetensors") for each in ("small", "out")),
     )
-    assert training["data"] == "samples from the original model" and training["tokens"] == 6 * 2 * 128
+    assert training["data"] == "samples from the original model" and training["tokens"] == 24 * 2 * 128
     assert training["evaluations"][-1]["divergence"] < training["evaluations"][0]["divergence"]
     changed = {name.rpartition(".")[2] for name in before if not torch.equal(before[name], after[name])}
     assert {"column_scales", "weight", "bias"} <= changed and not changed & {"codes", "widths", "scales"}

@@ -93,7 +93,12 @@ def test_a_replay_ends_where_it_would_be_wrong():
 
 @pytest.mark.parametrize(
     ("family", "point"),
-    [("gpt2", ("", 1)), ("opt", ("", 1)), ("bert", ("output.LayerNorm", 0)), ("gemma3", ("mlp.down_proj", 1))],
+    [
+        ("gpt2", ("", 1)),
+        ("opt", ("", 1)),
+        ("bert", ("output.LayerNorm", 0)),
+        ("gemma3", ("post_feedforward_layernorm", 0)),
+    ],
 )
 def test_the_drift_is_taken_where_the_last_layer_adds_to_it(family, point, text, tokenizer, monkeypatch):
     found, sum_after = [], learn.Learner._sum_after

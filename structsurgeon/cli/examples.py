@@ -12,6 +12,7 @@ _EXAMPLES = {
     },
     "finetune": {
         "gpt2-4bit --data notes.txt --out gpt2-tuned --max-minutes 30": "distil from the original",
+        "gpt2-4bit --out gpt2-tuned": "the same, on text that the original writes",
         "gpt2-4bit --data notes.txt --out gpt2-lora --method lora --task-weight 1": "learn the text itself",
     },
     "evaluate": {"gpt2-4bit --data other.txt --against gpt2": "both models' scores, and how far apart they are"},

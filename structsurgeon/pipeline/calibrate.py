@@ -23,14 +23,15 @@ from ..surgery.lowering import observable
 from ..surgery.plan import Plan
 from .job import Job
 
+_BEFORE_LEARNING = 49152  # tokens. Learning goes through all the rest too, in passes that cost less than these.
+
 
 def calibrate(job: Job, plan: Plan) -> Statistics:
     """Each process observes its own blocks."""
     (task, fitting, _), statistics, blocks = job.data, job.statistics(plan.recipe), job.own_blocks(plan)
     if task is not None and fitting is not None:
         slots = [target.slot for target in plan.targets if target.block in blocks]
-        # Learning goes through all the tokens, in passes that cost less than these.
-        batches = fitting.first(plan.recipe.resolved_effort.tokens // 2) if job.learned else fitting.batches
+        batches = fitting.first(_BEFORE_LEARNING) if job.learned else fitting.batches
         torch.manual_seed(plan.recipe.seed)
         with evaluating(job.model, job.placement), quick_products(exact=False):
             observe(job.model, slots, task, batches, statistics, [each for each in blocks if each in job.learned])
