@@ -16,7 +16,7 @@ from structsurgeon.fitting import descent, drift
 from structsurgeon.models.replay import Replay, replayable_blocks
 from structsurgeon.models.source import Source
 from structsurgeon.models.walk import find_blocks
-from structsurgeon.pipeline import fit, learn
+from structsurgeon.pipeline import learn
 
 from .tiny import FAMILIES, build, example, outputs, processor_for, reads, same_weights
 
@@ -161,7 +161,7 @@ def test_norms_learn_only_in_converted_blocks_and_the_original_is_untouched(dtyp
 def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monkeypatch, learning, size):
     command = ("convert", source, "--data", text_file, size, "--effort", "best", "--json")
     run(*command, "--out", "unbroken")
-    learn_block, blocks = fit._learn_block, []
+    learn_block, blocks = learn._learn_block, []
 
     def dying(learner, *more):
         blocks.append(learner.name[-1])
@@ -169,7 +169,7 @@ def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monke
             raise KeyboardInterrupt
         return learn_block(learner, *more)
 
-    monkeypatch.setattr(fit, "_learn_block", dying)
+    monkeypatch.setattr(learn, "_learn_block", dying)
     run(*command, "--out", "broken", status=130)
     run(*command, "--out", "broken")
     assert blocks == ["0", "1", "1"] and same_weights(*(Source(each).model() for each in ("broken", "unbroken")))

@@ -49,5 +49,5 @@ class Drift:
         diagonal = metric.diagonal()
         typical = diagonal[diagonal >= 1e-12 * diagonal.max()].median().clamp_min(1e-20)  # Most channels may be dead.
         diagonal += max(1e-3, _RIDGE * width / self.tokens) * (diagonal + typical) / 2
-        weight = torch.cholesky_solve(products.T, torch.linalg.cholesky(metric)).T
+        weight = torch.cholesky_solve(products.T, torch.linalg.cholesky_ex(metric).L).T
         return Correction(weight, lacking - weight @ mean, mean, covariance)

@@ -29,7 +29,9 @@ class Call(NamedTuple):
 
     def to(self, block: nn.Module) -> Any:
         """The outputs of a float32 block. It gets copies, since some blocks write into their inputs."""
-        args, kwargs = tree_map_only(Tensor, _float_copy, (self.args, self.kwargs))
+        args, kwargs = tree_map_only(
+            Tensor, functools.partial(_cast, torch.float32, copy=True), (self.args, self.kwargs)
+        )
         return block(*args, **kwargs)
 
     @property
@@ -74,7 +76,7 @@ class Replay:
 
     def advance(self, block: str, calls: Sequence[Call], outputs: Sequence[Any]) -> None:
         self.outputs[_stack(block)] = [
-            tree_map_only(Tensor, lambda x, to=call.dtype: x.to(to) if x.is_floating_point() else x, output)
+            tree_map_only(Tensor, functools.partial(_cast, call.dtype), output)
             for call, output in zip(calls, outputs, strict=True)
         ]
 
@@ -121,5 +123,5 @@ def _stack(block: str) -> str:
     return block.rpartition(".")[0]
 
 
-def _float_copy(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float32, copy=True) if tensor.is_floating_point() else tensor
+def _cast(dtype: torch.dtype, tensor: Tensor, *, copy: bool = False) -> Tensor:
+    return tensor.to(dtype, copy=copy) if tensor.is_floating_point() else tensor

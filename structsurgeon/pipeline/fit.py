@@ -1,9 +1,7 @@
 """Fit a structured layer to each target of a plan, one block at a time."""
 
-import copy
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from ..fitting.matrix import centred, corrected_bias, fit_matrix
 from ..fitting.statistics import Statistics
 from ..layer import StructuredLinear
 from ..linalg import quick_products
-from ..models.slots import Slot, Table
+from ..models.slots import Table
 from ..progress import progress
 from ..registry import CORES, MIXERS
 from ..report.schema import Contribution
@@ -26,7 +24,8 @@ from ..size import Budget
 from ..surgery.plan import Plan, Target
 from ..table import StructuredTable
 from .job import Job
-from .learn import Learner
+from .learn import learn, learned_norms
+from .stored import Stored, joined, restored
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +40,6 @@ class Fitted(NamedTuple):
 
     def replacements(self, plan: Plan) -> dict[str, nn.Module]:
         return plan.replacements(self.layers) | self.norms
-
-
-Stored = tuple[dict[str, Tensor], dict[str, Any]]
-"""Tensors by their names in the model, and notes on each layer by its name."""
 
 
 def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budget], *, ablate: bool = True) -> Fitted:
@@ -76,75 +71,22 @@ def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budg
 
     with progress("Fitting" if left else None, sum(work.values())) as bar, quick_products(exact=False):
         for block in (block for block in left if block not in learned):
-            cache.write(files[block], *_joined(fit_target(target) for target in plan.targets if target.block == block))
+            cache.write(files[block], *joined(fit_target(target) for target in plan.targets if target.block == block))
         if learning := [block for block in learned if block in left]:
-            _learn(job, plan, statistics, files, learning, fit_target)
+            learn(job, plan, statistics, files, learning, fit_target)
     cache.processes.wait_for_everyone()
 
-    tensors, notes = stored = _joined(map(cache.read, files.values()))
-    layers = {target.slot.name: _restored(target.slot, stored) for target in plan.targets}
+    _, notes = stored = joined(map(cache.read, files.values()))
+    layers = {target.slot.name: restored(target.slot, stored) for target in plan.targets}
     contribution = None
     if ablated:  # A core that trades can spend what the mixers leave.
         equal = all(target.skeleton.core.trading_group(target.block, False) is not None for target in ablated)
         contribution = Contribution(
             layers=names, error_ratio=fmean(notes[name]["ratio"] for name in names), equal_values=equal
         )
-    norms: dict[str, nn.Module] = {}
-    for name in (name for block in learned for name in notes.get(block, ())):
-        owner, _, key = name.rpartition(".")
-        norms.setdefault(owner, copy.deepcopy(job.model.get_submodule(owner))).get_parameter(key).data.copy_(
-            tensors[name]
-        )
-    return Fitted(layers, {name: notes[name]["error"] for name in layers}, contribution, norms)
-
-
-@torch.no_grad()
-def _learn(
-    job: Job,
-    plan: Plan,
-    statistics: Statistics,
-    files: Mapping[str, Path],
-    left: Sequence[str],
-    fit_target: Callable[..., Stored],
-) -> None:
-    """The model goes on through a block as its file holds it, so a resumed run gives the same."""
-    outside: dict[str, nn.Module] = {}
-    for target in (target for target in plan.targets if target.slot.block is None):
-        outside |= target.slot.replacements(_restored(target.slot, job.cache.read(files[target.block])))
-    learner = Learner(job, statistics, outside)
-    for block in job.learned[: job.learned.index(left[-1]) + 1]:
-        targets = [target for target in plan.targets if target.block == block]
-        learner.enter(block)
-        if block in left:
-            job.cache.write(files[block], *_learn_block(learner, targets, fit_target))
-        if block != left[-1]:
-            tensors, notes = stored = job.cache.read(files[block]) if targets else ({}, {})
-            for target in targets:
-                learner.put(target, _restored(target.slot, stored))
-            learner.leave({name: tensors[name] for name in notes.get(block, ())})
-
-
-def _learn_block(learner: Learner, targets: Sequence[Target], fit_target: Callable[..., Stored]) -> Stored:
-    """The last projection is fitted last, to take back what all before it lost. Then all are trained together."""
-    last, layers, notes = learner.last_of(targets), {}, {}
-    for target in sorted(targets, key=lambda target: target is last):
-        stored = fit_target(target, learner.correction(target) if target is last else None)
-        layers[target.slot.name] = learner.put(target, _restored(target.slot, stored))
-        notes |= stored[1]
-    dtypes = {target.slot.name: target.budget.dtype for target in targets}
-    tensors = learner.train({layer: dtypes[name] for name, layer in layers.items()})
-    notes[learner.name] = [*tensors]
-    for name, layer in layers.items():
-        tensors |= {f"{name}.{key}": value for key, value in layer.to("cpu", dtypes[name]).state_dict().items()}
-    return tensors, notes
-
-
-def _joined(parts: Iterable[Stored]) -> Stored:
-    tensors, notes = {}, {}
-    for stored, noted in parts:
-        tensors |= stored
-        notes |= noted
-    return tensors, notes
+    return Fitted(
+        layers, {name: notes[name]["error"] for name in layers}, contribution, learned_norms(job.model, learned, stored)
+    )
 
 
 @torch.no_grad()
@@ -172,14 +114,6 @@ def _fit_target(
         bare = problem.error(fit_matrix(problem, None, *choices).to_dense()) / whole if any(layer.depths) else 0
         notes["ratio"] = notes["error"] / bare if bare > 1e-12 else 1.0
     return state, notes
-
-
-def _restored(slot: Slot, stored: Stored) -> StructuredLinear:
-    tensors, notes = stored
-    with torch.device("meta"):
-        layer = slot.layer_class.rebuild(notes[slot.name]["layer"])
-    layer.load_state_dict({key: tensors[f"{slot.name}.{key}"] for key in layer.state_dict()}, assign=True)
-    return layer.to(slot.weight.device)
 
 
 def problem_of(
