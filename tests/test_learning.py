@@ -16,7 +16,7 @@ from structsurgeon.fitting import descent, drift
 from structsurgeon.models.replay import Replay, replayable_blocks
 from structsurgeon.models.source import Source
 from structsurgeon.models.walk import find_blocks
-from structsurgeon.pipeline import learn
+from structsurgeon.pipeline import final_norms, learn
 
 from .tiny import FAMILIES, build, example, outputs, processor_for, reads, same_weights
 
@@ -78,6 +78,7 @@ def test_a_replay_gives_each_block_the_outputs_that_it_has_in_the_model(family):
         calls, block = replay.calls(name), model.get_submodule(name)
         assert_close(output := calls[0].to(block), expected[block])
         replay.advance(name, calls, [output])
+    assert_close(replay.result(0)[0], one_pass(model)()[0])
 
 
 @torch.no_grad()
@@ -152,9 +153,27 @@ def test_norms_learn_only_in_converted_blocks_and_the_original_is_untouched(dtyp
     structsurgeon.convert(model, keep=0.3, exclude="*.h.1.*", data=[text], tokenizer=tokenizer, effort="best")
     after = model.state_dict()
     assert all(torch.equal(held[name], before[name]) for name in before)
-    changed = {name.split(".")[2] for name in before if "ln_" in name and not torch.equal(after[name], before[name])}
+    changed = {
+        name.split(".")[2]
+        for name in before
+        if "ln_" in name and ".h." in name and not torch.equal(after[name], before[name])
+    }
     assert changed <= {"0", "2"} and (changed or dtype == torch.bfloat16)
     assert {value.dtype for value in model.parameters()} == {dtype}
+
+
+@pytest.mark.parametrize(("family", "norm"), [("gpt2", "transformer.ln_f"), ("llama", "model.norm")])
+def test_the_final_norm_brings_the_predictions_closer(family, norm, text, tokenizer, learning, monkeypatch):
+    learning(tokens=12288, sample_share=0)
+    original = build(family, initializer_range=0.1)
+    trained, untrained = copy.deepcopy(original), copy.deepcopy(original)
+    convert = functools.partial(structsurgeon.convert, keep=0.2, data=[text], tokenizer=tokenizer, effort="best")
+    closer = convert(trained)["quality"]["divergence"]
+    monkeypatch.setattr(final_norms, "_RATE", 0)
+    assert closer < convert(untrained)["quality"]["divergence"]
+    others = untrained.state_dict()
+    changed = [name for name, value in trained.state_dict().items() if not torch.equal(value, others[name])]
+    assert {name.rpartition(".")[0] for name in changed} == {norm}
 
 
 @pytest.mark.parametrize("size", ["--keep=0.3", "--bits=4"])

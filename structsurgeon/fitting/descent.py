@@ -1,4 +1,4 @@
-"""Train a block's floats against the original block's outputs."""
+"""Train the floats of a block, or of some norms, against the original's outputs."""
 
 from collections.abc import Callable, Mapping
 
@@ -21,7 +21,9 @@ def block_loss(outputs: Tensor, wanted: Tensor, metric: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def descend(parts: Mapping[nn.Module, torch.dtype], loss: Callable[[int], Tensor], batches: int) -> bool:
+def descend(
+    parts: Mapping[nn.Module, torch.dtype], loss: Callable[[int], Tensor], batches: int, rate: float = _RATE
+) -> bool:
     """Adam on some batches. The result stays if it does better on others, once each part is rounded to its dtype."""
     steps, judged = batches // _TRAINED_ON, range(batches - 1, batches // _TRAINED_ON - 1, -_JUDGED_ON)
     dtypes = {value: dtype for part, dtype in parts.items() for value in part.parameters() if value.numel()}
@@ -29,9 +31,9 @@ def descend(parts: Mapping[nn.Module, torch.dtype], loss: Callable[[int], Tensor
         return False
     mixers = [each for part in parts for each in part.modules() if isinstance(each, AnyMixer)]
     coefficients = {value for mixer in mixers for value in mixer.parameters()}
-    units = {value: 1.0 if value in coefficients else _unit(value) for value in dtypes}
+    units = {value: 1.0 if value in coefficients else _unit(value.float()) for value in dtypes}
     start, before = {value: value.clone() for value in dtypes}, sum(map(loss, judged))
-    moves = {value: torch.zeros_like(value) for value in dtypes}
+    moves = {value: torch.zeros_like(value, dtype=torch.float32) for value in dtypes}
     optimizer = torch.optim.Adam(moves.values(), betas=(0.8, 0.95), eps=1e-20)
     for step in range(steps):
         trained = [value.requires_grad_() for value in dtypes]
@@ -39,8 +41,8 @@ def descend(parts: Mapping[nn.Module, torch.dtype], loss: Callable[[int], Tensor
             found = loss(step)
         gradients = torch.autograd.grad(found, trained, materialize_grads=True) if found.requires_grad else ()
         for move, gradient in zip(moves.values(), gradients, strict=False):
-            move.grad = gradient / before.clamp_min(1e-30)  # type: ignore[union-attr]
-        optimizer.param_groups[0]["lr"] = _RATE * min((step + 1) / _WARM_UP, 1 - step / steps)
+            move.grad = gradient.float() / before.clamp_min(1e-30)  # type: ignore[union-attr]
+        optimizer.param_groups[0]["lr"] = rate * min((step + 1) / _WARM_UP, 1 - step / steps)
         optimizer.step()
         for value, move in moves.items():
             value.requires_grad_(False).copy_(start[value] + units[value] * move)

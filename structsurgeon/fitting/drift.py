@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..linalg import add_gram, from_panels, panels_size
 
-# The ridge is this times a layer's inputs over its tokens. Half as much fits like text better, and other text worse.
+# The ridge is this times a layer's inputs over its tokens. Much less fits like text better, and other text worse.
 _RIDGE = 8.0
 
 

@@ -5,8 +5,8 @@ So masks, positions and an encoder's outputs arrive as they always do, and only 
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -56,29 +56,38 @@ class Replay:
         """All earlier blocks must have been advanced through."""
         found: list[Call] = []
 
-        def recall(stack: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return tree_map_only(Tensor, torch.clone, self.outputs[stack][len(found)])
-
         def capture(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> None:
             found.append(Call(args, kwargs))
             raise Reached
 
-        with ExitStack() as undo:
-            for name in self.blocks[: self.blocks.index(block)]:
-                undo.enter_context(wrapped([self.model.get_submodule(name)], functools.partial(recall, _stack(name))))
-            undo.enter_context(wrapped([self.model.get_submodule(block)], capture))
+        with wrapped([self.model.get_submodule(block)], capture):
             for at, run in enumerate(self.passes):
-                with suppress(Reached):
+                with self._recalling(self.blocks[: self.blocks.index(block)], at), suppress(Reached):
                     run()
                 if len(found) == at:
                     raise UserError(f"{block} does not run on every batch.")
         return found
+
+    def result(self, at: int) -> Any:
+        """What a pass gives, once all blocks have been advanced through."""
+        with self._recalling(self.blocks, at):
+            return self.passes[at]()
 
     def advance(self, block: str, calls: Sequence[Call], outputs: Sequence[Any]) -> None:
         self.outputs[_stack(block)] = [
             tree_map_only(Tensor, functools.partial(_cast, call.dtype), output)
             for call, output in zip(calls, outputs, strict=True)
         ]
+
+    @contextmanager
+    def _recalling(self, blocks: Sequence[str], at: int) -> Iterator[None]:
+        stacks = {self.model.get_submodule(name): _stack(name) for name in blocks}
+
+        def recall(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return tree_map_only(Tensor, torch.clone, self.outputs[stacks[block]][at])
+
+        with wrapped(stacks, recall):
+            yield
 
 
 def replayable_blocks(model: nn.Module, run: Pass) -> list[str]:

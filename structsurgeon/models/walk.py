@@ -60,6 +60,20 @@ def _uses(model: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
 
 
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__ and next(module.children(), None) is None
+
+
+def own_norms(model: nn.Module) -> list[str]:
+    """The norms with parameters that nothing else uses."""
+    uses = _uses(model)
+    return [
+        name
+        for name, module in model.named_modules()
+        if is_norm(module) and {uses[id(value)] for value in module.parameters()} == {1}
+    ]
+
+
 def find_slots(model: nn.Module, *, tables: bool) -> list[Slot]:
     """Projections, convolutions and experts, in the model's order. Then, with `tables`, the embeddings and the head."""
     places = {name: at for at, (name, _) in enumerate(model.named_modules())}

@@ -23,8 +23,9 @@ from ..report.schema import Contribution
 from ..size import Budget
 from ..surgery.plan import Plan, Target
 from ..table import StructuredTable
+from .final_norms import AFTER_BLOCKS
 from .job import Job
-from .learn import learn, learned_norms
+from .learn import learn, learned_norms, learned_parts
 from .stored import Stored, joined, restored
 
 logger = logging.getLogger(__name__)
@@ -48,8 +49,9 @@ def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budg
     With `ablate` the middle block and the tables are fitted again without the mixer, to show what that is worth.
     """
     cache, run = job.cache, digest(job.key, statistics.weighted, plan.recipe, ablate)
-    files = {target.block: cache.fitted / f"{run}-{digest(target.block)}.safetensors" for target in plan.targets}
-    learned = job.learned if plan.recipe.resolved_effort.learns else ()
+    learned = learned_parts(job) if plan.recipe.resolved_effort.learns else []
+    blocks = [target.block for target in plan.targets] + [AFTER_BLOCKS] * (AFTER_BLOCKS in learned)
+    files = {block: cache.fitted / f"{run}-{digest(block)}.safetensors" for block in blocks}
     # Each learned block needs the one before it, so the main process takes all.
     own = [*files] * cache.is_main_process if learned else job.own_blocks(plan)
     own = [block for block in own if files[block] not in cache.files_read]

@@ -9,10 +9,17 @@ import torch
 from torch import nn
 
 from ..fitting.statistics import Statistics
+from ..models.walk import find_blocks
 from ..surgery.plan import Plan, Target
+from .final_norms import AFTER_BLOCKS, train_final_norms
 from .job import Job
 from .learner import Learner
 from .stored import Stored, restored
+
+
+def learned_parts(job: Job) -> list[str]:
+    """The blocks in order and, if those are all that the model has, the norms after them."""
+    return [*job.learned, AFTER_BLOCKS] if 0 < len(job.learned) == len(find_blocks(job.model)) else [*job.learned]
 
 
 @torch.no_grad()
@@ -29,7 +36,7 @@ def learn(
     for target in (target for target in plan.targets if target.slot.block is None):
         outside |= target.slot.replacements(restored(target.slot, job.cache.read(files[target.block])))
     learner = Learner(job, statistics, outside)
-    for block in job.learned[: job.learned.index(left[-1]) + 1]:
+    for block in job.learned[: learned_parts(job).index(left[-1]) + 1]:
         targets = [target for target in plan.targets if target.block == block]
         learner.enter(block)
         if block in left:
@@ -39,6 +46,8 @@ def learn(
             for target in targets:
                 learner.put(target, restored(target.slot, stored))
             learner.leave({name: tensors[name] for name in notes.get(block, ())})
+    if AFTER_BLOCKS in left:
+        job.cache.write(files[AFTER_BLOCKS], *train_final_norms(learner))
 
 
 def _learn_block(learner: Learner, targets: Sequence[Target], fit_target: Callable[..., Stored]) -> Stored:
@@ -58,9 +67,9 @@ def _learn_block(learner: Learner, targets: Sequence[Target], fit_target: Callab
 
 def learned_norms(model: nn.Module, blocks: Sequence[str], stored: Stored) -> dict[str, nn.Module]:
     """Copies of the norms that training changed, with their new values."""
-    (tensors, notes), norms = stored, dict[str, nn.Module]()
-    for name in (name for block in blocks for name in notes.get(block, ())):
-        owner, _, key = name.rpartition(".")
-        norm = norms.setdefault(owner, copy.deepcopy(model.get_submodule(owner)))
-        norm.get_parameter(key).data.copy_(tensors[name])
+    tensors, notes = stored
+    changed = {name: name.rpartition(".") for block in blocks for name in notes.get(block, ())}
+    norms = {owner: copy.deepcopy(model.get_submodule(owner)) for owner in {each[0] for each in changed.values()}}
+    for name, (owner, _, key) in changed.items():
+        norms[owner].get_parameter(key).data.copy_(tensors[name])
     return norms

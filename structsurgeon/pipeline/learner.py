@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,7 +16,7 @@ from ..layer import StructuredLinear
 from ..models.placement import fused_activations
 from ..models.replay import Call, Replay
 from ..models.slots import EXPERTS, Projection
-from ..models.walk import hidden_states
+from ..models.walk import hidden_states, is_norm, own_norms
 from ..surgery.plan import Target
 from ..surgery.swap import swap, swapped
 from .job import Job
@@ -69,7 +68,7 @@ class Learner:
     def correction(self, last: Target) -> Correction:
         """What that projection, still dense in the student, must add for the block to give the original's outputs."""
         layer, drift = self._within(last.slot.name), None
-        point = self._sum_after(layer)
+        point, self.wanted = self._sum_after(layer), []  # The teacher's outputs are kept, to save a pass.
         with fused_activations(self.teacher, self.student):
             for given, call in zip(self.given, self.calls, strict=True):
                 theirs, ours = _trace(self.teacher, given, [point[0]]), _trace(self.student, call, [layer, point[0]])
@@ -84,10 +83,14 @@ class Learner:
 
     def train(self, layers: Mapping[StructuredLinear, torch.dtype]) -> dict[str, Tensor]:
         """The layers in place, with the block's norms. Returns the norms' tensors by their names in the model."""
-        wanted, block = self._wanted(), self.job.model.get_submodule(self.name)
+        wanted, model = self._wanted(), self.job.model
         like = _hidden(wanted[0])
         metric = self.statistics.moments(self.name, like.shape[-1:] * 2).output_metric(like)
-        norms = {name: next(block.get_submodule(name).parameters()).dtype for name in self._norms()}
+        norms = {
+            self._within(name): next(model.get_submodule(name).parameters()).dtype
+            for name in own_norms(model)
+            if name.startswith(f"{self.name}.")
+        }
 
         def loss(at: int) -> Tensor:
             return block_loss(_hidden(self.calls[at].to(self.student)), _hidden(wanted[at]), metric)
@@ -115,21 +118,12 @@ class Learner:
             self.wanted = self.wanted or [call.to(self.teacher) for call in self.given]
         return self.wanted
 
-    def _norms(self) -> list[str]:
-        """Those with parameters that nothing else uses."""
-        uses = Counter(value for _, value in self.job.model.named_parameters(remove_duplicate=False))
-        return [
-            name
-            for name, module in self.job.model.get_submodule(self.name).named_modules()
-            if _is_norm(module) and {uses[value] for value in module.parameters()} == {1}
-        ]
-
     def _sum_after(self, layer: str) -> tuple[str, int]:
         """The furthest tensor that the layer's output is simply added into, as a module and 0 or 1 for its two ends.
 
         That is the block's output, or in a post-norm block the input of the last norm. Else it is the output itself.
         """
-        norms = [name for name, module in self.teacher.named_modules() if _is_norm(module)]
+        norms = [name for name, module in self.teacher.named_modules() if is_norm(module)]
         plain = _trace(self.teacher, self.given[0], [layer, *norms])
         module, nudge = self.teacher.get_submodule(layer), torch.randn_like(plain[layer][0][1])
         nudge *= plain[layer][0][1].std() + 1
@@ -173,7 +167,3 @@ def _hidden(output: Any) -> Tensor:
     hidden = hidden_states(output)
     assert hidden is not None
     return hidden
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return "Norm" in type(module).__name__ and next(module.children(), None) is None

@@ -1,0 +1,49 @@
+"""The last step of learning: train the norms that follow the blocks, against the original's predictions.
+
+What a block cannot predict of its output, it leaves out. So the converted model is too unsure, which a scale undoes.
+"""
+
+import copy
+import math
+
+import torch
+from torch import Tensor
+
+from ..fitting.descent import descend
+from ..measure.scores import comparable, distance
+from ..models.walk import enclosing_block, own_norms
+from ..surgery.swap import swapped
+from .learner import Learner
+from .measure import ready_to_run
+from .stored import Stored
+
+AFTER_BLOCKS = ""  # It stands last among the names of the learned blocks.
+_RATE = 8e-3
+_MOST_VALUES = 2**24  # of a batch's outputs are compared
+
+
+def train_final_norms(learner: Learner) -> Stored:
+    """The learner has left the last block. Norms before the blocks get no gradient, and stay as they are."""
+    model = learner.job.model
+    names = [name for name in own_norms(model) if not enclosing_block(model, name)]
+    dtypes = {name: next(model.get_submodule(name).parameters()).dtype for name in names}
+    with ready_to_run(learner.job, learner.outside):
+        norms = {name: copy.deepcopy(model.get_submodule(name)) for name in names}
+
+        def loss(at: int) -> Tensor:
+            with torch.no_grad():
+                wanted, are_logits, _ = learner.original.result(at)
+                stride = math.ceil(wanted.numel() / _MOST_VALUES)
+                wanted = comparable(wanted[::stride], are_logits)
+            with swapped(model, {**learner.outside, **norms}):
+                found = comparable(learner.converted.result(at).rows[::stride], are_logits)
+            return distance(found, wanted, are_logits).mean()
+
+        descend({norms[name]: dtypes[name] for name in names}, loss, len(learner.original.passes), _RATE)
+        tensors = {
+            f"{name}.{key}": value.detach().to("cpu", dtypes[name], copy=True)
+            for name, norm in norms.items()
+            for key, value in norm.named_parameters()
+            if not torch.equal(value, model.get_parameter(f"{name}.{key}"))
+        }
+    return tensors, {AFTER_BLOCKS: [*tensors]}
