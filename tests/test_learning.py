@@ -16,7 +16,7 @@ from structsurgeon.fitting import descent, drift
 from structsurgeon.models.replay import Replay, replayable_blocks
 from structsurgeon.models.source import Source
 from structsurgeon.models.walk import find_blocks
-from structsurgeon.pipeline import final_norms, learn
+from structsurgeon.pipeline import final_norms, learn, trials
 
 from .tiny import FAMILIES, build, example, outputs, processor_for, reads, same_weights
 
@@ -54,6 +54,14 @@ def test_the_correction_is_the_ridge_regression(has_bias):
     assert_close(found.inputs, x.T.cov(correction=0))
     if has_bias:
         assert_close(found.bias, expected[6])
+
+
+@pytest.mark.parametrize(("budget", "expected"), [({"keep": 0.5}, 1), ({"bits": 4}, 0)])
+def test_only_layers_that_trade_values_are_tried_alone(budget, expected, text, tokenizer, monkeypatch):
+    calls, costs_alone = [], trials.costs_alone
+    monkeypatch.setattr(trials, "costs_alone", lambda *given: calls.append(given) or costs_alone(*given))
+    structsurgeon.convert(build("gpt2"), data=[text], tokenizer=tokenizer, effort="best", **budget)
+    assert len(calls) == expected
 
 
 def test_inputs_that_are_all_zero_need_no_correction():
