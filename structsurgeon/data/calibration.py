@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..errors import UserError
 from .corpus import Corpus, Example
-from .sampling import Memoize, sample_batches
+from .sampling import Memoize, draw_anew, sample_batches
 from .tasks import MEDIA_TOKENS, WINDOW, Batch, CausalTask, Task, is_causal, task_for
 
 SAMPLES = "samples from the original model"
@@ -47,7 +47,7 @@ def prepare(
     eval_data: Corpus | None,
     tokens: int,
     *,
-    memoize: Memoize = lambda key, draw: draw(),
+    memoize: Memoize = draw_anew,
     fitting: bool = True,
     encoder: Any = None,
     for_a_limit: bool = False,
@@ -65,8 +65,8 @@ def prepare(
     fitted_on = held_out = None
     if data is not None:
         examples, held_out = _divide(task, data, eval_data, held_out_tokens, tokens)
-        # Many short passages from all over the data give better statistics than a few long ones.
         share = sample_share if fitting and isinstance(task, CausalTask) else 0
+        # Many short passages from all over the data give better statistics than a few long ones.
         fitted_on = make_split(task, data.name, shuffled(examples), round(tokens * (1 - share)))
         if isinstance(task, CausalTask) and (count := round(fitted_on.tokens * share / (1 - share))):
             (own,) = sample_batches(model, task, count, memoize=memoize)

@@ -21,6 +21,10 @@ Memoize = Callable[[Any, Callable[[], Tensor]], Tensor]
 """Gives the samples that were drawn for a key before, or draws them now."""
 
 
+def draw_anew(key: Any, draw: Callable[[], Tensor]) -> Tensor:
+    return draw()
+
+
 class _Ticker:
     """A streamer for `generate` that only counts tokens."""
 
@@ -55,7 +59,7 @@ def sample_batches(
     model: PreTrainedModel,
     task: CausalTask,
     *token_counts: int,
-    memoize: Memoize = lambda key, draw: draw(),
+    memoize: Memoize = draw_anew,
     size: int = WINDOW,
 ) -> list[list[Batch]]:
     """For each count, that many tokens from the model's whole distribution, in batches of about `size`.

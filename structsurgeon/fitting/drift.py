@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..linalg import add_gram, from_panels, panels_size
+from .moments import damped
 
 # The ridge is this times a layer's inputs over its tokens. Much less fits like text better, and other text worse.
 _RIDGE = 8.0
@@ -42,12 +43,9 @@ class Drift:
         offset, lacking = self.inputs / self.tokens, self.lacking / self.tokens
         mean, width = self.shift + offset, len(offset)
         covariance = from_panels(self.panels, width).div_(self.tokens).addr_(offset, offset, alpha=-1)
-        metric, products = covariance.clone(), (self.products / self.tokens).addr_(lacking, offset, alpha=-1)
+        metric, products = covariance, (self.products / self.tokens).addr_(lacking, offset, alpha=-1)
         if not has_bias:
-            metric.addr_(mean, mean)
-            products.addr_(lacking, mean)
-        diagonal = metric.diagonal()
-        typical = diagonal[diagonal >= 1e-12 * diagonal.max()].median().clamp_min(1e-20)  # Most channels may be dead.
-        diagonal += max(1e-3, _RIDGE * width / self.tokens) * (diagonal + typical) / 2
+            metric, products = metric.addr(mean, mean), products.addr_(lacking, mean)
+        metric = damped(metric, max(1e-3, _RIDGE * width / self.tokens), width, metric)
         weight = torch.cholesky_solve(products.T, torch.linalg.cholesky_ex(metric).L).T
         return Correction(weight, lacking - weight @ mean, mean, covariance)

@@ -59,18 +59,18 @@ class Moments(NamedTuple):
             return self._table_problem(weight, inputs)
         if low_bit:
             return self._rounding_problem(weight, inputs, has_bias, _MEAN_PATCH_SHARE if slides else _FIRST_SHARE)
-        return Problem(weight, self.output_metric(weight.T), _damped(inputs, _INPUT_DAMPING, weight.shape[1], weight))
+        return Problem(weight, self.output_metric(weight.T), damped(inputs, _INPUT_DAMPING, weight.shape[1], weight))
 
     def output_metric(self, outputs: Tensor) -> Tensor:
         """The damped G, for tensors like `outputs`: (..., out)."""
-        return _damped(self.gradients, _GRADIENT_DAMPING, outputs.shape[-1], outputs)
+        return damped(self.gradients, _GRADIENT_DAMPING, outputs.shape[-1], outputs)
 
     def _rounding_problem(self, weight: Tensor, inputs: Tensor | None, has_bias: bool, first_share: float) -> Problem:
-        inputs = _damped(inputs, _ROUNDING_INPUTS, weight.shape[1], weight)
+        inputs = damped(inputs, _ROUNDING_INPUTS, weight.shape[1], weight)
         if self.firsts is not None and self.mean is not None:
             firsts = (self.firsts - self.mean * has_bias).to(weight)
             inputs.addmm_(firsts.T, firsts, alpha=first_share / len(firsts))
-        outputs = _damped(self.gradients, _ROUNDING_GRADIENTS, weight.shape[0], weight)
+        outputs = damped(self.gradients, _ROUNDING_GRADIENTS, weight.shape[0], weight)
         return Problem(weight, outputs.mul_(self.tokens if _is_live(self.gradients) else _unit(weight, inputs)), inputs)
 
     def _table_problem(self, weight: Tensor, inputs: Tensor | None) -> Problem:
@@ -86,8 +86,8 @@ class Moments(NamedTuple):
             metric += energies.sum() * inputs
         shares = (1 - floor) * energies / energies.sum() + floor / rows
         if _is_live(metric):
-            return Problem(weight, shares, _damped(metric, damping, width, weight))
-        metric = _damped(inputs, _ROUNDING_HEAD, width, weight)
+            return Problem(weight, shares, damped(metric, damping, width, weight))
+        metric = damped(inputs, _ROUNDING_HEAD, width, weight)
         return Problem(weight, weight.new_full((rows,), _unit(weight, metric)), metric)
 
 
@@ -101,7 +101,7 @@ def _unit(weight: Tensor, inputs: Tensor) -> float:
     return 1 / (float(weight.var(correction=0) * inputs.diagonal().mean()) or 1.0)
 
 
-def _damped(metric: Tensor | None, damping: float | Damping, size: int, like: Tensor) -> Tensor:
+def damped(metric: Tensor | None, damping: float | Damping, size: int, like: Tensor) -> Tensor:
     """A single number is split evenly between the two kinds of damping."""
     if metric is None or not _is_live(metric):
         return torch.eye(size, dtype=like.dtype, device=like.device)

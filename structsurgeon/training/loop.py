@@ -109,7 +109,6 @@ class Loop:
         start = self.position.step * (options.batches_per_step or 1)
         if examples is None:
             assert isinstance(task, CausalTask)
-            self.one_pass = 1
             return samples(teacher, task, options, start)
         limited = self.position.version > 1 and (options.most_tokens or options.max_minutes)
         parts = (parts_of_epochs if limited else whole_epochs)(task, examples, options)
@@ -140,7 +139,7 @@ class Loop:
             (tokens, options.max_tokens),
             (self.position.seconds / 60, options.max_minutes),
         ]
-        return min(1.0, max((spent / limit for spent, limit in used if limit), default=tokens / self.one_pass))
+        return min(1.0, max([spent / limit for spent, limit in used if limit] or [tokens / self.one_pass]))
 
     def _step(self, group: list[Batch], done: float, then: float) -> float:
         """The rate rises linearly over the first twentieth of the run, then falls linearly to zero."""

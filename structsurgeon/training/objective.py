@@ -22,25 +22,25 @@ class Objective(NamedTuple):
     def loss(self, student: nn.Module, batch: Batch) -> Tensor:
         """The mean over the batch's predictions, plus the mixers' penalties."""
         if self.heads is not None and batch.labels is not None:
-            summed = functools.partial(self._sum, True, _labelled_share(batch.labels))
-            total = self.heads.total(self.task, student, self.teacher, batch, summed) / batch.labels.numel()
+            part = functools.partial(self._part, True, batch.labels.numel(), _count(batch.labels))
+            total = self.heads.total(self.task, student, self.teacher, batch, part)
         else:
             with torch.no_grad():
                 wanted = None if self.teacher is None else self.task.run(self.teacher, batch).rows
             rows, are_logits, labels = self.task.run(student, batch)
-            share = 1.0 if labels is None else _labelled_share(labels) * labels.numel() / len(rows)
-            total = self._sum(are_logits, share, rows, wanted, labels) / len(rows)
+            total = self._part(are_logits, len(rows), _count(labels), rows, wanted, labels)
         penalties = [mixer.penalty() for mixer in _outermost_mixers(student)]
         return total + sum(each.full_tensor() if isinstance(each, DTensor) else each for each in penalties)
 
-    def _sum(
-        self, are_logits: bool, labelled: float, rows: Tensor, wanted: Tensor | None, labels: Tensor | None
+    def _part(
+        self, are_logits: bool, count: int, labelled: int, rows: Tensor, wanted: Tensor | None, labels: Tensor | None
     ) -> Tensor:
-        """`labelled` is the number of the batch's labels for each of its predictions."""
+        """These rows' part of the mean over a batch of `count` predictions and `labelled` labels."""
         rows = comparable(rows, are_logits)
         total = rows.new_zeros(())
         if wanted is not None:
-            total = total + (1 - self.task_weight) * distance(rows, comparable(wanted, are_logits), are_logits).sum()
+            distances = distance(rows, comparable(wanted, are_logits), are_logits)
+            total = total + (1 - self.task_weight) * distances.sum() / count
         if labels is not None and self.task_weight:
             total = total + self.task_weight * self.task.losses(rows, labels).sum() / labelled
         return total
@@ -53,8 +53,8 @@ class Objective(NamedTuple):
         return total
 
 
-def _labelled_share(labels: Tensor) -> float:
-    return int((labels != IGNORED).sum()) / labels.numel()
+def _count(labels: Tensor | None) -> int:
+    return 0 if labels is None else int((labels != IGNORED).sum())
 
 
 def _outermost_mixers(module: nn.Module) -> list[AnyMixer]:
