@@ -8,7 +8,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import structsurgeon
+from structsurgeon.cores.sparse import Sparse
 from structsurgeon.data.tasks import task_for
+from structsurgeon.kernels.packing import pack_mask
 from structsurgeon.models.placement import fused_activations
 from structsurgeon.training import heads, loop, samples
 from structsurgeon.training.objective import Objective
@@ -99,3 +101,15 @@ def test_what_needs_data_says_so(run, checkpoint, tokenizer):
     run("convert", "bert", "--out", "small")
     assert "Pass --data" in run("finetune", "small", "--out", "out", status=2)
     assert not Path("out").exists()
+
+
+def test_a_sparse_core_keeps_no_dense_weight_for_its_backward_pass():
+    weight, x, sizes = torch.randn(24, 40), torch.randn(3, 40, requires_grad=True), []
+    mask = weight.abs() > 0.7
+    core, dense = Sparse(40, 24, int(mask.sum())), (weight * mask).requires_grad_()
+    core.load_state_dict({"values": weight[mask], "mask": pack_mask(mask)})
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()) or each, lambda each: each):
+        y = core(x)
+    assert max(sizes) < weight.numel()
+    at_x, at_weight = torch.autograd.grad((x @ dense.T).square().sum(), [x, dense])
+    assert_close(torch.autograd.grad(y.square().sum(), [x, core.values]), (at_x, at_weight[mask]))

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..effort import Effort
 from ..errors import UserError
@@ -42,6 +43,9 @@ class Sparse(Core):
             return cpu.structured_linear(x, core=self.kernel_form())
         if x.shape[-1] == self.in_features and gpu.supports(x, self.values):
             return gpu.sparse_product(x, self.values, self.mask)
+        if self.values.requires_grad and cpu.supports(x, self.values, gradients=True):
+            # The backward pass unpacks the weight again, so that no dense copy of the model waits for it.
+            return checkpoint(_unpacked_product, x, self.values, self.mask, self.in_features, use_reentrant=False)
         return super().forward(x)
 
     def kernel_form(self) -> tuple[Tensor, Tensor]:
@@ -134,3 +138,7 @@ class Sparse(Core):
 
         core.load_state_dict({"values": (sparse / scale)[mask], "mask": pack_mask(mask)}, assign=True)
         return core
+
+
+def _unpacked_product(x: Tensor, values: Tensor, mask: Tensor, columns: int) -> Tensor:
+    return nn.functional.linear(x, cpu.sparse_to_dense(values, mask, columns))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..data.tasks import Batch, CausalTask, Task
 from ..models.placement import wrapped
 
-_CHUNK_VALUES = 2**24
+_CHUNK_VALUES = 2**23
 
 Loss = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 """The sum over some predictions, from the student's rows, the teacher's rows and the labels."""
