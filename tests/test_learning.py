@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import mmap
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 import structsurgeon
 from structsurgeon.effort import EFFORTS
 from structsurgeon.fitting import descent, drift
-from structsurgeon.models.replay import Replay, replayable_blocks
+from structsurgeon.models.replay import Replay, off_heap, replayable_blocks
 from structsurgeon.models.source import Source
 from structsurgeon.models.walk import find_blocks
 from structsurgeon.pipeline import final_norms, learn, trials
@@ -87,6 +88,23 @@ def test_a_replay_gives_each_block_the_outputs_that_it_has_in_the_model(family):
         assert_close(output := calls[0].to(block), expected[block])
         replay.advance(name, calls, [output])
     assert_close(replay.result(0)[0], one_pass(model)()[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_only_large_whole_tensors_leave_the_heap(dtype):
+    large = torch.randn(2, 1024, 512).relu().to(dtype)
+    others = {"small": large[0, 0].clone(), "expanded": large[:1].expand(9, -1, -1), "flag": None}
+    moved, kept = off_heap((large, others))
+    assert torch.equal(moved, large) and moved.data_ptr() % mmap.PAGESIZE == 0 and moved.data_ptr() != large.data_ptr()
+    assert all(kept[name] is value for name, value in others.items())
+
+
+def test_learning_gives_the_same_weights_off_the_heap(learning, text, tokenizer, monkeypatch):
+    models = [build("gpt2"), build("gpt2")]
+    for model, large in zip(models, (2**40, 1), strict=True):
+        monkeypatch.setattr("structsurgeon.models.replay._LARGE", large)
+        structsurgeon.convert(model, data=[text], tokenizer=tokenizer, effort="best")
+    assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
 
 
 @torch.no_grad()

@@ -5,7 +5,8 @@ So masks, positions and an encoder's outputs arrive as they always do, and only 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..errors import UserError
 from .placement import wrapped
 from .walk import find_blocks, hidden_states
+
+_LARGE = 2**20  # bytes
 
 Pass = Callable[[], object]
 """Runs the model on one batch."""
@@ -57,7 +60,7 @@ class Replay:
         found: list[Call] = []
 
         def capture(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> None:
-            found.append(Call(args, kwargs))
+            found.append(Call(*off_heap((args, kwargs))))
             raise Reached
 
         with wrapped([self.model.get_submodule(block)], capture):
@@ -73,9 +76,10 @@ class Replay:
         with self._recalling(self.blocks, at):
             return self.passes[at]()
 
-    def advance(self, block: str, calls: Sequence[Call], outputs: Sequence[Any]) -> None:
+    def advance(self, block: str, calls: Sequence[Call], outputs: Iterable[Any]) -> None:
+        self.outputs.pop(_stack(block), None)  # So that both sets are never held.
         self.outputs[_stack(block)] = [
-            tree_map_only(Tensor, functools.partial(_cast, call.dtype), output)
+            off_heap(tree_map_only(Tensor, functools.partial(_cast, call.dtype), output))
             for call, output in zip(calls, outputs, strict=True)
         ]
 
@@ -88,6 +92,22 @@ class Replay:
 
         with wrapped(stacks, recall):
             yield
+
+
+def off_heap(values: Any) -> Any:
+    """Copies of the large tensors, each in pages of its own that go back to the system with it.
+
+    glibc does not reuse the gap that a tensor leaves for another of its size. With a tensor held for every batch,
+    the heap would grow to twice what it holds.
+    """
+
+    def moved(tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or tensor.nbytes < _LARGE or not tensor.is_contiguous():
+            return tensor
+        pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    return tree_map_only(Tensor, moved, values)
 
 
 def replayable_blocks(model: nn.Module, run: Pass) -> list[str]:

@@ -14,7 +14,7 @@ from ..fitting.drift import Correction, Drift
 from ..fitting.statistics import Statistics
 from ..layer import StructuredLinear
 from ..models.placement import fused_activations
-from ..models.replay import Call, Replay
+from ..models.replay import Call, Replay, off_heap
 from ..models.slots import EXPERTS, Projection
 from ..models.walk import hidden_states, is_norm, own_norms
 from ..surgery.plan import Target
@@ -72,7 +72,7 @@ class Learner:
         with fused_activations(self.teacher, self.student):
             for given, call in zip(self.given, self.calls, strict=True):
                 theirs, ours = _trace(self.teacher, given, [point[0]]), _trace(self.student, call, [layer, point[0]])
-                self.wanted.append(theirs[_OUTPUT][0][2])
+                self.wanted.append(off_heap(theirs[_OUTPUT][0][2]))
                 x, lacking = ours[layer][0][0].flatten(0, -2), _at(theirs, point) - _at(ours, point)
                 if drift is None:
                     drift = Drift(x, lacking)
@@ -109,13 +109,14 @@ class Learner:
         """The student holds the finished layers by now."""
         self.student.load_state_dict({self._within(name): value for name, value in norms.items()}, strict=False)
         self.original.advance(self.name, self.given, self._wanted())
+        self.given, self.wanted = [], []
         with fused_activations(self.student):
-            self.converted.advance(self.name, self.calls, [call.to(self.student) for call in self.calls])
-        self.given, self.calls, self.wanted = [], [], []
+            self.converted.advance(self.name, self.calls, (call.to(self.student) for call in self.calls))
+        self.calls = []
 
     def _wanted(self) -> list[Any]:
         with fused_activations(self.teacher):
-            self.wanted = self.wanted or [call.to(self.teacher) for call in self.given]
+            self.wanted = self.wanted or [off_heap(call.to(self.teacher)) for call in self.given]
         return self.wanted
 
     def _sum_after(self, layer: str) -> tuple[str, int]:
