@@ -31,9 +31,9 @@ setup(
     package_dir={"structsurgeon": "structsurgeon", "structsurgeon.patches": "patches"},
     ext_modules=[
         Extension(
-            "structsurgeon.kernels._cpu",
-            sorted(glob("structsurgeon/kernels/c/*.c")),
-            depends=sorted(glob("structsurgeon/kernels/c/*.h")),
+            "structsurgeon.kernels.cpu._library",
+            sorted(glob("structsurgeon/kernels/cpu/c/*.c")),
+            depends=sorted(glob("structsurgeon/kernels/cpu/c/*.h")),
             extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi", *threads],
             extra_link_args=threads,
             py_limited_api=True,

@@ -7,17 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
-from .import_hook import import_after
+from .integrations.import_hook import import_after
 
 if TYPE_CHECKING:
     from . import mixers
     from .commands.convert_loaded import convert
-    from .layer import StructuredLinear
+    from .nn.linear import StructuredLinear
     from .training.lora import load_adapter
 
 __version__ = "0.1.0"
 __all__ = ["StructuredLinear", "UserError", "convert", "load_adapter", "mixers"]
-_HOMES = {"StructuredLinear": ".layer", "convert": ".commands.convert_loaded", "load_adapter": ".training.lora"}
+_HOMES = {"StructuredLinear": ".nn.linear", "convert": ".commands.convert_loaded", "load_adapter": ".training.lora"}
 
 
 def __getattr__(name: str) -> Any:

@@ -20,11 +20,11 @@ MIXERS = _Registry(
 )
 CORES = _Registry(
     {
-        "sparse": "cores.sparse:Sparse",
-        "2:4": "cores.two_four:TwoFour",
-        "lu": "cores.lu:LU",
-        "diagonal": "cores.diagonal:Diagonal",
-        "low-bit": "cores.low_bit:LowBit",
+        "sparse": "nn.cores.sparse:Sparse",
+        "2:4": "nn.cores.two_four:TwoFour",
+        "lu": "nn.cores.lu:LU",
+        "diagonal": "nn.cores.diagonal:Diagonal",
+        "low-bit": "nn.cores.quantized:Quantized",
     }
 )
 DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.

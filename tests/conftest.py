@@ -21,8 +21,8 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
     os.environ["TRITON_INTERPRET"] = "1"
 
 from structsurgeon.cli.main import main
-from structsurgeon.effort import EFFORTS, Effort
 from structsurgeon.kernels import cpu
+from structsurgeon.recipes.effort import EFFORTS, Effort
 
 from .hub import TOKEN, Hub
 from .tiny import VOCABULARY, build

@@ -13,11 +13,12 @@ import torch
 from random_weights import random_low_bit, random_mixer
 from torch.nn.functional import linear
 
-from structsurgeon.cores.sparse import Sparse
-from structsurgeon.cores.two_four import TwoFour
-from structsurgeon.kernels import gpu, low_bit, reference
+from structsurgeon.formats import grouped as low_bit
+from structsurgeon.kernels import gpu, reference
 from structsurgeon.kernels.packing import Form, pack_mask
-from structsurgeon.size import Budget
+from structsurgeon.nn.cores.sparse import Sparse
+from structsurgeon.nn.cores.two_four import TwoFour
+from structsurgeon.solvers.budget import Budget
 
 COPIED_BYTES = 200_000_000
 

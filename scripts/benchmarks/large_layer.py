@@ -11,20 +11,20 @@ from pathlib import Path
 
 import torch
 
-from structsurgeon.cores.low_bit import LowBit
-from structsurgeon.cores.sparse import Sparse
-from structsurgeon.effort import EFFORTS
-from structsurgeon.fitting.matrix import fit_matrix
-from structsurgeon.fitting.statistics import Statistics
-from structsurgeon.linalg import panels_size, quick_products
+from structsurgeon.kernels.linalg import fast_matmul, panels_size
 from structsurgeon.mixers import Bidiag
-from structsurgeon.size import Budget
+from structsurgeon.nn.cores.quantized import Quantized
+from structsurgeon.nn.cores.sparse import Sparse
+from structsurgeon.nn.fitting import fit_matrix
+from structsurgeon.recipes.effort import EFFORTS
+from structsurgeon.solvers.budget import Budget
+from structsurgeon.solvers.statistics import Statistics
 
 WIDE, NARROW, BLOCKS, EFFORT = 11008, 4096, 32, EFFORTS[sys.argv[1]]
 BLOCK = [(NARROW, NARROW)] * 4 + [(WIDE, NARROW)] * 3
 BITS = float(sys.argv[2]) if sys.argv[2:] else None
 CORE, BUDGET = (
-    (LowBit, Budget(int(BITS * WIDE * NARROW / 8), "bytes")) if BITS else (Sparse, Budget(WIDE * NARROW // 2))
+    (Quantized, Budget(int(BITS * WIDE * NARROW / 8), "bytes")) if BITS else (Sparse, Budget(WIDE * NARROW // 2))
 )
 
 
@@ -42,7 +42,7 @@ def timed(work):
 
 
 weight, x, gradient = correlated(WIDE, NARROW), torch.randn(1024, NARROW), torch.randn(1024, WIDE)
-with tempfile.TemporaryDirectory() as scratch, quick_products(exact=False):
+with tempfile.TemporaryDirectory() as scratch, fast_matmul(exact=False):
     statistics = Statistics(Path(scratch))
     with statistics.collecting(["layer"]):
         for _ in range(2):

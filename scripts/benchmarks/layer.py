@@ -19,7 +19,7 @@ from structsurgeon import StructuredLinear
 from structsurgeon.kernels.packing import pack_mask
 from structsurgeon.registry import CORES
 from structsurgeon.report.screen import table
-from structsurgeon.size import Budget
+from structsurgeon.solvers.budget import Budget
 
 
 def structured(rows, columns, keep, options):

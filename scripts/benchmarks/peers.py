@@ -23,10 +23,10 @@ from transformers.pytorch_utils import Conv1D
 
 from structsurgeon import StructuredLinear
 from structsurgeon.data.sampling import generate
+from structsurgeon.export.onnx.opening import opener
 from structsurgeon.kernels import cpu
 from structsurgeon.measure.timing import compiling
 from structsurgeon.models.source import Source
-from structsurgeon.onnx.opening import opener
 from structsurgeon.report.screen import table
 
 PROMPT_TOKENS, NEW_TOKENS, LAYER_WIDTH = 512, 48, 4096

@@ -4,12 +4,12 @@ import torch
 from torch import nn
 
 from structsurgeon import StructuredLinear
-from structsurgeon.cores.low_bit import LowBit
-from structsurgeon.kernels.low_bit import GROUP, LowBitForm, pack_codes
+from structsurgeon.formats.grouped import GROUP, Grouped, pack_codes
 from structsurgeon.kernels.packing import pack_order
 from structsurgeon.models.walk import find_projections
+from structsurgeon.nn.cores.quantized import Quantized
+from structsurgeon.nn.embedding import EmbeddingMatrix, embedding_readers
 from structsurgeon.registry import MIXERS
-from structsurgeon.table import StructuredTable, table_readers
 
 WIDTH_SHARES = {2: 0.05, 3: 0.3, 4: 0.5, 5: 0.1, 6: 0.04, 8: 0.01}  # With scales and outliers, 4 bits a weight.
 OUTLIER_SHARE = 0.001
@@ -22,7 +22,7 @@ def random_low_bit(rows, columns, dtype=torch.float32):
     scales = torch.randint(192, 208, (rows, -(-columns // GROUP)), dtype=torch.uint8) - 8 * widths[:, None]
     positions = torch.randint(rows * columns, (int(OUTLIER_SHARE * rows * columns),)).unique().int()
     column_scales, values = (torch.rand(columns) + 0.5) / columns**0.5, torch.randn(len(positions))
-    return LowBitForm(pack_codes(codes, widths), widths, scales, column_scales.to(dtype), positions, values.to(dtype))
+    return Grouped(pack_codes(codes, widths), widths, scales, column_scales.to(dtype), positions, values.to(dtype))
 
 
 @torch.no_grad()
@@ -37,7 +37,7 @@ def random_mixer(name, width, depth):
 
 def random_low_bit_layer(rows, columns, depth, bias=None, dtype=torch.float32):
     form = random_low_bit(rows, columns, dtype)
-    core = LowBit(columns, rows, int(form.widths.sum()), len(form.outlier_values))
+    core = Quantized(columns, rows, int(form.widths.sum()), len(form.outlier_values))
     core.load_state_dict(form._asdict(), assign=True)
     mixers = [random_mixer("bidiag", width, depth).to(dtype) if depth else None for width in (columns, rows)]
     return StructuredLinear(core, *mixers, bias)
@@ -54,7 +54,7 @@ def make_low_bit(model, depth):
             sharing.setdefault(module.weight, {})[name] = module
     for weight, modules in sharing.items():
         layer = random_low_bit_layer(*weight.shape, depth, dtype=model.dtype)
-        table = StructuredTable(layer.core, layer.in_mixer, weight.detach().mean(0))
-        for name, reader in table_readers(modules, table).items():
+        table = EmbeddingMatrix(layer.core, layer.in_mixer, weight.detach().mean(0))
+        for name, reader in embedding_readers(modules, table).items():
             model.set_submodule(name, reader)
     return model

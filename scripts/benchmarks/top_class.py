@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from scipy.stats import binomtest
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from structsurgeon.linalg import quick_products
+from structsurgeon.kernels.linalg import fast_matmul
 
 
 @torch.no_grad()
@@ -21,7 +21,7 @@ def logits_of(name, processor, files):
     model, logits = AutoModelForImageClassification.from_pretrained(name), []
     for start in range(0, len(files), 4):
         images = [Image.open(file).convert("RGB") for file in files[start : start + 4]]
-        with quick_products(exact=True):
+        with fast_matmul(exact=True):
             logits.append(model(**processor(images, return_tensors="pt")).logits)
     return torch.cat(logits)
 

@@ -20,8 +20,8 @@ from structsurgeon import UserError
 from structsurgeon.checkpoint.folder import digest
 from structsurgeon.checkpoint.size import size_of
 from structsurgeon.cli.main import main as structsurgeon
-from structsurgeon.effort import EFFORTS
 from structsurgeon.models.source import Source
+from structsurgeon.recipes.effort import EFFORTS
 
 METHODS = "low-bit", "bidiag", "none", "hqq", "sparsegpt", "magnitude", "svd", "int8"
 COLUMNS = "method", "setting", "values", "bytes", "wiki", "web", "inputs"

@@ -16,21 +16,21 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..cores.low_bit import LowBit
 from ..errors import UserError
-from ..layer import StructuredLinear
 from ..mixers.base import AnyMixer
+from ..mixers.structure import Structure
 from ..models.health import require_finite
 from ..models.lowered import Lowered
 from ..models.walk import enclosing_block
+from ..nn.cores.quantized import Quantized
+from ..nn.embedding import EmbeddingMatrix, EmbeddingReader, StructuredEmbedding, embedding_readers
+from ..nn.linear import StructuredLinear
 from ..registry import METHOD, WIDEST
 from ..report.schema import Report
-from ..structure import Structure
 from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
 from ..surgery.lowering import lower
 from ..surgery.swap import guards, swap
 from ..surgery.ties import release_ties
-from ..table import StructuredTable, TableEmbedding, TableReader, table_readers
 from .stub import forget_stub
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
@@ -59,7 +59,7 @@ class SurgeryConfig(QuantizationConfigMixin):
         """Record the model's layers and insertions as they are now."""
         modules = list(model.named_modules())
         self.layers = {name: module.describe() for name, module in modules if type(module) is StructuredLinear}
-        tables = [(name, module.table) for name, module in modules if isinstance(module, TableReader)]
+        tables = [(name, module.table) for name, module in modules if isinstance(module, EmbeddingReader)]
         for name, table in tables:
             if f"{name}.table" in dict(modules):
                 readers = [other for other, each in tables if each is table]
@@ -70,7 +70,7 @@ class SurgeryConfig(QuantizationConfigMixin):
                     "untied": [each for each in alike if each not in readers],
                 }
         self.lowered = [name for name, module in modules if isinstance(module, Lowered)]
-        self.format_version = 3 if self.lowered else 2 if any(isinstance(each, LowBit) for _, each in modules) else 1
+        self.format_version = 3 if self.lowered else 2 if any(isinstance(each, Quantized) for _, each in modules) else 1
         self.insertions = {
             name.removesuffix(f".{CHILD}"): module.mixer.describe()
             for name, module in modules
@@ -113,7 +113,7 @@ class SurgeryLoader(HfQuantizer):
                 setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
         names = {
             *guards(model),
-            *(f"{name}.weight" for name, layer in layers.items() if isinstance(layer, TableReader)),
+            *(f"{name}.weight" for name, layer in layers.items() if isinstance(layer, EmbeddingReader)),
         }
         replaced = {rf"(^|\.){re.escape(_without_prefix(model, name))}$" for name in names}
         model._keys_to_ignore_on_load_unexpected = replaced.union(model._keys_to_ignore_on_load_unexpected or ())
@@ -154,7 +154,7 @@ class SurgeryLoader(HfQuantizer):
                 raise UserError("The first block that holds an inserted mixer cannot be offloaded.")
             guard.data = guard.data[..., 0]
         for name, module in model.named_modules():
-            if isinstance(module, TableEmbedding) and any(each.is_meta for each in module.table.parameters()):
+            if isinstance(module, StructuredEmbedding) and any(each.is_meta for each in module.table.parameters()):
                 raise UserError(f"A low-bit embedding cannot be offloaded. Give {name} a device in `device_map`.")
             if isinstance(module, Structure) and not any(tensor.is_meta for tensor in module.state_dict().values()):
                 try:
@@ -232,7 +232,7 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[s
     readers = {each: model.get_submodule(each) for each in (name, *sorted(names - {name}))}
     if not all(_is_table_like(each, (rows, columns)) for each in readers.values()):
         raise UserError(f"not all the layers that share the table {name} are {rows} x {columns} embeddings or heads")
-    return table_readers(readers, StructuredTable.rebuild(saved))
+    return embedding_readers(readers, EmbeddingMatrix.rebuild(saved))
 
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -250,7 +250,7 @@ def _planned_dtypes(model: PreTrainedModel) -> dict[str, torch.dtype]:
 
 
 def _is_table_like(module: nn.Module, shape: Sequence[int]) -> bool:
-    return isinstance(module, nn.Embedding | nn.Linear | TableReader) and module.weight.shape == shape
+    return isinstance(module, nn.Embedding | nn.Linear | EmbeddingReader) and module.weight.shape == shape
 
 
 def _reinserted(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> Insertion:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ..cores.low_bit import LowBit
-from ..size import count_values
+from ..nn.cores.quantized import Quantized
+from ..solvers.budget import count_parameters
 from ..surgery.swap import guards
 
 
@@ -27,9 +27,9 @@ def saved_tensors(model: Any) -> dict[str, Tensor]:
 
 def size_of(model: Any) -> Size:
     """The size that `save_pretrained` would write. The bytes of the file's header are a close upper bound."""
-    tensors, coded = saved_tensors(model), [part for part in model.modules() if isinstance(part, LowBit)]
+    tensors, coded = saved_tensors(model), [part for part in model.modules() if isinstance(part, Quantized)]
     values = sum(tensor.numel() for tensor in tensors.values() if tensor.is_floating_point())
-    values += sum(count_values(core) - sum(each.numel() for each in core.parameters()) for core in coded)
+    values += sum(count_parameters(core) - sum(each.numel() for each in core.parameters()) for core in coded)
     # transformers saves some tensors under older names, and splits fused experts.
     shapes = {name: torch.empty_like(tensor, device="meta") for name, tensor in (tensors | guards(model)).items()}
     saved, total = revert_weight_conversion(model, shapes), sum(tensor.nbytes for tensor in tensors.values())

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from .. import __version__
-from ..effort import EFFORTS
+from ..recipes.effort import EFFORTS
 from ..recipes.recipe import DTYPES, INSERTIONS, NO_MIXER, Recipe
 from ..recipes.training import LEARNING_RATES, PRECISIONS, Options
 from ..registry import CORES, MIXERS

@@ -15,11 +15,11 @@ from ..checkpoint.size import saved_tensors
 from ..data.corpus import AUDIO, IMAGE, Corpus
 from ..data.tasks import Task, is_causal, task_for
 from ..errors import UserError
+from ..export.onnx.opening import export_report, opener
 from ..measure.scores import as_is
 from ..measure.timing import compare_speed, seconds, workloads_for
 from ..models.placement import require_device
 from ..models.source import Source, require_alike
-from ..onnx.opening import export_report, opener
 
 
 def bench(

@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 
 from ..data.reading import Data, characters_for, read_corpus, read_inputs
 from ..errors import UserError
-from ..layer import StructuredLinear
 from ..models.placement import Placement
 from ..models.sentence import open_encoder, unwrap
 from ..models.source import Source
+from ..nn.linear import StructuredLinear
 from ..pipeline.cache import Cache
 from ..pipeline.conversion import convert_model
 from ..pipeline.search import Limit

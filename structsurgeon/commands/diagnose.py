@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ..errors import UserError
-from ..layer import StructuredLinear
 from ..models.source import Source
+from ..nn.linear import StructuredLinear
 from ..progress import progress
 from ..recipes.recipe import Recipe
 from ..surgery.insertion import CHILD, Insertion

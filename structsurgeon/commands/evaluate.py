@@ -9,13 +9,13 @@ from ..data.calibration import make_split, shuffled
 from ..data.reading import characters_for, read_inputs
 from ..data.tasks import task_for
 from ..errors import UserError
+from ..export.onnx.opening import export_report, opener
 from ..measure.quality import quality_of, quality_warnings
 from ..measure.scores import as_is, collect
 from ..models.health import require_finite
 from ..models.placement import require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
-from ..onnx.opening import export_report, opener
 from ..recipes.recipe import Inputs
 from ..report.schema import Estimate, figures_of
 

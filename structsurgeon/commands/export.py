@@ -8,11 +8,11 @@ from ..checkpoint.save import report_to_extend, save_checkpoint
 from ..checkpoint.side_files import find_side_files, model_to_save_again
 from ..checkpoint.size import size_of
 from ..errors import UserError, require_choice
+from ..export.onnx import needing_extra
 from ..models.health import require_finite
 from ..models.placement import require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source
-from ..onnx import needing_extra
 from ..report.schema import Report
 from ..surgery.densify import densify
 
@@ -43,8 +43,8 @@ def export_onnx(
     checkpoint.require_no_adapter()
     report: Report = {**report_to_extend(checkpoint), "exported": True, "speed": None}
     with needing_extra():
-        from ..onnx.folder import save_folder
-        from ..onnx.interface import require_exportable
+        from ..export.onnx.folder import save_folder
+        from ..export.onnx.interface import require_exportable
     require_exportable(checkpoint.skeleton(), checkpoint.record())
     with claimed(out, overwrite, int(report["bytes"]["after"]) if "bytes" in report else 0, source=checkpoint.name):
         side_files = find_side_files(checkpoint, [out])

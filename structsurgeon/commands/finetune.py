@@ -25,8 +25,7 @@ from ..data.corpus import Example
 from ..data.reading import characters_for, read_inputs
 from ..data.tasks import WINDOW, Task, is_causal, task_for
 from ..errors import UserError, require_choice
-from ..layer import StructuredLinear
-from ..linalg import quick_products
+from ..kernels.linalg import fast_matmul
 from ..measure.quality import RUINED, quality_warnings
 from ..measure.saved_dtype import warnings_in_saved_dtype
 from ..models.convolutions import LoweredConvolution
@@ -34,6 +33,7 @@ from ..models.health import require_finite
 from ..models.placement import fused_activations, recomputing, require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
+from ..nn.linear import StructuredLinear
 from ..recipes.recipe import Inputs
 from ..recipes.training import SAMPLED_TOKENS, Options
 from ..registry import STUB
@@ -137,7 +137,7 @@ def _train(
     objective = Objective(task, guide, weight, Heads.find(task, model, guide))
     loop = Loop(accelerator, student, objective, options, file, dtype)
     with (
-        quick_products(exact=True),
+        fast_matmul(exact=True),
         fused_activations(model, guide),
         recomputing(model) if options.gradient_checkpointing else nullcontext(),
     ):
@@ -234,6 +234,6 @@ def _recount(report: Report, model: PreTrainedModel) -> None:
     for entry in report["layers"]:
         layer = model.get_submodule(entry["name"])
         if isinstance(layer := layer.linear if isinstance(layer, LoweredConvolution) else layer, StructuredLinear):
-            entry["values"], entry["bits"] = layer.weight_values, layer.bits
+            entry["values"], entry["bits"] = layer.weight_parameters, layer.bits
     report["targeted_values"]["after"] = sum(entry["values"] for entry in report["layers"])
     report["values"]["after"] = size_of(model).values

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import UserError, explained
-from .cells import nested
 from .corpus import LONGEST_TEXT, Corpus, Example
+from .readers.cells import nested
 
 logger = logging.getLogger(__name__)
 

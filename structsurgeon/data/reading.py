@@ -12,15 +12,15 @@ from typing import Any
 
 from ..errors import UserError
 from ..recipes.recipe import Inputs
-from . import conll
-from .cells import conversation, encodable, is_empty, nested, text
-from .columns import Columns, Reading, Table, read_examples
 from .corpus import AUDIO, IMAGE, PAIR, Corpus, Example
-from .delimited import DELIMITERS, delimited_rows, is_delimited
-from .files import ARCHIVES, open_text, suffix, unpacked
-from .folders import KINDS, commonest, files_in_split, is_media
-from .json_rows import as_cells, json_rows
-from .tables import file_table, hub_table, streamed
+from .readers import conll
+from .readers.cells import conversation, encodable, is_empty, nested, text
+from .readers.columns import Columns, Reading, Table, read_examples
+from .readers.delimited import DELIMITERS, delimited_rows, is_delimited
+from .readers.files import ARCHIVES, open_text, suffix, unpacked
+from .readers.folders import KINDS, commonest, files_in_split, is_media
+from .readers.json_rows import as_cells, json_rows
+from .readers.tables import file_table, hub_table, streamed
 
 logger = logging.getLogger(__name__)
 

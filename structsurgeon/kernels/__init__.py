@@ -1,3 +1,3 @@
-"""Fast products (`cpu`), each beside its definition in plain torch (`reference`)."""
+"""Compiled kernels for CPUs (`cpu`) and GPUs (`triton`), beside their definitions in plain torch (`reference`)."""
 
-from . import operators  # noqa: F401  (Importing it registers them.)
+from .cpu import operators  # noqa: F401

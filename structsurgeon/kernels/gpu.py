@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .low_bit import LowBitForm
+from ..formats.grouped import Grouped
 from .packing import Form, Kind
 from .tracing import is_exporting
 
@@ -65,13 +65,13 @@ def sparse_product(x: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     return (_sparse_operator if torch.compiler.is_compiling() else _sparse)(x, values, mask)
 
 
-def low_bit_product(x: Tensor, form: LowBitForm) -> Tensor:
+def low_bit_product(x: Tensor, form: Grouped) -> Tensor:
     """`x @ W.T` in the dtype of `x`, for a form that passed `low_bit.check`. The activations are not rounded."""
     _require_channels(x, form.shape[1])
     return (_low_bit_operator if torch.compiler.is_compiling() else _low_bit)(x, list(form))
 
 
-def low_bit_rows(form: LowBitForm, rows: Tensor) -> Tensor:
+def low_bit_rows(form: Grouped, rows: Tensor) -> Tensor:
     """`W[rows]` as (*rows.shape, columns). A row out of range is NaN, since raising would have to wait for the GPU."""
     return (_rows_operator if torch.compiler.is_compiling() else _rows)(rows, list(form))
 
@@ -97,27 +97,27 @@ def _require_channels(x: Tensor, channels: int) -> None:
 
 
 def _paths(x: Tensor, order: Tensor | None, coefficients: Tensor, kind: int) -> Tensor:
-    from . import triton_mixers
+    from .triton import mixers as triton_mixers
 
     return triton_mixers.apply_paths(x, Form(order, coefficients, kind))
 
 
 def _sparse(x: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    from . import triton_sparse
+    from .triton import sparse as triton_sparse
 
     return triton_sparse.product(x, values, mask)
 
 
 def _low_bit(x: Tensor, form: list[Tensor]) -> Tensor:
-    from . import triton_low_bit
+    from .triton import grouped as triton_low_bit
 
-    return triton_low_bit.product(x, LowBitForm(*form))
+    return triton_low_bit.product(x, Grouped(*form))
 
 
 def _rows(rows: Tensor, form: list[Tensor]) -> Tensor:
-    from . import triton_low_bit
+    from .triton import grouped as triton_low_bit
 
-    return triton_low_bit.look_up(LowBitForm(*form), rows)
+    return triton_low_bit.look_up(Grouped(*form), rows)
 
 
 def _operator(function: Callable[..., Tensor], result: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -129,7 +129,7 @@ def _operator(function: Callable[..., Tensor], result: Callable[..., Tensor]) ->
 
 _paths_operator = _operator(_paths, lambda x, *_: x.new_empty(x.shape))
 _sparse_operator = _operator(_sparse, lambda x, _, mask: x.new_empty(*x.shape[:-1], mask.shape[0]))
-_low_bit_operator = _operator(_low_bit, lambda x, form: x.new_empty(*x.shape[:-1], LowBitForm(*form).shape[0]))
+_low_bit_operator = _operator(_low_bit, lambda x, form: x.new_empty(*x.shape[:-1], Grouped(*form).shape[0]))
 _rows_operator = _operator(
-    _rows, lambda rows, form: (scales := LowBitForm(*form).column_scales).new_empty(*rows.shape, scales.shape[0])
+    _rows, lambda rows, form: (scales := Grouped(*form).column_scales).new_empty(*rows.shape, scales.shape[0])
 )

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..errors import UserError
 from ..kernels import cpu, gpu, reference
 from ..kernels.packing import Form, Kind, pack_order, require_permutation, unpack_order
-from ..structure import Structure
 from . import sweeps
+from .structure import Structure
 
 
 class AnyMixer(Structure):

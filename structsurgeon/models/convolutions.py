@@ -6,9 +6,9 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from ..kernels.tracing import is_exporting
-from ..layer import StructuredLinear
-from ..lazy_weight import LazyWeight
-from .lowered import DenseProduct, Lowered
+from ..nn.lazy_weight import LazyWeight
+from ..nn.linear import StructuredLinear
+from .lowered import DenseMatmul, Lowered
 from .slots import CONVOLUTIONS, TIED, Slot
 
 AnyConvolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -33,7 +33,7 @@ class LoweredConvolution(Lowered):
         super().__init__()
         vars(self).update({name: getattr(convolution, name) for name in _SETTINGS})
         self.margins = convolution._reversed_padding_repeated_twice
-        self.linear = linear or DenseProduct(_as_matrix(convolution.weight), convolution.bias)
+        self.linear = linear or DenseMatmul(_as_matrix(convolution.weight), convolution.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         axes = len(self.kernel_size)

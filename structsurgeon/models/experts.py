@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layer import StructuredLinear
-from .lowered import DenseProduct, Lowered
+from ..nn.linear import StructuredLinear
+from .lowered import DenseMatmul, Lowered
 from .slots import EXPERTS, TIED, Slot
 
 _LEAST_LOAD = 0.5  # In calibration, the tokens that each expert sees at least, as a share of the mean.
@@ -49,7 +49,7 @@ class LoweredExperts(Lowered):
         experts.count = len(fused.down_proj)
         for index in range(experts.count):
             products = {
-                product_name(name): DenseProduct(*_stored(fused, index, name), transposed=fused.is_transposed)
+                product_name(name): DenseMatmul(*_stored(fused, index, name), transposed=fused.is_transposed)
                 for name in names
             }
             experts.add_module(str(index), nn.ModuleDict(products))

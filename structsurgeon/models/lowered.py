@@ -17,7 +17,7 @@ class Lowered(nn.Module, ABC):
         """A module of that class, from the `weight` and `bias` of the children."""
 
 
-class DenseProduct(nn.Module):
+class DenseMatmul(nn.Module):
     """A product that is not replaced. It shares the original's memory, and so keeps a `transposed` matrix as it is."""
 
     def __init__(self, matrix: Tensor, bias: Tensor | None, *, transposed: bool = False) -> None:

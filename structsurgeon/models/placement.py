@@ -13,7 +13,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from ..errors import UserError, explained
-from ..size import count_values
+from ..solvers.budget import count_parameters
 from .walk import find_blocks
 
 
@@ -31,7 +31,7 @@ class Placement(NamedTuple):
     def suited_to(self, model: nn.Module) -> "Placement":
         """Streams a model that would fill more than half of the device's free memory."""
         if self.device is None or self.device.type == "cpu":
-            return self._replace(stream=self.stream or 8 * count_values(model) > psutil.virtual_memory().available)
+            return self._replace(stream=self.stream or 8 * count_parameters(model) > psutil.virtual_memory().available)
         size = sum(parameter.nbytes for parameter in model.parameters())
         return self._replace(stream=self.stream or 2 * size > torch.accelerator.get_memory_info(self.device)[0])
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..layer import StructuredLinear
-from ..table import StructuredTable, table_readers
+from ..nn.embedding import EmbeddingMatrix, embedding_readers
+from ..nn.linear import StructuredLinear
 
 CONVOLUTIONS, EXPERTS = "convolutions", "experts"
 TIED = "its weight is tied to another layer's"
@@ -96,11 +96,11 @@ class Projection(Slot):
 
 
 @dataclasses.dataclass(frozen=True)
-class Table(Slot):
+class EmbeddingSlot(Slot):
     """One (rows, width) weight that embeddings look rows up in, or that a head multiplies by, or both."""
 
     modules: dict[str, nn.Module]  # by name, the embeddings first
-    layer_class = StructuredTable
+    layer_class = EmbeddingMatrix
 
     @property
     def names(self) -> list[str]:
@@ -131,8 +131,8 @@ class Table(Slot):
         return f"{type(odd[0]).__name__} does more than a Linear does" if odd else None
 
     def replacements(self, layer: StructuredLinear) -> dict[str, nn.Module]:
-        assert isinstance(layer, StructuredTable)
-        return table_readers(self.modules, layer)
+        assert isinstance(layer, EmbeddingMatrix)
+        return embedding_readers(self.modules, layer)
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..layer import StructuredLinear
+from ..nn.linear import StructuredLinear
 from .convolutions import AnyConvolution, Convolution
 from .experts import Expert, is_fused, product_name, projections_of
-from .slots import CONVOLUTIONS, EXPERTS, Projection, Slot, Table
+from .slots import CONVOLUTIONS, EXPERTS, EmbeddingSlot, Projection, Slot
 
 ROLES = {
     "attention": re.compile(r"att(n|ention)", re.IGNORECASE),
@@ -78,7 +78,9 @@ def find_slots(model: nn.Module, *, tables: bool) -> list[Slot]:
     """Projections, convolutions and experts, in the model's order. Then, with `tables`, the embeddings and the head."""
     places = {name: at for at, (name, _) in enumerate(model.named_modules())}
     slots = [*_find_plain(model, tables=tables), *_find_lowerable(model)]
-    return sorted(slots, key=lambda slot: len(places) if isinstance(slot, Table) else places[slot.lowered or slot.name])
+    return sorted(
+        slots, key=lambda slot: len(places) if isinstance(slot, EmbeddingSlot) else places[slot.lowered or slot.name]
+    )
 
 
 def _find_plain(model: nn.Module, *, tables: bool) -> list[Slot]:
@@ -89,7 +91,7 @@ def _find_plain(model: nn.Module, *, tables: bool) -> list[Slot]:
             dataclasses.replace(each, patterns=(HEAD,)) if each.module is head and not named else each
             for each in projections
         ]
-    found: list[Table] = []
+    found: list[EmbeddingSlot] = []
     for modules in weight_sharers(model):
         kinds = {
             EMBEDDINGS if isinstance(each, nn.Embedding) else HEAD if isinstance(each, nn.Linear) else ""
@@ -97,7 +99,7 @@ def _find_plain(model: nn.Module, *, tables: bool) -> list[Slot]:
         }
         if "" not in kinds and (EMBEDDINGS in kinds or head in modules.values()):
             name = next(iter(modules))
-            found.append(Table(name, enclosing_block(model, name), tuple(sorted(kinds)), modules))
+            found.append(EmbeddingSlot(name, enclosing_block(model, name), tuple(sorted(kinds)), modules))
     return [*(each for each in projections if not any(each.name in table.modules for table in found)), *found]
 
 

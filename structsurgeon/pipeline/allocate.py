@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..cores.base import Problem
-from ..fitting.budget import Curve, Trial, rescaled_to_trials, share
-from ..fitting.statistics import Statistics
-from ..linalg import quick_products
+from ..kernels.linalg import fast_matmul
+from ..nn.cores.base import Problem
 from ..progress import progress
-from ..size import Budget
+from ..solvers.allocation import Curve, Trial, rescaled_to_trials, share
+from ..solvers.budget import Budget
+from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan, Target
 from .fit import problem_of, work_of
 from .job import Job
@@ -29,7 +29,7 @@ def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, 
 
     def trade() -> Tensor:
         amounts, total = [], sum(work_of(target) for group in traders for target in group)
-        with progress("Sharing" if total else None, total) as bar, quick_products(exact=False):
+        with progress("Sharing" if total else None, total) as bar, fast_matmul(exact=False):
             for group in traders:
                 curves = []
                 for target in group:

@@ -12,13 +12,13 @@ from transformers import PreTrainedModel
 from ..checkpoint.folder import require_space, writing
 from ..data.tasks import Batch, Outputs, Task
 from ..errors import UserError
-from ..fitting.statistics import Statistics
-from ..linalg import panels_size, quick_products
+from ..kernels.linalg import fast_matmul, panels_size
 from ..models.lookups import watching
 from ..models.placement import evaluating, fused_activations, recomputing
-from ..models.slots import Slot, Table
+from ..models.slots import EmbeddingSlot, Slot
 from ..models.walk import hidden_states
 from ..progress import progress
+from ..solvers.statistics import Statistics
 from ..surgery.lowering import observable
 from ..surgery.plan import Plan
 from .job import Job
@@ -33,7 +33,7 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
         slots = [target.slot for target in plan.targets if target.block in blocks]
         batches = fitting.first(_BEFORE_LEARNING) if job.learned else fitting.batches
         torch.manual_seed(plan.recipe.seed)
-        with evaluating(job.model, job.placement), quick_products(exact=False):
+        with evaluating(job.model, job.placement), fast_matmul(exact=False):
             observe(job.model, slots, task, batches, statistics, [each for each in blocks if each in job.learned])
         statistics.expect(target.slot.name for target in plan.targets)
         statistics.expect(target.block for target in plan.targets if target.block in job.learned)
@@ -50,12 +50,12 @@ def observe(
     blocks: Sequence[str] = (),
 ) -> None:
     """Add the slots that `statistics` lacks, and likewise the gradients at the outputs of `blocks`."""
-    absent = [slot for slot in slots if not statistics.holds(slot.name, table=isinstance(slot, Table))]
+    absent = [slot for slot in slots if not statistics.holds(slot.name, table=isinstance(slot, EmbeddingSlot))]
     blocks = [block for block in blocks if not statistics.holds(block)]
     if absent or blocks:
         with writing(statistics.folder):
             statistics.folder.mkdir(parents=True, exist_ok=True)
-            tables = {slot.name for slot in absent if isinstance(slot, Table)}
+            tables = {slot.name for slot in absent if isinstance(slot, EmbeddingSlot)}
             shapes = (slot.weight.shape[1:] * 2 if slot.name in tables else slot.weight.shape for slot in absent)
             needed = sum(4 * panels_size(width) for shape in shapes for width in shape)
             with statistics.collecting([*(slot.name for slot in absent), *blocks], tables):
@@ -130,7 +130,7 @@ def _collect(
     ):
         for slot in slots:
             hook, modules = on_output, [model.get_submodule(slot.product)]
-            if isinstance(slot, Table):
+            if isinstance(slot, EmbeddingSlot):
                 hook, modules = on_head, slot.heads
                 for lookup in slot.lookups:
                     hooks.enter_context(watching(lookup, functools.partial(on_rows, slot.name, len(slot.weight))))

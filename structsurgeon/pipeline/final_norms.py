@@ -9,11 +9,11 @@ import math
 import torch
 from torch import Tensor
 
-from ..fitting.descent import descend
 from ..measure.scores import comparable, distance
 from ..models.walk import enclosing_block, own_norms
+from ..solvers.descent import descend
 from ..surgery.swap import swapped
-from .learner import Learner
+from .block_pair import BlockPair
 from .measure import ready_to_run
 from .stored import Stored
 
@@ -22,7 +22,7 @@ _RATE = 8e-3
 _MOST_VALUES = 2**24  # of a batch's outputs are compared
 
 
-def train_final_norms(learner: Learner) -> Stored:
+def train_final_norms(learner: BlockPair) -> Stored:
     """The learner has left the last block. Norms before the blocks get no gradient, and stay as they are."""
     model = learner.job.model
     names = [name for name in own_norms(model) if not enclosing_block(model, name)]

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint.folder import digest
-from ..cores.base import Problem
 from ..errors import UserError
-from ..fitting.drift import Correction
-from ..fitting.matrix import centred, corrected_bias, fit_matrix
-from ..fitting.statistics import Statistics
-from ..layer import StructuredLinear
-from ..linalg import quick_products
-from ..models.slots import Table
+from ..kernels.linalg import fast_matmul
+from ..models.slots import EmbeddingSlot
+from ..nn.cores.base import Problem
+from ..nn.embedding import EmbeddingMatrix
+from ..nn.fitting import centred, corrected_bias, fit_matrix
+from ..nn.linear import StructuredLinear
 from ..progress import progress
 from ..registry import CORES, MIXERS
 from ..report.schema import Contribution
-from ..size import Budget
+from ..solvers.budget import Budget
+from ..solvers.drift import Correction
+from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan, Target
-from ..table import StructuredTable
 from .final_norms import AFTER_BLOCKS
 from .job import Job
-from .learn import learn, learned_norms, learned_parts
+from .reconstruct import learn, learned_norms, learned_parts
 from .stored import Stored, joined, restored
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budg
     mixed = [target for target in plan.targets if ablate and target.recipe.mixer in MIXERS]
     middle = mixed and mixed[len(mixed) // 2].block
     ablated = [target for target in mixed if target.block == middle][:_MOST_ABLATED]
-    ablated += [target for target in mixed if isinstance(target.slot, Table) and target.block != middle]
+    ablated += [target for target in mixed if isinstance(target.slot, EmbeddingSlot) and target.block != middle]
     names = [target.slot.name for target in ablated]
     work = {t.slot.name: work_of(t) * (1 + (t.slot.name in names)) for t in plan.targets if t.block in left}
 
@@ -71,7 +71,7 @@ def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budg
         bar.update(work[name])
         return {f"{name}.{key}": tensor.clone() for key, tensor in state.items()}, {name: notes}
 
-    with progress("Fitting" if left else None, sum(work.values())) as bar, quick_products(exact=False):
+    with progress("Fitting" if left else None, sum(work.values())) as bar, fast_matmul(exact=False):
         for block in (block for block in left if block not in learned):
             cache.write(files[block], *joined(fit_target(target) for target in plan.targets if target.block == block))
         if learning := [block for block in learned if block in left]:
@@ -102,8 +102,8 @@ def _fit_target(
     choices = CORES[recipe.core], budget, recipe.resolved_effort
     layer = fit_matrix(problem, MIXERS.get(recipe.mixer), *choices)
     residual, whole = problem.weight - layer.to_dense(), float(problem.energy(problem.weight)) or 1.0
-    if isinstance(slot, Table) and mean is not None:
-        layer = StructuredTable(layer.core, layer.in_mixer, mean, slot.zero_row)
+    if isinstance(slot, EmbeddingSlot) and mean is not None:
+        layer = EmbeddingMatrix(layer.core, layer.in_mixer, mean, slot.zero_row)
     elif slot.bias is not None:
         bias = slot.bias if correction is None else slot.bias.to(residual) + correction.bias.to(residual)
         layer.bias = corrected_bias(bias, residual, mean)
@@ -133,7 +133,7 @@ def problem_of(
             weight + correction.weight.to(weight),
             moments._replace(mean=correction.mean.cpu(), inputs=inputs),
         )
-    low_bit, table = target.budget.unit == "bytes", isinstance(slot, Table)
+    low_bit, table = target.budget.unit == "bytes", isinstance(slot, EmbeddingSlot)
     problem = moments.problem(weight, has_bias=slot.bias is not None, low_bit=low_bit, table=table, slides=slot.slides)
     if not all(matrix.sum().isfinite() for matrix in problem):
         raise UserError(f"The weights or the activations of {slot.name} are not finite.")
@@ -142,4 +142,4 @@ def problem_of(
 
 def work_of(target: Target) -> int:
     rows, columns = target.slot.weight.shape
-    return rows * columns * (columns if isinstance(target.slot, Table) else rows + columns)
+    return rows * columns * (columns if isinstance(target.slot, EmbeddingSlot) else rows + columns)

@@ -14,11 +14,11 @@ from ..checkpoint.folder import digest
 from ..data.calibration import Calibration, prepare
 from ..data.reading import Corpora
 from ..data.tasks import Batch
-from ..fitting.statistics import Statistics
-from ..linalg import quick_products
+from ..kernels.linalg import fast_matmul
 from ..models.placement import Placement, evaluating
 from ..models.replay import replayable_blocks
 from ..recipes.recipe import Recipe
+from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan
 from .cache import WORK_VERSION, Cache
 
@@ -65,7 +65,7 @@ def start_job(
         WORK_VERSION, recipe.seed, device, model.config.to_json_string(), tensors=model.state_dict().values()
     )
     learned: list[str] = []
-    with evaluating(model, placement), quick_products(exact=False), torch.no_grad():
+    with evaluating(model, placement), fast_matmul(exact=False), torch.no_grad():
         data = batches(memoize=functools.partial(cache.memoized, origin))
         if data.task is not None and data.fitting is not None:
             first = functools.partial(data.task.run, model, data.fitting.batches[0])

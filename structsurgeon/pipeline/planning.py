@@ -8,8 +8,8 @@ import torch
 from transformers import PreTrainedModel
 
 from ..checkpoint.size import size_of
-from ..cores.base import Factorization
 from ..errors import UserError
+from ..nn.cores.base import Factorization
 from ..recipes.recipe import Recipe
 from ..report.screen import show_bytes
 from ..surgery.plan import Plan, Target, make_plan
@@ -21,7 +21,7 @@ _ENTRY = 120  # The most bytes of a mixer's tensor in a file's header, beside it
 def plan_conversion(model: PreTrainedModel, recipe: Recipe) -> Plan:
     """A size that cannot be reached is refused here, from shapes alone."""
     plan = make_plan(model, recipe)
-    if not recipe.is_low_bit:
+    if not recipe.quantizes:
         return plan
     pools = defaultdict(list)
     for target in plan.targets:

@@ -9,15 +9,15 @@ from transformers import PreTrainedModel
 from ..checkpoint.size import size_of
 from ..data.calibration import Calibration
 from ..errors import UserError
-from ..fitting.statistics import Statistics
-from ..layer import StructuredLinear
 from ..measure.quality import quality_warnings
 from ..measure.scores import Variant
-from ..models.slots import Table
+from ..models.slots import EmbeddingSlot
 from ..models.source import Source
+from ..nn.linear import StructuredLinear
 from ..recipes.recipe import DEFAULT_BITS, Recipe, located
 from ..report.schema import REPORT_VERSION, Layer, Report, set_bytes
-from ..size import count_values
+from ..solvers.budget import count_parameters
+from ..solvers.statistics import Statistics
 from ..surgery.insertion import inserted
 from ..surgery.plan import Plan, Skipped
 from ..surgery.sites import Sites
@@ -40,7 +40,7 @@ def report_layers(model: PreTrainedModel, plan: Plan, layers: Mapping[str, Struc
             depth=max(layer.depths),
             depths=layer.depths,
             core=recipe.core,
-            values=layer.weight_values,
+            values=layer.weight_parameters,
             bits=layer.bits,
         )
         for (slot, _, recipe, *_), layer in zip(plan.targets, layers.values(), strict=True)
@@ -49,7 +49,7 @@ def report_layers(model: PreTrainedModel, plan: Plan, layers: Mapping[str, Struc
     converted = functools.partial(swapped, model, plan.replacements(layers))
     report = _sizes(model, converted, plan.recipe, entries, targeted, plan.skipped)
     with suppress(UserError):  # Very narrow layers cannot reach it.
-        if not plan.recipe.is_low_bit:
+        if not plan.recipe.quantizes:
             other = plan_conversion(model, plan.recipe.overridden(bits=DEFAULT_BITS))
             with swapped(model, other.replacements(other.empty_layers())):
                 report["low_bit_bytes"] = size_of(model).bytes
@@ -64,7 +64,7 @@ def report_insertions(model: PreTrainedModel, sites: Sites, recipe: Recipe) -> R
             mixer=recipe.mixer,
             depth=each.mixer.depth,
             core=None,
-            values=count_values(each),
+            values=count_parameters(each),
         )
         for name, each in sites.insertions.items()
     ]
@@ -121,7 +121,7 @@ def data_warnings(plan: Plan, calibration: Calibration, seen: Statistics) -> Ite
         return
     if unseen := [target.slot.name for target in plan.targets if not seen.rows_seen(target.slot.name)]:
         yield f"The data never reached {len(unseen)} layers, such as {unseen[0]}. They are fitted from weights alone."
-    widest = max(max(t.slot.weight.shape[isinstance(t.slot, Table) :]) for t in plan.targets)
+    widest = max(max(t.slot.weight.shape[isinstance(t.slot, EmbeddingSlot) :]) for t in plan.targets)
     batches = calibration.fitting.batches
     trigrams = {
         trigram

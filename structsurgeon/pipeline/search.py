@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..checkpoint.folder import digest
 from ..errors import UserError
-from ..fitting.statistics import Statistics
 from ..measure.quality import compare_quality
 from ..measure.scores import as_is
 from ..recipes.recipe import LOW_BIT, Recipe
 from ..registry import CORES
 from ..report.schema import Search, figures_of
 from ..report.screen import metric_name
+from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan
 from ..surgery.swap import swapped
 from .allocate import allocate
@@ -51,11 +51,11 @@ class Limit(NamedTuple):
         if drop is not None and not (isinstance(drop, int | float) and 0 <= drop < 100):
             raise UserError(f"--max-accuracy-drop is in percentage points, from 0 to below 100, not {drop!r}.")
         limit = cls("--max-perplexity-ratio", ratio) if ratio else cls("--max-accuracy-drop", drop or 0)
-        limit = limit._replace(searched="bits" if recipe.is_low_bit else "keep")
+        limit = limit._replace(searched="bits" if recipe.quantizes else "keep")
         if given := ["insert"] * bool(recipe.insert) or [
             name for name in ("keep", "bits", "size") if flags.get(name) is not None
         ]:
-            advice = f", and give --core {LOW_BIT}" * recipe.is_low_bit
+            advice = f", and give --core {LOW_BIT}" * recipe.quantizes
             raise UserError(f"{limit.option} chooses --{limit.searched}, so leave out --{given[0]}{advice}.")
         for core in (recipe.for_rule(rule).core for rule in (None, *recipe.rules)):
             if CORES[core].resolve_keep(None):
@@ -64,7 +64,7 @@ class Limit(NamedTuple):
 
     def largest(self, recipe: Recipe) -> Recipe:
         """It has every target that a try can have."""
-        return recipe.overridden(**{self.searched: 8.0 if recipe.is_low_bit else 1.0})
+        return recipe.overridden(**{self.searched: 8.0 if recipe.quantizes else 1.0})
 
     def _at(self, step: int) -> float:
         return step / _STEPS if self.searched == "keep" else 8 - (_STEPS - 1 - step) / 8

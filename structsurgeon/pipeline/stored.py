@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layer import StructuredLinear
 from ..models.slots import Slot
+from ..nn.linear import StructuredLinear
 
 Stored = tuple[dict[str, Tensor], dict[str, Any]]
 """Tensors by their names in the model, and notes: on each layer, and for a learned block the names of its norms."""

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ..fitting.budget import Trial
-from ..fitting.statistics import Statistics
-from ..linalg import quick_products
+from ..kernels.linalg import fast_matmul
 from ..measure.sensitivity import costs_alone
+from ..solvers.allocation import Trial
+from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan
 from .allocate import allocate
 from .fit import fit
@@ -28,7 +28,7 @@ def run_trials(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Trial]
 
     def weigh() -> Tensor:
         parts = [target.slot.replacements(layers[target.slot.name]) for target in fast.targets]
-        with ready_to_run(job, fast.replacements(layers)), quick_products(exact=False):
+        with ready_to_run(job, fast.replacements(layers)), fast_matmul(exact=False):
             return costs_alone(job.model, parts, task, fitting.first(tokens))
 
     costs = job.cache.memoized(job.key, ("trials", plan.recipe), weigh).tolist()

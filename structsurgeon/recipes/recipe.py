@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from ..effort import EFFORTS, Effort
 from ..errors import UserError, require_choice
 from ..registry import CORES, DEEPEST, MIXERS
+from .effort import EFFORTS, Effort
 
 NO_MIXER = "none"
 BEFORE_MLP = "before-mlp"
@@ -16,7 +16,7 @@ INSERTIONS = (BEFORE_MLP, "sequence")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 PER_LAYER = ("mixer", "core", "keep", "depth", "bits")
 LOW_BIT, DEFAULT_BITS = "low-bit", 4.0  # The core whose budget is in bytes.
-RUNTIME_WIDTHS = {"onnx": (2, 4, 8)}  # the codes that each runtime multiplies by
+RUNTIME_BITS = {"onnx": (2, 4, 8)}  # the codes that each runtime multiplies by
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -70,7 +70,7 @@ class Recipe(Inputs):
         for name in (*PER_LAYER, "size", "insert", *of_the_run):
             check_value(name, getattr(self, name), f"--{name.replace('_', '-')}")
         CORES[self.core].resolve_keep(self.keep)
-        if self.runtime is not None and not self.is_low_bit:
+        if self.runtime is not None and not self.quantizes:
             raise UserError("--runtime chooses the widths of low-bit codes, so it needs --bits or --size.")
         if self.insert is not None:
             able = [name for name, mixer in MIXERS.items() if self.insert == BEFORE_MLP or mixer.along_sequence]
@@ -78,17 +78,17 @@ class Recipe(Inputs):
             if (self.core, self.keep, self.rules) != (Recipe.core, Recipe.keep, ()):
                 raise UserError("--insert replaces nothing, so --core, --keep, --bits, --size and rules do not apply.")
         for rule in self.rules:
-            if self.for_rule(rule).is_low_bit != self.is_low_bit:  # This checks its other choices too.
+            if self.for_rule(rule).quantizes != self.quantizes:  # This checks its other choices too.
                 raise UserError(f"the layers are all {LOW_BIT}, with `bits` or `size` at its top, or none is.")
 
     @property
-    def is_low_bit(self) -> bool:
+    def quantizes(self) -> bool:
         return self.core == LOW_BIT
 
     @property
     def resolved_effort(self) -> Effort:
         effort = EFFORTS[self.effort]
-        usual = effort.sample_share if self.is_low_bit or effort.learns else 0.0
+        usual = effort.sample_share if self.quantizes or effort.learns else 0.0
         return effort._replace(
             tokens=self.calibration_tokens or effort.tokens,
             depth=self.depth or effort.depth,
@@ -103,9 +103,9 @@ class Recipe(Inputs):
         """A flag that is not None stands in place of the recipe's value, in every rule too."""
         flags = _completed(flags)
         cleared: dict[str, Any] = {name: None for name in PER_LAYER if name in flags}
-        if flags.keys() & {"keep", "bits", "size"} or (flags.get("core", self.core) == LOW_BIT) != self.is_low_bit:
+        if flags.keys() & {"keep", "bits", "size"} or (flags.get("core", self.core) == LOW_BIT) != self.quantizes:
             cleared |= {"bits": None} | ({"keep": None} if flags.get("core") == LOW_BIT else {})
-        if self.is_low_bit and "keep" in flags:
+        if self.quantizes and "keep" in flags:
             cleared["core"] = None
         if flags.get("core") in CORES and CORES[flags["core"]].resolve_keep(None):
             cleared["keep"] = None
@@ -120,10 +120,10 @@ class Recipe(Inputs):
     def _with(self, choices: dict[str, Any], rules: tuple[Rule, ...]) -> Self:
         """A choice of size, in any unit, stands in place of this recipe's."""
         choices = _completed(choices)
-        core = choices.get("core", Recipe.core if self.is_low_bit and "keep" in choices else self.core)
+        core = choices.get("core", Recipe.core if self.quantizes and "keep" in choices else self.core)
         sizes: dict[str, Any] = {"bits": None, "size": None}
         if core == LOW_BIT and not choices.keys() & sizes.keys():
-            sizes = {} if self.is_low_bit else {"bits": DEFAULT_BITS}
+            sizes = {} if self.quantizes else {"bits": DEFAULT_BITS}
         if core != LOW_BIT:
             choices.setdefault("runtime", None)
         if core in CORES and "core" in choices and (fixed := CORES[core].resolve_keep(None)):
@@ -138,7 +138,7 @@ class Recipe(Inputs):
         """With local data under its full path, so that the recipe works from any folder."""
         plain = dataclasses.asdict(self)
         plain.update(
-            data=located(self.data), eval_data=located(self.eval_data), keep=None if self.is_low_bit else self.keep
+            data=located(self.data), eval_data=located(self.eval_data), keep=None if self.quantizes else self.keep
         )
         for name in ("runtime", "sample_share"):
             if plain[name] is None:
@@ -176,7 +176,7 @@ def located(name: str | None) -> str | None:
 
 def check_value(name: str, value: Any, label: str) -> None:
     choices = {"mixer": [*MIXERS, NO_MIXER], "core": CORES, "effort": EFFORTS, "insert": INSERTIONS, "dtype": DTYPES}
-    choices["runtime"] = RUNTIME_WIDTHS
+    choices["runtime"] = RUNTIME_BITS
     ranges = {"depth": (1, DEEPEST), "calibration_tokens": (64, 2**22), "seed": (0, 2**63 - 1)}
     if value is None and getattr(Recipe, name) is None:
         return

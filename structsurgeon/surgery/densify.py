@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import UserError
-from ..layer import StructuredLinear
 from ..mixers.base import Mixer
 from ..models.lowered import Lowered
 from ..models.walk import find_projections
-from ..table import StructuredTable, TableEmbedding, TableHead
+from ..nn.embedding import EmbeddingMatrix, StructuredEmbedding, StructuredHead
+from ..nn.linear import StructuredLinear
 from .insertion import CHILD, Insertion
 from .swap import swap
 from .ties import restore_ties
@@ -23,13 +23,13 @@ def densify(model: nn.Module) -> None:
         if not isinstance(insertion.mixer, Mixer):
             raise UserError(f"The mixer after {name} mixes along the sequence, so no dense weight can hold it.")
     restore_ties(model)
-    tables = {module: nn.Parameter(_matrix(module)) for _, module in modules if isinstance(module, StructuredTable)}
+    tables = {module: nn.Parameter(_matrix(module)) for _, module in modules if isinstance(module, EmbeddingMatrix)}
     swap(
         model,
         {
             name: each.dense(tables[each.table])
             for name, each in modules
-            if isinstance(each, TableEmbedding | TableHead)
+            if isinstance(each, StructuredEmbedding | StructuredHead)
         },
     )
     swap(

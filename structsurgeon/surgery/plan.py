@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..cores.base import Factorization
 from ..errors import UserError, suggest
-from ..layer import StructuredLinear
 from ..models.experts import is_fused
-from ..models.slots import CONVOLUTIONS, EXPERTS, Slot, Table
+from ..models.slots import CONVOLUTIONS, EXPERTS, EmbeddingSlot, Slot
 from ..models.walk import ATTENTION_OUTPUT, EMBEDDINGS, HEAD, PATTERNS, ROLES, find_slots
-from ..recipes.recipe import RUNTIME_WIDTHS, Recipe, Rule
+from ..nn.cores.base import Factorization
+from ..nn.embedding import EmbeddingMatrix
+from ..nn.linear import StructuredLinear
+from ..recipes.recipe import RUNTIME_BITS, Recipe, Rule
 from ..registry import CORES, MIXERS, WIDEST
-from ..size import Budget
-from ..table import StructuredTable
+from ..solvers.budget import Budget
 
 _LEAST_WIDTH, _LEAST_TABLE_WIDTH = 8, 16
 _WORDS = (CONVOLUTIONS, EXPERTS)
@@ -33,13 +33,13 @@ class Target(NamedTuple):
     @property
     def pool(self) -> Rule | None:
         """Only targets of one pool trade. Values stay under their rule, and bytes only if it gives `bits`."""
-        return self.rule if self.rule and (self.rule.bits or not self.recipe.is_low_bit) else None
+        return self.rule if self.rule and (self.rule.bits or not self.recipe.quantizes) else None
 
     def empty_layer(self) -> StructuredLinear:
         """Of the size that the fit will have, on the meta device."""
         core, bias = self.skeleton.core, self.slot.bias
-        if isinstance(self.slot, Table):
-            return StructuredTable(core, None, torch.empty(core.in_features, device="meta")).to(self.budget.dtype)
+        if isinstance(self.slot, EmbeddingSlot):
+            return EmbeddingMatrix(core, None, torch.empty(core.in_features, device="meta")).to(self.budget.dtype)
         return StructuredLinear(*self.skeleton, None if bias is None else bias.to("meta")).to(self.budget.dtype)
 
     @property
@@ -68,7 +68,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
-    slots = find_slots(model, tables=recipe.is_low_bit)
+    slots = find_slots(model, tables=recipe.quantizes)
     require_matches(slots, recipe)
     targets, skipped, refused, naming = [], [], [], _naming(slots, recipe)
     for slot in slots:
@@ -108,7 +108,7 @@ def make_target(slot: Slot, rule: Rule | None, recipe: Recipe) -> Target | None:
     """None if the budget leaves no room for the mixer and the core."""
     own, weight = recipe.for_rule(rule), slot.weight
     core, mixer = CORES[own.core], MIXERS.get(own.mixer)
-    widths = RUNTIME_WIDTHS[recipe.runtime] if recipe.runtime else None
+    widths = RUNTIME_BITS[recipe.runtime] if recipe.runtime else None
     budget = Budget(int(own.keep * weight.numel()), core.unit, weight.dtype, widths=widths)
     with torch.device("meta"):
         if core.unit == "bytes":  # The least, until `plan_conversion` has shared out what there is.
@@ -122,7 +122,9 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
     ruled = (("The recipe's pattern", rule.targets) for rule in recipe.rules)
     for rule in recipe.rules if not recipe.targets else ():
         found = [slot for slot in slots if _matches(slot, *rule.targets)]
-        by_default = (recipe.is_low_bit if slot.word else slot.block or isinstance(slot, Table) for slot in found)
+        by_default = (
+            recipe.quantizes if slot.word else slot.block or isinstance(slot, EmbeddingSlot) for slot in found
+        )
         if found and not any(by_default):
             raise UserError(
                 f"The rule for {found[0].name} has no effect: name that layer in the recipe's `targets` too."
@@ -132,7 +134,7 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
             if not any(_matches(slot, pattern) for slot in slots):
                 if pattern in (EMBEDDINGS, HEAD, *_WORDS) and option == "--exclude":
                     continue
-                if pattern == EMBEDDINGS and not recipe.is_low_bit:
+                if pattern == EMBEDDINGS and not recipe.quantizes:
                     raise UserError(f"{option} {pattern!r} needs --bits or --size: only they replace embeddings.")
                 parts = [slot.name.split(".") for slot in slots]
                 names = [".".join(part[-length:]) for part in parts for length in (1, 2, len(part))]
@@ -142,13 +144,15 @@ def require_matches(slots: Sequence[Slot], recipe: Recipe) -> None:
 
 def why_not_chosen(slot: Slot, recipe: Recipe, naming: Sequence[str] = ()) -> str | None:
     if _matches(slot, *recipe.exclude):
-        tied = isinstance(slot, Table) and len(slot.modules) > 1
+        tied = isinstance(slot, EmbeddingSlot) and len(slot.modules) > 1
         return "it or a layer that is tied to it is matched by --exclude" if tied else "matched by --exclude"
-    if slot.word and not recipe.is_low_bit:
+    if slot.word and not recipe.quantizes:
         return slot.why_not_kept(named=_matches(slot, *naming))
     if recipe.targets:
         return None if _matches(slot, *recipe.targets) else "not among --targets"
-    if isinstance(slot, Table):  # A narrow one, or one inside a block, holds attention biases: few, and sensitive.
+    if isinstance(
+        slot, EmbeddingSlot
+    ):  # A narrow one, or one inside a block, holds attention biases: few, and sensitive.
         return (
             "a narrow table, or one inside a block" if slot.block or slot.weight.shape[1] < _LEAST_TABLE_WIDTH else None
         )
@@ -174,7 +178,7 @@ def _why_unfit(slot: Slot) -> str | None:
         return reason
     if max(slot.weight.shape) > WIDEST:
         return f"wider than {WIDEST:,} channels"
-    if slot.weight.numel() >= 2**31 and isinstance(slot, Table):
+    if slot.weight.numel() >= 2**31 and isinstance(slot, EmbeddingSlot):
         return "a table of 2^31 weights or more"
     if min(slot.weight.shape) < _LEAST_WIDTH:
         return f"narrower than {_LEAST_WIDTH} channels"

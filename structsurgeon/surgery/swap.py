@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layer import StructuredLinear
 from ..models.experts import LoweredExperts, is_fused
 from ..models.lowered import Lowered
+from ..nn.linear import StructuredLinear
 
 
 def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import UserError
-from ..table import TableReader
+from ..nn.embedding import EmbeddingReader
 
 
 def release_ties(model: nn.Module) -> None:
@@ -17,14 +17,14 @@ def release_ties(model: nn.Module) -> None:
         readers = {
             f"{name}.weight"
             for name, each in part.named_modules(remove_duplicate=False)
-            if isinstance(each, TableReader)
+            if isinstance(each, EmbeddingReader)
         }
         ties = {
             target: source for target, source in part.all_tied_weights_keys.items() if not readers & {target, source}
         }
         part._dense_ties = part._tied_weights_keys, part.all_tied_weights_keys
         part._tied_weights_keys, part.all_tied_weights_keys = ties, dict(ties)
-        if any(isinstance(each, TableReader) for each in _vocabulary_layers(part)):
+        if any(isinstance(each, EmbeddingReader) for each in _vocabulary_layers(part)):
             part.resize_token_embeddings = functools.partial(_refuse_resizing, part)
 
 
@@ -37,7 +37,7 @@ def restore_ties(model: nn.Module) -> None:
 
 def _models_with_tables(model: Any) -> list[Any]:
     models = (part for part in model.modules() if hasattr(part, "all_tied_weights_keys"))
-    return [part for part in models if any(isinstance(each, TableReader) for each in part.modules())]
+    return [part for part in models if any(isinstance(each, EmbeddingReader) for each in part.modules())]
 
 
 def _vocabulary_layers(model: Any) -> Iterator[nn.Module | None]:

@@ -13,10 +13,10 @@ from peft.tuners import lora, tuners_utils
 from torch import nn
 
 from ..errors import UserError
-from ..layer import LowRank, StructuredLinear
 from ..models.convolutions import LoweredConvolution
 from ..models.experts import LoweredExperts, projections_of
-from ..table import StructuredTable, TableEmbedding, TableHead, TableReader
+from ..nn.embedding import EmbeddingMatrix, EmbeddingReader, StructuredEmbedding, StructuredHead
+from ..nn.linear import LowRank, StructuredLinear
 
 _KEEPING_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 
@@ -89,7 +89,7 @@ def load_adapter(model: nn.Module, adapter: str | os.PathLike[str], **options: A
 def _replaced(model: nn.Module) -> list[str]:
     """The replaced projections. One that has an adapter already stands under that adapter's name."""
     layers = ((name, module) for name, module in model.named_modules() if isinstance(module, StructuredLinear))
-    return [name.partition(".base_layer")[0] for name, layer in layers if not isinstance(layer, StructuredTable)]
+    return [name.partition(".base_layer")[0] for name, layer in layers if not isinstance(layer, EmbeddingMatrix)]
 
 
 def _may_adapt(config: peft.LoraConfig, model: nn.Module, name: str) -> bool:
@@ -103,7 +103,7 @@ def _may_adapt(config: peft.LoraConfig, model: nn.Module, name: str) -> bool:
 
 def _knowing_ours(create: Any, config: peft.LoraConfig, *args: Any, **kwargs: Any) -> nn.Module:
     """A user's own registration comes first. PEFT saves none with an adapter, so this is done at each use."""
-    ours = {StructuredLinear: StructuredLora, TableEmbedding: EmbeddingLora, TableHead: HeadLora}
+    ours = {StructuredLinear: StructuredLora, StructuredEmbedding: EmbeddingLora, StructuredHead: HeadLora}
     theirs, config._custom_modules = config._custom_modules, ours | (config._custom_modules or {})
     try:
         return create(config, *args, **kwargs)
@@ -153,7 +153,7 @@ def _require_float_tables(config: Any, model: Any) -> None:
     whole = (*(getattr(config, "modules_to_save", None) or ()), *(tokens if isinstance(tokens, dict) else ()))
     inputs = model.get_input_embeddings() if isinstance(tokens, list) else None
     for name, module in model.named_modules():
-        if isinstance(module, TableReader) and (name.endswith(whole) or module is inputs):
+        if isinstance(module, EmbeddingReader) and (name.endswith(whole) or module is inputs):
             raise UserError(
                 f"{name} is low-bit, so neither modules_to_save nor trainable_token_indices can train it. "
                 "Name it in target_modules, or convert with --exclude embeddings --exclude head."

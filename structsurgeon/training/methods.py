@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..cores.base import Core
-from ..cores.low_bit import LowBit
-from ..layer import StructuredLinear
+from ..nn.cores.base import Core
+from ..nn.cores.quantized import Quantized
+from ..nn.linear import StructuredLinear
 from ..recipes.training import LEARNING_RATES, Options
 from ..surgery.insertion import Insertion
 
@@ -35,8 +35,8 @@ def make_trainable(model: PreTrainedModel, options: Options) -> Any:
 
 def usual_rate(model: nn.Module, method: str) -> float:
     """The low rate of `full` is for a core's own values, and a low-bit core has none to train."""
-    is_low_bit = any(isinstance(module, LowBit) for module in model.modules())
-    return LEARNING_RATES["mixers" if method == "full" and is_low_bit else method]
+    quantizes = any(isinstance(module, Quantized) for module in model.modules())
+    return LEARNING_RATES["mixers" if method == "full" and quantizes else method]
 
 
 def pace_of(parameter: str) -> float:

@@ -1,0 +1,1 @@
+"""One folder for the files of each other runtime."""

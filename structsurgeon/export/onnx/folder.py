@@ -1,0 +1,73 @@
+"""A folder with the graph, and with all that a checkpoint has beside its weights."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ...checkpoint.folder import staged, write_report
+from ...checkpoint.side_files import SideFiles
+from ...checkpoint.size import size_of
+from ...progress import progress
+from ...recipes.file import write_recipe
+from ...report.card import write_card
+from ...report.schema import Report, set_bytes
+from ...report.screen import show_bytes
+from . import FILE, graph, parts
+from . import grouped as low_bit
+from .runtime import Exported, differences, expected_of
+
+_NOTABLE_DIFFERENCE = 0.1  # Rounded activations give a few hundredths.
+_NOTABLE_GROWTH = 1.05
+
+
+def save_folder(
+    model: PreTrainedModel, processor: Any, report: Report, out: Path, side_files: SideFiles, products: str
+) -> None:
+    """This uses the model up. The report gets the file's size, and how its outputs differ from the model's."""
+    before, widened = size_of(model).bytes, low_bit.widened_bytes(model)
+    with progress("Exporting", 3) as bar, staged(out) as folder:
+        inputs, expected = expected_of(model.float(), processor)
+        dense_layers = parts.multiply_out(model)
+        bar.update()
+        graph.save(graph.build(model, processor, products), folder / FILE)
+        bar.update()
+        exported = Exported(folder / FILE)
+        found, size = differences(exported, inputs, expected), exported.stored_bytes
+        report["onnx"] = {
+            "bytes": {"before": before, "after": size},
+            "products": products,
+            "differences": found,
+            "inputs": [*exported.shapes],
+            "outputs": exported.names,
+            "notes": _notes(dense_layers, widened if size > _NOTABLE_GROWTH * before else 0, found),
+        }
+        del exported  # It holds the file open.
+        if "bytes" in report:
+            set_bytes(report, report["bytes"]["before"], size)
+        model.config.dtype = model.dtype
+        for part in (model.config, model.generation_config if model.can_generate() else None, processor):
+            if part is not None:
+                part.save_pretrained(folder)
+        side_files.copy_into(folder, report)
+        write_recipe(folder, report["recipe"])
+        write_card(folder, report, out.resolve().name)
+        write_report(folder, report)
+        bar.update()
+
+
+def _notes(dense_layers: int, widened: int, found: dict[str, float]) -> list[str]:
+    notes = []
+    if dense_layers:
+        notes.append(
+            f"{dense_layers} layers are stored as dense matrices, since ONNX has no smaller form that runs them. "
+            "A conversion with --bits or --size stays small."
+        )
+    if widened:
+        notes.append(
+            f"Codes of 3, 5 and 6 bits were widened without loss, which adds {show_bytes(widened)}. "
+            "`convert --runtime onnx` uses none of them."
+        )
+    if not all(difference < _NOTABLE_DIFFERENCE for difference in found.values()):
+        notes.append("Warning: rounding seldom explains so large a difference. Run `evaluate` before you deploy it.")
+    return notes

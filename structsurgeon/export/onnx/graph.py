@@ -1,0 +1,117 @@
+"""A converted model's graph, by way of transformers' exporter."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from transformers import PreTrainedModel
+from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
+
+from ...errors import explained, first_line
+from . import DATA, parts
+from .interface import PAST, PRESENT, Flat, axes, example
+from .nodes import Nodes, narrowed
+
+_OPSET, _IR_VERSION = 21, 10
+_LARGEST_FILE = 2**31 - 2**26  # Protobuf's limit, less room for the nodes.
+_BATCH, _LENGTH, _EARLIER = 2, 3, 4  # A size of 1, or two that are equal, would be taken for fixed.
+
+
+@torch.no_grad()
+def build(model: PreTrainedModel, processor: Any, products: str) -> ir.Model:
+    """This uses the float32 `model` up."""
+    model.set_attn_implementation("eager")  # It has the fewest nodes.
+    flat = Flat(model).eval()
+    inputs = _traced_inputs(flat, processor)
+    writers = parts.stand_in(model, products)
+    shapes = {name: _dynamic(name, value) for name, value in inputs.items()}
+    config = OnnxConfig(dynamic_shapes=shapes, opset_version=_OPSET)
+    with explained(f"{type(model).__name__} cannot be traced", Exception, cause=_root_cause), _quiet():
+        exported, _ = OnnxExporter().export_program(flat, inputs, config)
+    op = Nodes(exported.graph)
+    _narrow_weights(op)
+    parts.write_out(op, writers)
+    exported.graph.sort()
+    for tidy in (passes.IdentityEliminationPass, passes.RemoveUnusedNodesPass, passes.ClearMetadataAndDocStringPass):
+        tidy()(exported)  # The metadata holds paths of the machine that traced.
+    _name_axes(exported.graph)
+    _forget_inner_shapes(exported.graph)
+    exported.ir_version = _IR_VERSION
+    return exported
+
+
+def save(exported: ir.Model, file: Path) -> None:
+    size = sum(value.const_value.nbytes for value in exported.graph.initializers.values())
+    ir.save(exported, file, external_data=DATA if size > _LARGEST_FILE else None)
+
+
+def _traced_inputs(flat: Flat, processor: Any) -> dict[str, Any]:
+    whole = example(flat.model, processor, _BATCH, _EARLIER + _LENGTH)
+    cache = flat(**whole).get(PRESENT)
+    if cache is None:
+        return whole
+    inputs: dict[str, Any] = {name: tensor[:, _EARLIER:].clone() for name, tensor in whole.items()}
+    past = [{name: tensor[:, :, :_EARLIER].clone() for name, tensor in layer.items()} for layer in cache]
+    return {**inputs, "attention_mask": whole["attention_mask"], PAST: past}
+
+
+def _dynamic(name: str, value: Any) -> Any:
+    varying = dict.fromkeys(axes(name), torch.export.Dim.DYNAMIC)
+    return [dict.fromkeys(layer, varying) for layer in value] if name == PAST else varying
+
+
+def _narrow_weights(op: Nodes) -> None:
+    """Those of a checkpoint in half precision go back to that."""
+    for value in list(op.graph.initializers.values()):
+        if value.dtype == ir.DataType.FLOAT:
+            tensor = torch.tensor(value.const_value.numpy())
+            if narrowed(tensor) is not tensor:
+                value.replace_all_uses_with(op.constant(tensor))
+
+
+def _name_axes(graph: ir.Graph) -> None:
+    """The tracer's symbols become words on the inputs and outputs."""
+    words: dict[str, str] = {}
+    names = [value.name for value in graph.inputs]
+    apart = {"pixel_values": {0: "image_batch_size"}} if "input_ids" in names else {}
+    if any(name.startswith(PAST) for name in names):
+        apart["attention_mask"] = {1: "total_sequence_length"}
+    for value in graph.inputs:
+        own = axes(value.name) | apart.get(value.name, {})
+        words |= {str(value.shape[axis]): word for axis, word in own.items()}
+        value.shape = ir.Shape([own.get(axis, size) for axis, size in enumerate(value.shape)])
+    for value in graph.outputs:
+        sizes = [size if isinstance(size, int) else words.get(str(size)) for size in value.shape]
+        if value.name.startswith(PRESENT):
+            sizes[2] = "total_sequence_length"
+        value.shape = ir.Shape(sizes)
+
+
+def _forget_inner_shapes(graph: ir.Graph) -> None:
+    """They are in the tracer's symbols. With them ONNX Runtime also fuses each residual into a norm that is slower."""
+    for value in (value for node in graph for value in node.outputs if not value.is_graph_output()):
+        value.shape = value.type = None
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports its stages, and its libraries warn of one another's future."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _root_cause(error: Exception) -> str:
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return first_line(error)

@@ -1,0 +1,185 @@
+"""A low-bit core as ONNX Runtime's `MatMulNBits` and `GatherBlockQuantized`, which read the same tensors.
+
+Their levels are `code - 2**(bits - 1)`, and ours lie half a step above that: they take a zero point that is no whole
+number only on a path that is tens of times slower. So the half steps are a small product of their own, with the sums of
+the input's groups. A code of 3, 5 or 6 bits is stored with a spare bit, which holds its half step.
+
+For one token a call takes as long in its small nodes as in its products. So the rows, which the file groups by width,
+are joined when it is loaded, and one product gives the outputs in their order.
+"""
+
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ...formats.grouped import GROUP, Grouped, steps, unpack_codes
+from ...nn.cores.quantized import Quantized
+from ...recipes.recipe import RUNTIME_BITS
+from .nodes import Nodes
+
+DOMAIN = "com.microsoft"
+_FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # as an `accuracy_level`
+_PANEL = 2**22  # weights that are unpacked at once
+_MOST_APART = 1 / 3  # With a larger share of 8-bit rows, all are multiplied at that width.
+
+
+class Rows(NamedTuple):
+    """As the runtime takes them."""
+
+    bits: int
+    indices: Tensor  # (rows,)
+    codes: ir.Value  # uint8 (rows, groups, GROUP * bits / 8)
+    scales: ir.Value  # float (rows, groups)
+
+
+class Loaded(NamedTuple):
+    """A core, less its outliers and column scales, is the sum of these."""
+
+    every: Rows  # in order, with scales of zero where a row is `wider`
+    wider: Rows | None
+    halves: ir.Value | None  # (rows, groups): what the runtime's levels lack
+
+
+def runtime_widths(widths: Tensor) -> Tensor:
+    own = widths.new_tensor(RUNTIME_BITS["onnx"])
+    return own[torch.bucketize(widths, own)]
+
+
+def widened_bytes(model: nn.Module) -> int:
+    cores = [module for module in model.modules() if isinstance(module, Quantized)]
+    return sum(int((runtime_widths(core.widths) - core.widths).sum()) * core.in_features // 8 for core in cores)
+
+
+def product(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) -> ir.Value:
+    """`x @ W.T + bias`, for an `x` whose rank is known."""
+    columns, (every, wider, halves) = form.shape[1], _loaded(op, form)
+    level = _INT8_ACTIVATIONS if columns > 3 * GROUP else _FLOAT_ACTIVATIONS  # Where our kernels refine every group.
+    settings: dict[str, Any] = {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": level}
+    scaled, extras = op("Mul", x, form.column_scales), () if bias is None else (None, None, bias)
+    y = op("MatMulNBits", scaled, *every[2:], *extras, bits=every.bits, N=len(every.indices), **settings)
+    if halves is not None:
+        means = _group_means(op, scaled, x.shape.rank(), columns)
+        y = op("Add", y, op("MatMul", means, op("Transpose", op("Mul", halves, float(GROUP)))))
+    terms, rows = [], []
+    if wider is not None:
+        terms.append(op("MatMulNBits", scaled, *wider[2:], bits=wider.bits, N=len(wider.indices), **settings))
+        rows.append(wider.indices.int())
+    if len(positions := form.outlier_positions):
+        terms.append(op("Mul", op.pick(scaled, positions % columns, op.leading_shape(x)), form.outlier_values))
+        rows.append(positions // columns)
+    if not terms:
+        return y
+    joined = terms[0] if len(terms) == 1 else op("Concat", *terms, axis=-1)
+    places = op("Expand", torch.cat(rows), op.leading_shape(x))
+    return op("ScatterElements", y, places, joined, axis=-1, reduction="add")
+
+
+def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
+    """`W[indices]`, from (count,) to (count, columns). Only these rows are decoded."""
+    (rows, columns), (every, wider, halves) = form.shape, _loaded(op, form)
+    y = _decoded(op, every, indices)
+    if wider is not None:
+        among = op("Gather", torch.zeros(rows).index_fill(0, wider.indices, 1)[:, None, None], indices)
+        places = op("Gather", _places(wider.indices, rows), indices)
+        y = op("Add", y, op("Mul", _decoded(op, wider, places), among))
+    if halves is not None:
+        y = op("Add", y, op("Gather", op("Unsqueeze", halves, [2]), indices))
+    y = op("Slice", op("Flatten", y), [0], [columns], [1]) if columns % GROUP else op("Flatten", y)
+    if len(form.outlier_positions):
+        y = op("ScatterElements", y, *_outliers_in(op, indices, form), axis=1, reduction="add")
+    return op("Mul", y, form.column_scales)
+
+
+def matrix(op: Nodes, form: Grouped) -> ir.Value:
+    """`W` before its column scales. Its operators are standard ones, so the runtime computes it on loading."""
+    (rows, columns), (every, _, halves) = form.shape, _loaded(op, form, bits=8)
+    levels = op("Sub", op("Cast", every.codes, to=ir.DataType.FLOAT), 128.0)
+    y = op("Mul", levels, op("Unsqueeze", every.scales, [2]))
+    if halves is not None:
+        y = op("Add", y, op("Unsqueeze", halves, [2]))
+    y = op("Reshape", op("Slice", op("Flatten", y), [0], [columns], [1]), [-1])
+    if len(form.outlier_positions):
+        y = op("ScatterElements", y, form.outlier_positions, form.outlier_values, reduction="add")
+    return op("Reshape", y, [rows, columns])
+
+
+def _decoded(op: Nodes, rows: Rows, places: ir.Value) -> ir.Value:
+    settings: dict[str, Any] = {"domain": DOMAIN, "bits": rows.bits, "block_size": GROUP, "quantize_axis": 2}
+    return op("GatherBlockQuantized", rows.codes, places, op("Unsqueeze", rows.scales, [2]), **settings)
+
+
+def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
+    """A short last group is filled up with zeros."""
+    x = op("Pad", x, [0, -columns % GROUP], 0.0, [-1]) if columns % GROUP else x
+    return op("ReduceMean", op("Reshape", x, [*[0] * (rank - 1), -(-columns // GROUP), GROUP]), [-1], keepdims=0)
+
+
+def _loaded(op: Nodes, form: Grouped, bits: int | None = None) -> Loaded:
+    """All of this depends on constants alone. The runtime's 2-bit product is slower than its 4-bit one."""
+    widths, count = runtime_widths(form.widths), form.shape[0]
+    bits = bits or (8 if (widths == 8).float().mean() > _MOST_APART else 4)
+    scales = op("Gather", steps(torch.arange(256)), form.scales.int())
+    scales = _times(op, scales, torch.where(form.widths < widths, 0.5, 1.0))
+    groups = {width: (widths == width).nonzero()[:, 0] for width in widths.unique().tolist()}
+    stored = {width: op.constant(_packed(form, indices, width)) for width, indices in groups.items()}
+    parts = {width: _widened(op, codes, width, bits) for width, codes in stored.items() if width <= bits}
+    codes = op("Concat", *parts.values(), axis=0) if len(parts) > 1 else next(iter(parts.values()))
+    if len(groups) > 1:
+        codes = op("Gather", codes, _places(torch.cat([groups[width] for width in parts]), count))
+    every = Rows(bits, torch.arange(count), codes, _times(op, scales, (widths <= bits).float()))
+    wider = Rows(8, groups[8], stored[8], op("Gather", scales, groups[8].int())) if max(groups) > bits else None
+    lacking = form.widths == widths
+    return Loaded(every, wider, _times(op, scales, lacking / 2) if lacking.any() else None)
+
+
+def _times(op: Nodes, matrix: ir.Value, factors: Tensor) -> ir.Value:
+    """Each row by its own."""
+    return op("Mul", matrix, factors[0] if (factors == factors[0]).all() else factors[:, None])
+
+
+def _packed(form: Grouped, indices: Tensor, bits: int) -> Tensor:
+    def panel(rows: Tensor) -> Tensor:
+        codes, widths = unpack_codes(form.codes, form.widths, form.shape[1], rows), form.widths[rows, None].int()
+        codes = torch.where(widths < bits, 2 * codes + (2 ** (bits - 1) + 1 - 2**widths), codes)
+        return _in_bytes(pad(codes, (0, -codes.shape[1] % GROUP)).view(len(rows), -1, GROUP), bits)
+
+    return torch.cat([*map(panel, indices.split(max(1, _PANEL // form.shape[1])))])
+
+
+def _in_bytes(codes: Tensor, bits: int) -> Tensor:
+    """Neighbours on the last axis share a byte, the first in its low bits."""
+    return (codes.unflatten(-1, (-1, 8 // bits)) << torch.arange(0, 8, bits)).sum(-1).to(torch.uint8)
+
+
+def _widened(op: Nodes, codes: ir.Value, bits: int, wide: int) -> ir.Value:
+    """The same levels in wider codes, by a table of what each byte becomes."""
+    if bits == wide:
+        return codes
+    fields = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits)) % 2**bits
+    table = _in_bytes(fields + 2 ** (wide - 1) - 2 ** (bits - 1), wide)
+    return op("Reshape", op("Gather", table, op("Cast", codes, to=ir.DataType.INT32)), [0, 0, -1])
+
+
+def _places(indices: Tensor, count: int) -> Tensor:
+    """Where each of `count` rows lies among `indices`, or 0 if it is not there."""
+    return torch.zeros(count, dtype=torch.int32).index_put((indices,), torch.arange(len(indices), dtype=torch.int32))
+
+
+def _outliers_in(op: Nodes, indices: ir.Value, form: Grouped) -> tuple[ir.Value, ir.Value]:
+    """The columns and the values of these rows' outliers, each (count, the most in any row) and filled up with 0."""
+    (rows, columns), positions = form.shape, form.outlier_positions
+    counts = (positions // columns).bincount(minlength=rows).int()
+    ends = op("CumSum", counts, 0)
+    within = op("Unsqueeze", op("Gather", counts, indices), [1])
+    back = torch.arange(1, int(counts.max()) + 1, dtype=torch.int32)
+    places = op("Sub", op("Unsqueeze", op("Gather", ends, indices), [1]), back)
+    places = op("Where", op("LessOrEqual", back, within), places, _int32(len(positions)))
+    values = op("Concat", form.outlier_values, [0.0], axis=0)
+    return op("Gather", op("Concat", positions % columns, _int32([0]), axis=0), places), op("Gather", values, places)
+
+
+def _int32(value: int | list[int]) -> Tensor:
+    return torch.tensor(value, dtype=torch.int32)

@@ -1,0 +1,108 @@
+"""Trace a model with one stand-in node for each low-bit core and each mixer, and then write those nodes out.
+
+The exporter's time grows with the nodes that it traces, and it knows neither packed codes nor the runtime's operators.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from ...mixers.base import Mixer
+from ...nn.cores.base import Factorization
+from ...nn.cores.quantized import Quantized
+from ...nn.cores.sparse import Sparse
+from ...nn.linear import StructuredLinear
+from . import grouped as low_bit
+from . import int8, mixers
+from .nodes import Nodes
+
+_DOMAIN = "structsurgeon"
+
+Writer = Callable[[Nodes, ir.Value], ir.Value]
+
+
+class _Dense(nn.Module):
+    """In place of a core."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight)
+
+    def to_dense(self) -> Tensor:
+        return self.weight
+
+    def kernel_form(self) -> None:
+        return None
+
+
+@torch.no_grad()
+def multiply_out(model: nn.Module) -> int:
+    """Make one matrix of each layer that would be larger and slower in parts, and count them.
+
+    ONNX has no product with a sparse matrix, and a mixer that has no kernel form is written as its own dense matrix.
+    """
+    count = 0
+    for layer in [module for module in model.modules() if isinstance(module, StructuredLinear)]:
+        whole = Factorization(layer.core, layer.in_mixer, layer.out_mixer)
+        if isinstance(layer.core, Sparse) or any(mixer.kernel_form() is None for mixer in whole.mixers):
+            layer.core, layer.in_mixer, layer.out_mixer = _Dense(whole.to_dense()), None, None  # type: ignore[assignment]
+            count += 1
+    return count
+
+
+def stand_in(model: nn.Module, products: str) -> list[Writer]:
+    """After this the model can only be traced. Returns what writes each stand-in, by its number."""
+    writers: list[Writer] = []
+    product = int8.product if products == "int8" else low_bit.product
+
+    def traced(write: Callable[..., ir.Value], part: Any, width: int, *, lookup: bool = False) -> Callable:
+        writers.append(lambda op, x: write(op, x, part))
+        return functools.partial(_node, len(writers) - 1, width, lookup)
+
+    module: Any
+    for module in model.modules():
+        if isinstance(module, Quantized):
+            form = module.kernel_form()
+            rows = traced(low_bit.lookup, form, module.in_features, lookup=True)
+            vars(module).update(forward=traced(product, form, module.out_features), rows=rows)
+            vars(module)["to_dense"] = lambda rows=rows, count=module.out_features: rows(torch.arange(count))
+        elif isinstance(module, Mixer):
+            mixer = Mixer.rebuild(module.describe())
+            mixer.load_state_dict(module.state_dict(), assign=True)
+            vars(module).update(mix=traced(mixers.mix, mixer, mixer.width))
+            vars(module).update(after=traced(mixers.mix_after, mixer, mixer.width))
+        elif _is_plain_low_bit(module):  # Its product adds the bias too.
+            biased = functools.partial(product, bias=module.bias)
+            vars(module).update(forward=traced(biased, module.core.kernel_form(), module.out_features))
+    return writers
+
+
+def _is_plain_low_bit(module: Any) -> bool:
+    low_bit_layer = type(module) is StructuredLinear and isinstance(module.core, Quantized)
+    return low_bit_layer and not (module.in_mixer or module.out_mixer or module.low_rank)
+
+
+def _node(number: int, width: int, lookup: bool, x: Tensor) -> Tensor:
+    shape = [*(x.shape if lookup else x.shape[:-1]), width]
+    attributes: dict[str, Any] = {"number": number}
+    return torch.onnx.ops.symbolic(f"{_DOMAIN}::Part", [x], attributes, dtype=torch.float32, shape=shape, version=1)
+
+
+@torch.no_grad()
+def write_out(op: Nodes, writers: list[Writer]) -> None:
+    """The graph is left unsorted."""
+    for node in [node for node in op.graph if node.domain == _DOMAIN]:
+        (x,), (old,) = node.inputs, node.outputs
+        new = op("Identity", writers[node.attributes.get_int("number")](op, x))
+        new.name, new.shape, new.dtype = old.name, old.shape, old.dtype
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        op.graph.remove(node, safe=True)
+    op.graph.opset_imports.pop(_DOMAIN, None)
+    op.graph.opset_imports[low_bit.DOMAIN] = 1

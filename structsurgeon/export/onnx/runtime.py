@@ -1,0 +1,108 @@
+"""Run an exported file, and compare it with its checkpoint."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from ...errors import explained
+from ...kernels import cpu
+from ...models.source import Source
+from . import DATA, FILE
+from .interface import PAST, PRESENT, Flat, example, positions
+
+_BATCH, _LENGTH = 5, 8  # Neither is a size that was traced.
+
+
+class Exported:
+    """A file in ONNX Runtime, with as much of a transformers model as timing and measuring need."""
+
+    generation_config: Any = None
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, file: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would slow the other model.
+        with explained(f"ONNX Runtime cannot open {file}", Exception):
+            self.session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        self.shapes = {each.name: each.shape for each in self.session.get_inputs()}
+        self.stored_bytes = sum(each.stat().st_size for each in (file, file.with_name(DATA)) if each.exists())
+        self.names = [each.name for each in self.session.get_outputs()]
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        file, _ = source.fetch(FILE), source.fetch(DATA)
+        assert file is not None
+        return cls(file)
+
+    def __call__(self, **inputs: Any) -> ModelOutput:
+        outputs = self._run(self._feed(inputs))
+        return ModelOutput(zip(self.names, map(torch.from_numpy, outputs), strict=True))
+
+    forward = __call__
+
+    def step(self, ids: Tensor, mask: Tensor, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A decoder's outputs for the newest `ids`, from its `earlier` ones. The mask covers all tokens."""
+        past = {name.replace(PRESENT, PAST): tensor for name, tensor in earlier.items()}
+        return self(input_ids=ids, attention_mask=mask, **past)
+
+    def generate(self, ids: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
+        """Greedy, and with no stop. Torch is left out of the loop, where it would add a tenth to a token's time."""
+        feed, written = self._feed({"input_ids": ids, "attention_mask": attention_mask}), [ids.numpy()]
+        names = [name.replace(PRESENT, PAST) for name in self.names]
+        for _step in range(self.generation_config.max_new_tokens):
+            feed |= zip(names, self._run(feed), strict=True)
+            written.append(new := feed.pop("logits")[:, -1:].argmax(-1))
+            mask = np.concatenate([feed["attention_mask"], np.ones_like(new)], 1)
+            latest = {"input_ids": new, "attention_mask": mask, "position_ids": mask.sum(1, keepdims=True) - 1}
+            feed |= {name: value for name, value in latest.items() if name in feed}
+        return torch.from_numpy(np.concatenate(written, 1))
+
+    def _feed(self, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
+        """An input that the graph lacks is passed by. The cache starts empty, and all tokens are of type 0."""
+        if "attention_mask" in inputs:
+            inputs.setdefault("position_ids", positions(inputs["attention_mask"])[:, -inputs["input_ids"].shape[1] :])
+        feed = {name: np.asarray(inputs[name]) for name in self.shapes if name in inputs}
+        for name in self.shapes.keys() - feed.keys():
+            ids, shape = feed["input_ids"], self.shapes[name]
+            empty = name.startswith(PAST)
+            feed[name] = np.zeros((len(ids), shape[1], 0, shape[3]), np.float32) if empty else np.zeros_like(ids)
+        return feed
+
+    def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        with explained("ONNX Runtime cannot run the graph", Exception):
+            return self.session.run(None, feed)
+
+
+@torch.no_grad()
+def expected_of(model: PreTrainedModel, processor: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Some inputs and the model's outputs, with no rounding of activations."""
+    inputs = example(model, processor, _BATCH, _LENGTH)
+    with cpu.activations("float"), explained(f"{type(model).__name__} fails on a padded batch", Exception):
+        outputs = Flat(model)(**inputs)
+    return inputs, {name: value for name, value in outputs.items() if name != PRESENT}
+
+
+def differences(exported: Exported, inputs: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    """For each output, the norm of the difference over that of the checkpoint's, with padding left out.
+
+    A decoder takes its last token from the cache. Its logits count from their mean, which changes no probability.
+    """
+    mask = inputs.get("attention_mask")
+    if mask is not None and any(name.startswith(PAST) for name in exported.shapes):
+        prompt = exported.step(inputs["input_ids"][:, :-1], mask[:, :-1], {})
+        logits = torch.cat([prompt["logits"], exported.step(inputs["input_ids"][:, -1:], mask, prompt)["logits"]], 1)
+        found, expected = ({"logits": each - each.mean(-1, keepdim=True)} for each in (logits, expected["logits"]))
+    else:
+        found = exported(**inputs)
+    result = {}
+    for name, wanted in expected.items():
+        real = mask.bool() if mask is not None and wanted.shape[:2] == mask.shape else slice(None)
+        result[name] = float((found[name] - wanted)[real].norm() / wanted[real].norm().clamp_min(1e-30))
+    return result

@@ -1,1 +1,0 @@
-"""Statistics, the budget, and the fit of one matrix."""

@@ -1,0 +1,47 @@
+"""What we need of torch that it does not make public."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode  # The way that torch's manual gives, despite its name.
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+
+def is_traced() -> bool:
+    """Whether torch.export, torch.jit, fake tensors or a transform such as vmap is at work. Those need plain torch."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    faked = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return faked or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def is_hooked(module: nn.Module | None) -> bool:
+    """Whether a call of this module does more than its class's `forward`."""
+    if module is None:
+        return False
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    return bool(hooked or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def own_tensors(module: nn.Module) -> Iterator[Tensor | None]:
+    """Its parameters and buffers, without its children's. `parameters()` takes as long as a small layer's matmul."""
+    yield from module._parameters.values()
+    yield from module._buffers.values()
+
+
+def children(module: nn.Module) -> Iterator[nn.Module | None]:
+    """As quick as `own_tensors`."""
+    return iter(module._modules.values())
+
+
+def writes(tensor: Tensor) -> int:
+    """How often it was changed in place. A tensor of inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def cpu_has(feature: str) -> bool:
+    """`avx512_bf16` or `amx_tile`."""
+    return bool(torch.cpu.get_capabilities().get(feature))

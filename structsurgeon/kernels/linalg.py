@@ -1,0 +1,83 @@
+"""Matrix helpers shared by the fitting code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_PANEL = 384
+
+
+@contextmanager
+def fast_matmul(*, exact: bool) -> Iterator[None]:
+    """Send the CPU's float32 matrix products to oneDNN, which is up to three times faster than MKL on AMD.
+
+    torch does that only where the processor has bfloat16. The products stay float32, except on Intel's AMX, where
+    they round to bfloat16: enough for fitting, and left off if `exact`.
+    """
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = settings.fp32_precision
+    quick = torch.cpu._is_avx512_bf16_supported() and not (exact and torch.cpu._is_amx_tile_supported())
+    settings.fp32_precision = "bf16" if quick else "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+def panels_size(width: int) -> int:
+    """The values that hold a symmetric matrix as panels of rows, each cut off after the diagonal."""
+    return sum((stop - start) * stop for start, stop in _panels(width))
+
+
+def add_gram(panels: Tensor, rows: Tensor) -> None:
+    """Add `rows.T @ rows`, for about half the work of the whole product."""
+    columns = rows.T.contiguous()
+    for start, stop, panel in _views(panels, len(columns)):
+        panel += columns[start:stop] @ columns[:stop].T
+
+
+def from_panels(panels: Tensor, width: int) -> Tensor:
+    matrix = panels.new_empty(width, width)
+    for start, stop, panel in _views(panels, width):
+        matrix[start:stop, :stop], matrix[:start, start:stop] = panel, panel[:, :start].T
+    return matrix
+
+
+def _panels(width: int) -> list[tuple[int, int]]:
+    return [(start, min(start + _PANEL, width)) for start in range(0, width, _PANEL)]
+
+
+def _views(panels: Tensor, width: int) -> Iterator[tuple[int, int, Tensor]]:
+    parts = panels.split([(stop - start) * stop for start, stop in _panels(width)])
+    for (start, stop), part in zip(_panels(width), parts, strict=True):
+        yield start, stop, part.view(-1, stop)
+
+
+def cholesky_(matrix: Tensor) -> bool:
+    """Replaces a symmetric matrix with its lower factor, or spoils it and is False if it is not positive definite.
+
+    By panels, so that most of the work is in matrix products, which can be quicker than LAPACK's.
+    """
+    for start, stop in _panels(len(matrix)):
+        panel = matrix[start:, start:stop]
+        with fast_matmul(exact=True):
+            panel -= matrix[start:, :start] @ matrix[start:stop, :start].T
+        corner, failed = torch.linalg.cholesky_ex(panel[: stop - start])
+        if failed:
+            return False
+        matrix[stop:, start:stop] = torch.linalg.solve_triangular(
+            corner.T, panel[stop - start :], upper=True, left=False
+        )
+        matrix[start:stop, start:stop], matrix[start:stop, stop:] = corner, 0
+    return True
+
+
+def kth_largest(values: Tensor, k: int) -> float:
+    flat = values.flatten()
+    place = len(flat) - k
+    if flat.is_cpu:  # numpy's selection is several times faster than torch's.
+        return float(np.partition(flat.numpy(), place)[place])
+    return float(flat.topk(k, sorted=False).values.min())  # CUDA's `kthvalue` gives one vector one block of threads.

@@ -1,0 +1,1 @@
+"""The layer, the embedding and the cores that stand in a converted model."""

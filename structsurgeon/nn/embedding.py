@@ -1,0 +1,137 @@
+"""A structured table, and the modules that read it in place of embeddings and of an output head."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..mixers.base import Mixer
+from .cores.base import Core
+from .linear import StructuredLinear
+
+
+class EmbeddingMatrix(StructuredLinear):
+    """A (rows, width) matrix, `mean_row` plus a structured remainder. A call is the head's product with it.
+
+    `zero_row` is a padding row that stays exactly zero.
+    """
+
+    def __init__(self, core: Core, in_mixer: Mixer | None, mean_row: Tensor, zero_row: int | None = None) -> None:
+        super().__init__(core, in_mixer)
+        if zero_row is not None and zero_row not in range(core.out_features):
+            raise UserError(f"a table of {core.out_features} rows has no row {zero_row}")
+        self.mean_row, self.zero_row = nn.Parameter(mean_row), zero_row
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        shift = (x @ self.mean_row.to(x.dtype))[..., None]
+        y = y + shift if y.requires_grad or shift.requires_grad else y.add_(shift)  # Logits are large.
+        if self.zero_row is not None:
+            y[..., self.zero_row] = 0
+        return y
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        """(..., width). Only these rows are decoded."""
+        rows = self.core.rows(ids.flatten())
+        rows = (rows if self.in_mixer is None else self.in_mixer.after(rows)) + self.mean_row
+        rows = rows.view(*ids.shape, self.in_features)
+        return rows if self.zero_row is None else rows.masked_fill((ids == self.zero_row)[..., None], 0)
+
+    def to_dense(self) -> Tensor:
+        return self.lookup(torch.arange(self.out_features, device=self.mean_row.device))
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "zero_row": self.zero_row}
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> Self:
+        layer = StructuredLinear.rebuild(description)
+        return cls(layer.core, layer.in_mixer, torch.zeros(layer.in_features), description["zero_row"])
+
+
+class EmbeddingReader(nn.Module):
+    """Of the modules that share a table, one owns it as a child, so that it is stored and counted once."""
+
+    table: EmbeddingMatrix
+
+    def read(self, table: EmbeddingMatrix, *, owns: bool) -> Self:
+        if owns:
+            self.table = table
+        else:
+            vars(self)["table"] = table
+        return self
+
+    @property
+    def weight(self) -> Tensor:
+        return self.table.weight
+
+
+class StructuredEmbedding(EmbeddingReader, nn.Embedding):  # type: ignore[override]
+    """Stands between an embedding's own class and `nn.Embedding`, so all that the subclass adds still happens."""
+
+    dense_class: type[nn.Embedding]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.table.lookup(input)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:  # pickle cannot find a class that was made at run time.
+        return _blank_embedding, (self.dense_class,), vars(self)
+
+    @staticmethod
+    def like(embedding: nn.Module) -> "StructuredEmbedding":
+        return _with_state_of(embedding, _blank_embedding(type(embedding)))
+
+    def dense(self, weight: nn.Parameter) -> nn.Module:
+        embedding = _with_state_of(self, object.__new__(self.dense_class))
+        embedding.weight = weight
+        return embedding
+
+
+class StructuredHead(EmbeddingReader):
+    def __init__(self, in_features: int, out_features: int, bias: Any) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.bias = in_features, out_features, bias  # The model may tie the bias.
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.table(x) if self.bias is None else self.table(x) + self.bias
+
+    def dense(self, weight: nn.Parameter) -> nn.Module:
+        head = nn.Linear(self.in_features, self.out_features, device="meta")
+        head.weight, head.bias = weight, self.bias
+        return head
+
+
+def embedding_readers(modules: Mapping[str, nn.Module], table: EmbeddingMatrix) -> dict[str, nn.Module]:
+    """What replaces each of the embeddings and heads that share one weight. The first owns the table."""
+    readers = {
+        name: StructuredEmbedding.like(module)
+        if isinstance(module, nn.Embedding)
+        else StructuredHead(table.in_features, table.out_features, module.bias)
+        for name, module in modules.items()
+    }
+    return {name: reader.read(table, owns=not at) for at, (name, reader) in enumerate(readers.items())}
+
+
+@functools.cache
+def _embedding_class(dense_class: type) -> type:
+    bases = (StructuredEmbedding,) if dense_class is nn.Embedding else (dense_class, StructuredEmbedding)
+    return type(f"Structured{dense_class.__name__}", bases, {"dense_class": dense_class, "__module__": __name__})
+
+
+def _blank_embedding(dense_class: type) -> Any:
+    return object.__new__(_embedding_class(dense_class))
+
+
+def _with_state_of(source: nn.Module, blank: Any) -> Any:
+    """All but the weight, and what Accelerate has bound to `source` itself."""
+    left_out = ("weight", "table", "forward", "_old_forward", "_hf_hook")
+    for name, value in vars(source).items():
+        if name not in left_out:
+            vars(blank)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    blank._parameters.pop("weight", None)
+    blank._modules.pop("table", None)
+    return blank

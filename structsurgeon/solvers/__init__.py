@@ -1,0 +1,1 @@
+"""Hessians, error feedback, ADMM, peeling, and allocating a budget."""

@@ -1,0 +1,35 @@
+"""A module's size in values and in bytes, and a budget in either."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from torch import nn
+
+
+def count_parameters(module: nn.Module) -> int:
+    """The module's parameters, a shared one once, or the weights that codes stand for. Masks and orders are none."""
+    coded: list[Any] = [part for part in module.modules() if hasattr(part, "coded_parameters")]
+    parameters = {*module.parameters()}.difference(*(part.parameters() for part in coded))
+    return sum(parameter.numel() for parameter in parameters) + sum(part.coded_parameters for part in coded)
+
+
+def count_bytes(module: nn.Module, dtype: torch.dtype) -> int:
+    """All its tensors, once the floating-point ones are cast to `dtype`."""
+    tensors = (*module.parameters(), *module.buffers())
+    return sum(tensor.numel() * (dtype if tensor.is_floating_point() else tensor.dtype).itemsize for tensor in tensors)
+
+
+class Budget(NamedTuple):
+    amount: int
+    unit: Literal["values", "bytes"] = "values"
+    dtype: torch.dtype = torch.float32  # in which the result is saved
+    header: int = 0  # the bytes that each further tensor adds to a file whose whole size counts
+    widths: tuple[int, ...] | None = None  # the only ones that a low-bit core's rows may have
+
+    def cost(self, *modules: nn.Module) -> int:
+        return sum(
+            count_parameters(each) if self.unit == "values" else count_bytes(each, self.dtype) for each in modules
+        )
+
+    def less(self, *modules: nn.Module) -> Self:
+        return self._replace(amount=self.amount - self.cost(*modules))

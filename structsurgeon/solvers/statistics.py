@@ -1,0 +1,220 @@
+"""Second moments of each layer's inputs and of the gradients at its outputs.
+
+The sums live in files, and only one is read at a time, so they add nothing to memory as a model gets deeper. While they
+are collected on an accelerator that has room they stay there, since every batch would carry them there and back.
+"""
+
+import glob
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from ..errors import WorkLost
+from ..kernels.linalg import add_gram, from_panels, panels_size
+from .hessians import EmbeddingMoments, Moments
+
+_FAINT, _LOUD = 0.1, 10.0  # A token's gradient energy, over the mean, below and above which its weights level off.
+_SIDES = ("inputs", "gradients", "firsts", "lookups", "head-energies", "lookup-energies")
+_MOST_FIRSTS = 128
+
+
+class Statistics:
+    """The moments of any number of layers, in `folder`. A layer that was never observed has none."""
+
+    def __init__(self, folder: Path, *, weighted: bool = False) -> None:
+        """`weighted` asks for observations through `add_weighted`, wherever a layer has a gradient."""
+        self.folder, self.weighted = folder, weighted
+        self._rows: Counter[str] = Counter()
+        self._expected: set[str] = set()
+        self._on_device: dict[str, Tensor] = {}
+
+    def holds(self, layer: str, *, table: bool = False) -> bool:
+        """A head is a layer to some cores and a table to others."""
+        counts = self._counts(layer)
+        whole = all((self.folder / f"{layer}.{side}").exists() for side in filter(counts.get, _SIDES))
+        return whole and counts.get("table") == table
+
+    def expect(self, layers: Iterable[str]) -> None:
+        """These have been observed, so files of theirs that are missing are lost, and do not stand for no data."""
+        self._expected.update(layers)
+
+    @contextmanager
+    def collecting(self, layers: Sequence[str], tables: Collection[str] = ()) -> Iterator[None]:
+        """The layers count as held only once this has ended well. Until then their sums are in scratch files."""
+        scratch = [file for layer in layers for file in self.folder.glob(f"{glob.escape(layer)}.*.partial")]
+        for file in scratch:  # Left by a run that was killed.
+            if not psutil.pid_exists(int(file.suffixes[-2][1:])) or file.suffixes[-2] == f".{os.getpid()}":
+                file.unlink()
+        yield
+        while self._on_device:
+            self._write(*self._on_device.popitem())
+        for layer in layers:
+            rows = {side: self._rows.pop(f"{layer}.{side}", 0) for side in _SIDES}
+            for side in filter(rows.get, _SIDES):
+                with self._scratch(f"{layer}.{side}").open("rb+") as written:
+                    os.fsync(written.fileno())
+                self._scratch(f"{layer}.{side}").replace(self.folder / f"{layer}.{side}")
+            self._scratch(f"{layer}.json").write_text(json.dumps({**rows, "table": layer in tables}))
+            self._scratch(f"{layer}.json").replace(self.folder / f"{layer}.json")
+
+    def rows_seen(self, layer: str, side: str = "inputs") -> int:
+        """For a table, the rows that were looked up count too."""
+        counts = self._counts(layer)
+        if counts.get("table"):
+            return counts["lookups"] + counts["inputs" if side == "inputs" else "head-energies"]
+        return counts.get(side, 0)
+
+    def add_inputs(self, layer: str, x: Tensor) -> None:
+        self._add(f"{layer}.inputs", x)
+
+    def add_gradients(self, layer: str, gradient: Tensor) -> None:
+        self._add(f"{layer}.gradients", gradient)
+
+    def add_firsts(self, layer: str, x: Tensor) -> None:
+        """Keeps the input at each sequence's first position. Of sequences that are laid end to end, only the first."""
+        key = f"{layer}.firsts"
+        if x.numel() and self._rows[key] < _MOST_FIRSTS:
+            firsts = x.detach().reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])[
+                : _MOST_FIRSTS - self._rows[key], 0
+            ]
+            with self._scratch(key).open("ab") as file:
+                file.write(firsts.float().cpu().contiguous().numpy().data)
+            self._rows[key] += len(firsts)
+
+    def add_head_gradients(self, table: str, gradient: Tensor) -> None:
+        """gradient: (..., rows). A table has too many rows for more than the diagonal of G."""
+        rows = gradient.detach().reshape(-1, gradient.shape[-1])
+        energies = rows.new_zeros(rows.shape[1], dtype=torch.float32)
+        for chunk in rows.split(max(1, 2**20 // rows.shape[1])):
+            energies += chunk.float().square().sum(0)
+        self._add_vector(f"{table}.head-energies", energies, len(rows))
+
+    def add_lookups(self, table: str, height: int, indices: Tensor, gradient: Tensor) -> None:
+        """indices: (...), into `height` rows. gradient: (..., width), at the rows that they gave.
+
+        A row has the same error wherever it is looked up, so its gradients add up before they are squared.
+        """
+        seen, places = indices.flatten().to(gradient.device).unique(return_inverse=True)
+        rows = gradient.detach().reshape(-1, gradient.shape[-1]).float()
+        sums = rows.new_zeros(len(seen), rows.shape[1]).index_put_((places,), rows, accumulate=True)
+        self._add(f"{table}.lookups", sums)
+        energies = sums.new_zeros(height).index_put_((seen,), sums.square().sum(1))
+        self._add_vector(f"{table}.lookup-energies", energies, len(seen))
+
+    def add_weighted(self, layer: str, x: Tensor | None, gradient: Tensor) -> None:
+        """Both sides, or with no `x` the gradients. A token's input counts for more where its gradient is large.
+
+        The largest gradients are tempered: a few would otherwise make up most of G, which then fits no other data.
+        """
+        rows = gradient.detach().reshape(-1, gradient.shape[-1]).float()
+        if not len(rows):
+            return
+        energy = (rows / rows.abs().max().clamp_min(1e-30)).square_().sum(1).add_(1e-12)
+        energy /= energy.mean()
+        tempered, importance = (energy + _FAINT).rsqrt(), 1 + energy.clamp_max(_LOUD)
+        if x is not None:
+            self._add(f"{layer}.inputs", x, importance / importance.mean())
+        self.add_gradients(layer, rows * (tempered / (tempered * energy).mean()).sqrt()[:, None])
+
+    def moments(self, layer: str, shape: Sequence[int]) -> Moments:
+        """`shape` is the weight's (out, in)."""
+        (rows, width), counts = shape, self._counts(layer)
+        mean, inputs = self._read(layer, "inputs", width)
+        if counts.get("table"):
+            heads, lookups = (
+                self._mapped(layer, side, rows).clone() if counts[side] else torch.zeros(rows)
+                for side in ("head-energies", "lookup-energies")
+            )
+            products = self._uncentred(layer, "lookups", width)
+            table = EmbeddingMoments(heads, lookups, None if products is None else products.mul_(counts["lookups"]))
+            return Moments(mean, inputs, table=table)
+        firsts = None
+        if sequences := counts.get("firsts"):
+            firsts = self._mapped(layer, "firsts", sequences * width).view(sequences, width).clone()
+        return Moments(mean, inputs, self._uncentred(layer, "gradients", rows), firsts, counts.get("gradients", 0))
+
+    def _counts(self, layer: str) -> dict[str, int]:
+        file = self.folder / f"{layer}.json"
+        try:
+            return json.loads(file.read_text())
+        except (FileNotFoundError, ValueError):
+            if layer in self._expected:
+                raise WorkLost(f"{file} was missing or damaged.") from None
+            return {}
+
+    def _scratch(self, key: str) -> Path:
+        return self.folder / f"{key}.{os.getpid()}.partial"
+
+    def _add(self, key: str, x: Tensor, weights: Tensor | None = None) -> None:
+        """A file holds the mean, then the centred sum of squares as panels. The rows' weights average 1."""
+        rows = x.detach().reshape(-1, x.shape[-1]).float()
+        if not len(rows):
+            return
+        seen, width = self._rows[key], rows.shape[1]
+        mean = rows.mean(0) if weights is None else weights @ rows / len(rows)
+        centred = rows - mean if weights is None else (rows - mean).mul_(weights.sqrt()[:, None])
+        with self._sums(key, width + panels_size(width), rows.device) as sums:
+            # Chan's update keeps the sums centred: subtracting a large mean afterwards would leave only rounding.
+            shift, share = mean - sums[:width], len(rows) / (seen + len(rows))
+            add_gram(sums[width:], torch.cat([centred, (seen * share) ** 0.5 * shift[None]]))
+            sums[:width] += share * shift
+        self._rows[key] += len(rows)
+
+    def _add_vector(self, key: str, vector: Tensor, count: int) -> None:
+        if count:
+            with self._sums(key, len(vector), vector.device) as sums:
+                sums += vector
+            self._rows[key] += count
+
+    @contextmanager
+    def _sums(self, key: str, size: int, device: torch.device) -> Iterator[Tensor]:
+        """The sums so far, to be added to in place."""
+        if not self._rows[key] and _has_room(device, 4 * size):
+            self._on_device[key] = torch.zeros(size, device=device)
+        if key in self._on_device:
+            yield self._on_device[key]
+            return
+        stored = torch.zeros(size)
+        if self._rows[key]:
+            with self._scratch(key).open("rb") as file:
+                file.readinto(stored.numpy().data)
+        yield (sums := stored.to(device))
+        self._write(key, sums)
+
+    def _write(self, key: str, sums: Tensor) -> None:
+        self._scratch(key).touch()
+        with self._scratch(key).open("rb+") as file:  # In place: to truncate a file costs more than to write it.
+            file.write(sums.cpu().numpy().data)
+
+    def _read(self, layer: str, side: str, width: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The mean and the covariance."""
+        if not (rows := self._counts(layer).get(side)):
+            return None, None
+        sums = self._mapped(layer, side, width + panels_size(width))
+        return sums[:width].clone(), from_panels(sums[width:], width).div_(rows)
+
+    def _uncentred(self, layer: str, side: str, width: int) -> Tensor | None:
+        mean, covariance = self._read(layer, side, width)
+        return None if mean is None or covariance is None else covariance.addr_(mean, mean)
+
+    def _mapped(self, layer: str, side: str, size: int) -> Tensor:
+        file = self.folder / f"{layer}.{side}"
+        if not file.exists() or file.stat().st_size != 4 * size:
+            file.unlink(missing_ok=True)
+            raise WorkLost(f"{file} was missing or damaged.")
+        return torch.from_file(str(file), size=size, dtype=torch.float32)
+
+
+def _has_room(device: torch.device, size: int) -> bool:
+    """Half of an accelerator's memory is left to the model's passes. Apple's shares the CPU's, and gains nothing."""
+    if device.type in ("cpu", "mps"):
+        return False
+    free, total = torch.accelerator.get_memory_info(device)
+    return free - size > total / 2

@@ -1,0 +1,86 @@
+"""Cores and mixers as ONNX nodes, against their float64 matrices. Nothing is traced here."""
+
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+from structsurgeon import StructuredLinear
+from structsurgeon.export.onnx import grouped as low_bit
+from structsurgeon.export.onnx import int8, mixers
+from structsurgeon.export.onnx.nodes import Nodes
+from structsurgeon.formats.grouped import BITS
+from structsurgeon.kernels.packing import pack_order
+from structsurgeon.nn.cores.base import Problem
+from structsurgeon.recipes.effort import EFFORTS
+from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.solvers.budget import Budget
+
+from ..random_matrices import random_form
+from ..tiny import shake
+
+SHAPES = [(70, 128), (33, 72), (9, 200)]
+
+
+def through(write, part, x, *, rounded=False):
+    """The nodes' output in ONNX Runtime, with activations in float unless they are `rounded`."""
+    given = ir.val("x", ir.tensor(x).dtype, [*(f"axis{at}" for at in range(x.ndim - 1)), x.shape[-1]])
+    graph = ir.Graph([given], [], nodes=[], opset_imports={"": 21, low_bit.DOMAIN: 1}, name="test")
+    op = Nodes(graph)
+    with torch.no_grad():
+        graph.outputs.append(op("Identity", write(op, given, part)))
+    for node in () if rounded else graph:
+        node.attributes.pop("accuracy_level", None)
+    session = onnxruntime.InferenceSession(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
+    return torch.from_numpy(session.run(None, {"x": x.numpy()})[0]).double()
+
+
+@pytest.mark.parametrize("widths", [BITS, (2, 8, 8), *[(width,) for width in BITS]], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_low_bit_core_multiplies_and_looks_up_as_its_matrix(shape, widths):
+    form, dense = random_form(*shape, widths, outliers=0.02 * (shape[0] > 10))
+    x, ids = torch.randn(2, 3, shape[1]), torch.randint(shape[0], (2 * shape[0],))
+    expected = x.double() @ dense.T
+    assert_close(through(low_bit.product, form, x), expected, atol=1e-4, rtol=1e-4)
+    assert (through(low_bit.product, form, x, rounded=True) - expected).norm() < 0.02 * expected.norm()
+    assert_close(through(low_bit.lookup, form, ids), dense[ids], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("widths", [BITS, (2,), (4,), (8,)], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_an_int8_product_is_near_its_matrix_whatever_else_is_in_the_batch(shape, widths):
+    form, dense = random_form(*shape, widths, outliers=0.02 * (shape[0] > 10))
+    x = torch.randn(4, shape[1]) * torch.tensor([[1], [1e4], [1e-4], [0]])
+    assert_close(
+        through(lambda op, _, form: low_bit.matrix(op, form), form, x) * form.column_scales, dense, atol=1e-5, rtol=1e-5
+    )
+    found, expected = through(int8.product, form, x), x.double() @ dense.T
+    assert ((found - expected).norm(dim=1) <= 0.05 * expected.norm(dim=1)).all()
+    assert torch.equal(through(int8.product, form, x[2:3]), found[2:3])
+
+
+@pytest.mark.parametrize("width", [2, 15, 64])
+@pytest.mark.parametrize("name", MIXERS)
+def test_a_mixer_is_its_matrix_from_either_side(name, width):
+    factors = shake(MIXERS[name].factors(width, 3))
+    if hasattr(factors, "order"):
+        factors.order.copy_(pack_order(torch.rand(3, width).argsort()))
+    x = torch.randn(2, 3, width)
+    for mixer in (factors, factors.transposed(), shake(MIXERS[name].near_identity(width, 2))):
+        found = through(mixers.mix, mixer, x), through(mixers.mix_after, mixer, x)
+        matrix = mixer.double().to_dense().detach()
+        assert_close(found, (x.double() @ matrix.T, x.double() @ matrix), atol=1e-4, rtol=1e-4)
+        mixer.float()
+
+
+def test_torchs_own_exporter_takes_sparse_layers_with_every_mixer(tmp_path):
+    problem = Problem(torch.randn(4, 4), torch.eye(4), torch.eye(4))
+    cores = [CORES[name].fit(problem, Budget(12), EFFORTS["fast"]) for name in ("sparse", "2:4", "lu", "diagonal")]
+    layers = (
+        StructuredLinear(core, shake(mixer.factors(4))) for core, mixer in zip(cores, MIXERS.values(), strict=True)
+    )
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(3, 4)
+    torch.onnx.export(model, (x,), tmp_path / "own.onnx", input_names=["x"], verbose=False)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "own.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(found), model(x).detach(), atol=1e-4, rtol=1e-4)

@@ -1,0 +1,76 @@
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+import structsurgeon
+from structsurgeon import UserError
+from structsurgeon.pipeline import calibrate
+from structsurgeon.pipeline.search import Limit
+
+from ..tiny import build
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_search_ends_where_trying_every_keep_does(seed):
+    rng = random.Random(seed)
+    slope, bend, floor, ratio = rng.uniform(3, 15), rng.uniform(0.5, 2), rng.uniform(0, 0.3), rng.uniform(1.01, 2)
+
+    def quality(keep):
+        return None if keep < floor else (20, 20 * math.exp(5 * (1 - keep) ** 2 * math.exp(-slope * keep**bend)))
+
+    found = Limit("--max-perplexity-ratio", ratio).search(quality)
+    keeps = [step / 50 for step in range(1, 50)]
+    assert found["keep"] == min(keep for keep in keeps if quality(keep) and quality(keep)[1] / 20 <= ratio)
+    assert len(found["tries"]) <= 11
+
+
+def test_an_accuracy_that_jumps_and_a_limit_that_is_met_exactly():
+    found = Limit("--max-accuracy-drop", 1).search(lambda keep: (0.91, 0.9 if keep > 0.13 else 0.5))
+    assert found["keep"] == 0.14 and len(found["tries"]) <= 11
+
+
+@pytest.mark.parametrize("after", [2.0, math.inf, math.nan])
+def test_a_limit_that_nothing_meets(after):
+    with pytest.raises(UserError, match=r"No smaller model .* --keep 0.98 gives"):
+        Limit("--max-perplexity-ratio", 1.1).search(lambda keep: (1.0, after))
+
+
+def test_it_calibrates_once_and_its_recipe_gives_the_same_model(run, source, text_file, monkeypatch):
+    calls, collect = [], calibrate._collect
+    monkeypatch.setattr(calibrate, "_collect", lambda *arguments: calls.append(collect(*arguments)))
+    report = run("convert", source, "--data", text_file, "--max-perplexity-ratio", 1.02, "--out", "a", "--json")
+    keep, tries = report["recipe"]["keep"], {each["keep"]: each["spent"] for each in report["search"]["tries"]}
+    assert len(calls) == 1 < len(tries) and len(report["layers"]) == 8
+    assert report["quality"]["after"] / report["quality"]["before"] == tries[keep] <= 1.02
+    assert all(spent > 1.02 for tried, spent in tries.items() if tried < keep)
+    assert f"--keep {keep} is the least" in Path("a/README.md").read_text(encoding="utf-8")
+    run("convert", source, "--patch", "a", "--out", "b")
+    assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
+
+
+def test_a_classifier_in_python(tokenizer, labelled_file):
+    model = build("gpt2-classifier", initializer_range=0.1)
+    with pytest.raises(UserError, match="by its accuracy, so use --max-accuracy-drop"):
+        structsurgeon.convert(model, data=labelled_file, tokenizer=tokenizer, max_perplexity_ratio=1.1)
+    with pytest.raises(UserError, match="Pass --data"):
+        structsurgeon.convert(model, tokenizer=tokenizer, max_accuracy_drop=1)
+    quality = structsurgeon.convert(model, data=labelled_file, tokenizer=tokenizer, max_accuracy_drop=0)["quality"]
+    assert quality["after"] >= quality["before"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--max-perplexity-ratio 0.1", "above 1"),
+        ("--max-perplexity-ratio nan", "above 1"),
+        ("--max-accuracy-drop -1", "percentage points"),
+        ("--max-accuracy-drop 1 --max-perplexity-ratio 2", "not both"),
+        ("--max-perplexity-ratio 2 --keep 0.3", "leave out --keep"),
+        ("--max-perplexity-ratio 2 --insert before-mlp", "leave out --insert"),
+        ("--max-perplexity-ratio 2 --core 2:4", "fixed for --core 2:4"),
+    ],
+)
+def test_mistakes(run, source, options, message):
+    assert message in run("convert", source, *options.split(), status=2)

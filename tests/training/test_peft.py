@@ -1,0 +1,141 @@
+"""PEFT as it comes, on converted models."""
+
+import copy
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import structsurgeon
+from structsurgeon import StructuredLinear, UserError
+from structsurgeon.models.source import Source
+from structsurgeon.registry import CORES
+from structsurgeon.training.lora import add_adapter
+
+from ..tiny import build, dense_equivalent, example, outputs
+
+pytestmark = pytest.mark.usefixtures("float_activations", "fresh_accelerate")
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+
+def adapted(model, targets="all-linear", **options):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options))
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(24).view(2, 12)).logits
+
+
+@pytest.fixture(scope="module")
+def low_bit(tmp_path_factory):
+    model, folder = build("gpt2", hidden_size=64), tmp_path_factory.mktemp("low-bit")
+    structsurgeon.convert(model, bits=4, effort="fast")
+    model.save_pretrained(folder)
+    return Source(str(folder))
+
+
+@pytest.mark.parametrize(("family", "core"), [("gpt2", "sparse"), *(("llama", core) for core in CORES)])
+def test_an_adapter_of_the_dense_equivalent_does_the_same_and_merges(family, core, tmp_path):
+    original = build(family, num_hidden_layers=1)
+    model = copy.deepcopy(original)
+    structsurgeon.convert(model, core=core, effort="fast", **({"bits": 6} if core == "low-bit" else {}))
+    start, dense = logits(model), adapted(dense_equivalent(original, model), fan_in_fan_out=family == "gpt2")
+    assert {*adapted(copy.deepcopy(model)).targeted_module_names} == {*dense.targeted_module_names}
+    dense.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
+    assert_close(logits(loaded), logits(dense), **CLOSE)
+    loaded.merge_adapter()
+    with loaded.disable_adapter():
+        assert_close(logits(loaded), start, **CLOSE)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_close(logits(Source(str(tmp_path / "merged")).model()), logits(dense), **CLOSE)
+    assert (logits(dense) - start).abs().max() > 0.01
+
+
+def test_the_trainer_trains_saves_reloads_and_merges(low_bit, tmp_path):
+    model = peft.get_peft_model(low_bit.model(), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+    ids = example(model.get_base_model())["input_ids"]
+    before = model(ids, labels=ids).loss
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=4, learning_rate=1e-2, use_cpu=True, report_to=[])
+    transformers.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in ids]).train()
+    assert model.eval()(ids, labels=ids).loss < before - 0.01
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
+    assert_close(logits(loaded), logits(model), **CLOSE)
+    assert_close(logits(loaded.merge_and_unload()), logits(model), **CLOSE)
+    assert loaded.config.tie_word_embeddings
+
+
+def test_the_guides_snippet_runs(low_bit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gpt2-4bit").symlink_to(low_bit.name)
+    guide = (Path(__file__).parents[2] / "docs/deploying.md").read_text(encoding="utf-8")
+    exec(guide.partition("### Adapting and merging")[2].split("```")[1].removeprefix("python"), {})
+    assert Source("gpt2-merged").record()["layers"]["transformer.h.0.mlp.c_fc"]["low_rank"] == 8
+
+
+@pytest.mark.parametrize("family", ["mixtral", "convnext"])
+def test_all_linear_reloads_beside_experts_and_convolutions(family, tmp_path):
+    model = build(family)
+    structsurgeon.convert(
+        model, bits=8, effort="fast", **({"targets": ["convolutions", "pwconv1"]} if family == "convnext" else {})
+    )
+    fresh, tuned = copy.deepcopy(model), adapted(model)
+    tuned.save_pretrained(tmp_path)
+    assert not torch.allclose(outputs(model), outputs(fresh), atol=1e-3)
+    assert_close(outputs(peft.PeftModel.from_pretrained(fresh, tmp_path).merge_and_unload()), outputs(model), **CLOSE)
+
+
+@pytest.mark.parametrize("target", ["wte", "lm_head"])
+def test_a_table_takes_an_adapter_but_no_merge(low_bit, target, tmp_path):
+    model = adapted(low_bit.model(), [target])
+    model.save_pretrained(tmp_path)
+    assert not torch.allclose(logits(model), logits(low_bit.model()), atol=1e-3)
+    assert_close(logits(peft.PeftModel.from_pretrained(low_bit.model(), tmp_path)), logits(model), **CLOSE)
+    with pytest.raises(UserError, match="cannot be merged"):
+        model.merge_and_unload()
+
+
+def test_a_mixture_of_experts_is_adapted_as_named_or_refuses(tmp_path):
+    model, names = build("qwen3-moe", mlp_only_layers=[0]), ["gate_proj", "up_proj", "down_proj"]
+    for targets in ("q_proj", "experts"):
+        converted = copy.deepcopy(model)
+        structsurgeon.convert(converted, "none", targets=[targets, "layers.0.mlp.*"], effort="fast")
+        plain = {f"model.layers.0.mlp.{name}" for name in names}
+        assert plain <= {*add_adapter(copy.deepcopy(converted), 2).targeted_module_names}
+        assert plain <= {*adapted(copy.deepcopy(converted)).targeted_module_names}
+        tuned = adapted(copy.deepcopy(converted), names + ["gate_up", "down"] * (targets == "experts"))
+        assert plain <= {*tuned.targeted_module_names}
+        tuned.save_pretrained(tmp_path)
+        assert_close(logits(peft.PeftModel.from_pretrained(copy.deepcopy(converted), tmp_path)), logits(tuned))
+    with pytest.raises(UserError, match="experts is converted"):
+        adapted(converted, names)
+
+
+def test_what_would_be_lost_is_refused(low_bit):
+    for options in ({"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3]}):
+        with pytest.raises(UserError, match="is low-bit"):
+            adapted(low_bit.model(), **options)
+    with pytest.raises(UserError, match="pissa"):
+        peft.get_peft_model(low_bit.model(), peft.LoraConfig(init_lora_weights="pissa"))
+    with pytest.raises(ValueError, match="not supported"):
+        peft.get_peft_model(low_bit.model(), peft.IA3Config(target_modules="all-linear", feedforward_modules="c_fc"))
+
+
+@pytest.mark.parametrize("family", ["mamba", "mamba2"])
+def test_lora_on_a_state_space_model_merges_to_the_same(family):
+    model = build(family, num_hidden_layers=1)
+    structsurgeon.convert(model, effort="fast")
+    start, tuned = outputs(model), add_adapter(model, 2)
+    logits_with_gradient = tuned(**example(model)).logits
+    logits_with_gradient.square().sum().backward()
+    torch.optim.Adam([each for each in tuned.parameters() if each.requires_grad], 0.1).step()
+    trained = outputs(model)
+    assert_close(outputs(tuned.merge_and_unload()), trained, **CLOSE)
+    assert (
+        not torch.allclose(trained, start, atol=1e-3)
+        and type(model.backbone.layers[0].mixer.in_proj) is StructuredLinear
+    )
