@@ -1,4 +1,4 @@
-"""The mixers and cores by name. The command line lists the names, so a class is imported only when it is looked up."""
+"""The mixers, formats and cores by name. The command line lists the names, so a class is imported only on lookup."""
 
 import pkgutil
 from collections import UserDict
@@ -10,6 +10,11 @@ class _Registry(UserDict):
         return pkgutil.resolve_name(f"{__package__}.{self.data[name]}")
 
 
+class _Cores(_Registry):
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(name)(name) if name in FORMATS else super().__getitem__(name)
+
+
 MIXERS = _Registry(
     {
         "bidiag": "mixers.bidiag:Bidiag",
@@ -18,13 +23,14 @@ MIXERS = _Registry(
         "sprugnoli": "mixers.sprugnoli:Sprugnoli",
     }
 )
-CORES = _Registry(
+FORMATS = _Registry({"low-bit": "formats.grouped:Grouped"})
+CORES = _Cores(
     {
         "sparse": "nn.cores.sparse:Sparse",
         "2:4": "nn.cores.two_four:TwoFour",
         "lu": "nn.cores.lu:LU",
         "diagonal": "nn.cores.diagonal:Diagonal",
-        "low-bit": "nn.cores.quantized:Quantized",
+        **dict.fromkeys(FORMATS, "nn.cores.quantized:core_of"),
     }
 )
 DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.

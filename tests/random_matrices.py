@@ -1,8 +1,9 @@
-"""Random low-bit matrices, each with the float64 matrix that the format's formula gives for it."""
+"""Random grouped matrices, each with the float64 matrix that the format's formula gives for it."""
 
 import torch
 
-from structsurgeon.formats.grouped import BITS, GROUP, Grouped, decode_grid, pack_codes
+from structsurgeon.formats.grouped import Grouped
+from structsurgeon.kernels.packing import BITS, GROUP
 
 
 def random_codes(rows, columns, widths=BITS):
@@ -20,7 +21,7 @@ def random_form(rows, columns, widths=BITS, dtype=torch.float32, outliers=0.01):
     step = (1 + scales % 8 / 8).double() * 2.0 ** (scales // 8 - 24)
     dense = step[:, torch.arange(columns) // GROUP] * (codes - (2.0 ** widths[:, None].double() - 1) / 2)
     dense.view(-1)[positions] += values
-    form = Grouped(pack_codes(codes, widths), widths, scales.byte(), column_scales, positions.int(), values)
+    form = Grouped.pack(codes, widths, (scales.byte(), column_scales, positions.int(), values))
     return form, dense * column_scales
 
 
@@ -36,5 +37,5 @@ def rounded_product(x, form):
     refined = sizes.view(torch.int32) > (eighths.sum(1, keepdim=True) // sizes.shape[1] + 20) << 20
     refined |= sizes.shape[1] <= 3
     outliers = torch.zeros(rows * columns).index_add(0, form.outlier_positions, form.outlier_values).view(rows, -1)
-    grid = decode_grid(form, torch.arange(rows)).double()
+    grid = form.decode_codes(torch.arange(rows)).double()
     return (coarse + refined * fine).flatten(1)[:, :columns] @ grid.T + scaled.double() @ outliers.double().T

@@ -13,9 +13,8 @@ import torch
 from random_weights import random_low_bit, random_mixer
 from torch.nn.functional import linear
 
-from structsurgeon.formats import grouped as low_bit
 from structsurgeon.kernels import gpu, reference
-from structsurgeon.kernels.packing import Form, pack_mask
+from structsurgeon.kernels.packing import Form, pack_mask, sparse_form
 from structsurgeon.nn.cores.sparse import Sparse
 from structsurgeon.nn.cores.two_four import TwoFour
 from structsurgeon.solvers.budget import Budget
@@ -38,13 +37,20 @@ def contenders(rows, columns, depth, dtype):
         return reference.sparse_to_dense(values, mask, columns)
 
     def two_four(x, values, mask):
-        return gpu.two_four_product(x, values, functools.partial(unpacked, values, mask))
+        return gpu.two_four_matmul(x, values, functools.partial(unpacked, values, mask))
 
     form, sparse = random_low_bit(rows, columns, dtype), half_of(Sparse)
+    every = torch.arange(rows, device="cuda")
     yield "dense", copies(linear, torch.randn(rows, columns).to(dtype))
-    yield "low-bit", copies(lambda x, *own: gpu.low_bit_product(x, form._make(own)), *form)
-    yield "  plain torch", copies(lambda x, *own: linear(x, low_bit.decode_rows(form._make(own))), *form)[:2]
-    yield "sparse, half kept", copies(gpu.sparse_product, *sparse)
+    yield "low-bit", copies(lambda x, *own: gpu.matmul(x, type(form)(*own).kernel_form()), *form.tensors().values())
+    yield (
+        "  plain torch",
+        copies(
+            lambda x, *own: linear(x, type(form)(*own).decode(every)),
+            *form.tensors().values(),
+        )[:2],
+    )
+    yield "sparse, half kept", copies(lambda x, *own: gpu.matmul(x, sparse_form(*own, columns)), *sparse)
     yield "  plain torch", copies(lambda x, *own: linear(x, unpacked(*own)), *sparse)[:2]
     if dtype != torch.float32:
         yield "2:4, semi-structured", copies(two_four, *half_of(TwoFour))

@@ -13,10 +13,10 @@ import torch
 
 from structsurgeon.kernels.linalg import fast_matmul, panels_size
 from structsurgeon.mixers import Bidiag
-from structsurgeon.nn.cores.quantized import Quantized
 from structsurgeon.nn.cores.sparse import Sparse
 from structsurgeon.nn.fitting import fit_matrix
 from structsurgeon.recipes.effort import EFFORTS
+from structsurgeon.registry import CORES
 from structsurgeon.solvers.budget import Budget
 from structsurgeon.solvers.statistics import Statistics
 
@@ -24,7 +24,7 @@ WIDE, NARROW, BLOCKS, EFFORT = 11008, 4096, 32, EFFORTS[sys.argv[1]]
 BLOCK = [(NARROW, NARROW)] * 4 + [(WIDE, NARROW)] * 3
 BITS = float(sys.argv[2]) if sys.argv[2:] else None
 CORE, BUDGET = (
-    (Quantized, Budget(int(BITS * WIDE * NARROW / 8), "bytes")) if BITS else (Sparse, Budget(WIDE * NARROW // 2))
+    (CORES["low-bit"], Budget(int(BITS * WIDE * NARROW / 8), "bytes")) if BITS else (Sparse, Budget(WIDE * NARROW // 2))
 )
 
 
@@ -48,7 +48,8 @@ with tempfile.TemporaryDirectory() as scratch, fast_matmul(exact=False):
         for _ in range(2):
             _, sums = timed(lambda: (statistics.add_inputs("layer", x), statistics.add_gradients("layer", gradient)))
     _, product = timed(lambda: x @ weight.T)
-    problem = statistics.moments("layer", weight.shape).problem(weight, has_bias=False, low_bit=bool(BITS))
+    moments = statistics.moments("layer", weight.shape)
+    problem = (moments.quantization_problem if BITS else moments.problem)(weight, has_bias=False)
     layer, fit = timed(lambda: fit_matrix(problem, Bidiag, CORE, BUDGET, EFFORT))
 
 batches = EFFORT.tokens / 1024

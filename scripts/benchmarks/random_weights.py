@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from structsurgeon import StructuredLinear
-from structsurgeon.formats.grouped import GROUP, Grouped, pack_codes
-from structsurgeon.kernels.packing import pack_order
+from structsurgeon.formats.grouped import Grouped
+from structsurgeon.kernels.packing import GROUP, pack_order
 from structsurgeon.models.walk import find_projections
 from structsurgeon.nn.cores.quantized import Quantized
 from structsurgeon.nn.embedding import EmbeddingMatrix, embedding_readers
@@ -22,7 +22,7 @@ def random_low_bit(rows, columns, dtype=torch.float32):
     scales = torch.randint(192, 208, (rows, -(-columns // GROUP)), dtype=torch.uint8) - 8 * widths[:, None]
     positions = torch.randint(rows * columns, (int(OUTLIER_SHARE * rows * columns),)).unique().int()
     column_scales, values = (torch.rand(columns) + 0.5) / columns**0.5, torch.randn(len(positions))
-    return Grouped(pack_codes(codes, widths), widths, scales, column_scales.to(dtype), positions, values.to(dtype))
+    return Grouped.pack(codes, widths, (scales, column_scales.to(dtype), positions, values.to(dtype)))
 
 
 @torch.no_grad()
@@ -37,8 +37,7 @@ def random_mixer(name, width, depth):
 
 def random_low_bit_layer(rows, columns, depth, bias=None, dtype=torch.float32):
     form = random_low_bit(rows, columns, dtype)
-    core = Quantized(columns, rows, int(form.widths.sum()), len(form.outlier_values))
-    core.load_state_dict(form._asdict(), assign=True)
+    core = Quantized.holding(form)
     mixers = [random_mixer("bidiag", width, depth).to(dtype) if depth else None for width in (columns, rows)]
     return StructuredLinear(core, *mixers, bias)
 

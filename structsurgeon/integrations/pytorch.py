@@ -26,10 +26,9 @@ def is_hooked(module: nn.Module | None) -> bool:
     return bool(hooked or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
-def own_tensors(module: nn.Module) -> Iterator[Tensor | None]:
+def own_tensors(module: nn.Module) -> tuple[Tensor | None, ...]:
     """Its parameters and buffers, without its children's. `parameters()` takes as long as a small layer's matmul."""
-    yield from module._parameters.values()
-    yield from module._buffers.values()
+    return *module._parameters.values(), *module._buffers.values()
 
 
 def children(module: nn.Module) -> Iterator[nn.Module | None]:
@@ -40,8 +39,3 @@ def children(module: nn.Module) -> Iterator[nn.Module | None]:
 def writes(tensor: Tensor) -> int:
     """How often it was changed in place. A tensor of inference mode keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def cpu_has(feature: str) -> bool:
-    """`avx512_bf16` or `amx_tile`."""
-    return bool(torch.cpu.get_capabilities().get(feature))

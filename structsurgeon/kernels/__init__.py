@@ -1,3 +1,1 @@
 """Compiled kernels for CPUs (`cpu`) and GPUs (`triton`), beside their definitions in plain torch (`reference`)."""
-
-from .cpu import operators  # noqa: F401

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..formats.grouped import Grouped
-from .packing import Form, Kind
-from .tracing import is_exporting
+from ..integrations.pytorch import writes
+from .packing import CoreForm, Form, Kind
 
 DEVICE = "cuda"
 _PLAIN = (Tensor, torch.nn.Parameter)  # A subclass, such as a fake or a sharded tensor, may have no address.
@@ -37,7 +36,7 @@ def _is_on() -> bool:
 
 def supports(*tensors: Tensor | None) -> bool:
     """For inference on a GPU, in at most float32. An exported graph holds plain torch only."""
-    if (compiling := torch.compiler.is_compiling()) and is_exporting():
+    if (compiling := torch.compiler.is_compiling()) and torch.compiler.is_exporting():
         return False
     for tensor in tensors:
         if tensor is not None and (
@@ -60,20 +59,15 @@ def apply_paths(x: Tensor, form: Form) -> Tensor:
     return (_paths_operator if torch.compiler.is_compiling() else _paths)(x, *form)
 
 
-def sparse_product(x: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """`x @ W.T`, for the W that `reference.sparse_to_dense` gives."""
-    return (_sparse_operator if torch.compiler.is_compiling() else _sparse)(x, values, mask)
+def matmul(x: Tensor, core: CoreForm) -> Tensor:
+    """`x @ W.T` in the dtype of `x`, for a core that passed its check. The activations are not quantized."""
+    _require_channels(x, core.columns)
+    return (_matmul_operator if torch.compiler.is_compiling() else _matmul)(x, *core)
 
 
-def low_bit_product(x: Tensor, form: Grouped) -> Tensor:
-    """`x @ W.T` in the dtype of `x`, for a form that passed `low_bit.check`. The activations are not rounded."""
-    _require_channels(x, form.shape[1])
-    return (_low_bit_operator if torch.compiler.is_compiling() else _low_bit)(x, list(form))
-
-
-def low_bit_rows(form: Grouped, rows: Tensor) -> Tensor:
+def decode_rows(core: CoreForm, rows: Tensor) -> Tensor:
     """`W[rows]` as (*rows.shape, columns). A row out of range is NaN, since raising would have to wait for the GPU."""
-    return (_rows_operator if torch.compiler.is_compiling() else _rows)(rows, list(form))
+    return (_rows_operator if torch.compiler.is_compiling() else _rows)(rows, *core)
 
 
 def fits_tensor_cores(x: Tensor, values: Tensor, rows: int) -> bool:
@@ -82,9 +76,9 @@ def fits_tensor_cores(x: Tensor, values: Tensor, rows: int) -> bool:
     return x.dtype == values.dtype != torch.float32 and rows % 64 == x.shape[-1] % 64 == 0
 
 
-def two_four_product(x: Tensor, values: Tensor, to_dense: Callable[[], Tensor]) -> Tensor:
-    """torch's semi-structured product. Its compressed copy of the core is made again whenever `values` change."""
-    stamp = values.data_ptr(), values.dtype, 0 if values.is_inference() else values._version
+def two_four_matmul(x: Tensor, values: Tensor, to_dense: Callable[[], Tensor]) -> Tensor:
+    """torch's semi-structured matmul. Its compressed copy of the core is made again whenever `values` change."""
+    stamp = values.data_ptr(), values.dtype, writes(values)
     if _compressed.get(values, (None,))[0] != stamp:
         _compressed[values] = stamp, torch.sparse.to_sparse_semi_structured(to_dense().detach())
     weight = _compressed[values][1]
@@ -96,28 +90,20 @@ def _require_channels(x: Tensor, channels: int) -> None:
         raise ValueError(f"This takes {channels} channels, but its input has {x.shape[-1]}.")
 
 
+def _kernels(name: str) -> Any:
+    return importlib.import_module(f".triton.{name}", __package__)
+
+
 def _paths(x: Tensor, order: Tensor | None, coefficients: Tensor, kind: int) -> Tensor:
-    from .triton import mixers as triton_mixers
-
-    return triton_mixers.apply_paths(x, Form(order, coefficients, kind))
+    return _kernels("mixers").apply_paths(x, Form(order, coefficients, kind))
 
 
-def _sparse(x: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    from .triton import sparse as triton_sparse
-
-    return triton_sparse.product(x, values, mask)
+def _matmul(x: Tensor, kind: str, rows: int, columns: int, tensors: list[Tensor], flags: int) -> Tensor:
+    return _kernels(kind).matmul(x, CoreForm(kind, rows, columns, tensors, flags))
 
 
-def _low_bit(x: Tensor, form: list[Tensor]) -> Tensor:
-    from .triton import grouped as triton_low_bit
-
-    return triton_low_bit.product(x, Grouped(*form))
-
-
-def _rows(rows: Tensor, form: list[Tensor]) -> Tensor:
-    from .triton import grouped as triton_low_bit
-
-    return triton_low_bit.look_up(Grouped(*form), rows)
+def _rows(picks: Tensor, kind: str, rows: int, columns: int, tensors: list[Tensor], flags: int) -> Tensor:
+    return _kernels(kind).look_up(CoreForm(kind, rows, columns, tensors, flags), picks)
 
 
 def _operator(function: Callable[..., Tensor], result: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -128,8 +114,5 @@ def _operator(function: Callable[..., Tensor], result: Callable[..., Tensor]) ->
 
 
 _paths_operator = _operator(_paths, lambda x, *_: x.new_empty(x.shape))
-_sparse_operator = _operator(_sparse, lambda x, _, mask: x.new_empty(*x.shape[:-1], mask.shape[0]))
-_low_bit_operator = _operator(_low_bit, lambda x, form: x.new_empty(*x.shape[:-1], Grouped(*form).shape[0]))
-_rows_operator = _operator(
-    _rows, lambda rows, form: (scales := Grouped(*form).column_scales).new_empty(*rows.shape, scales.shape[0])
-)
+_matmul_operator = _operator(_matmul, lambda x, kind, rows, *_: x.new_empty(*x.shape[:-1], rows))
+_rows_operator = _operator(_rows, lambda picks, *core: CoreForm(*core).empty_rows(picks))

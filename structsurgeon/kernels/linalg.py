@@ -12,14 +12,15 @@ _PANEL = 384
 
 @contextmanager
 def fast_matmul(*, exact: bool) -> Iterator[None]:
-    """Send the CPU's float32 matrix products to oneDNN, which is up to three times faster than MKL on AMD.
+    """Send the CPU's float32 matmuls to oneDNN, which is up to three times faster than MKL on AMD.
 
-    torch does that only where the processor has bfloat16. The products stay float32, except on Intel's AMX, where
+    torch does that only where the processor has bfloat16. The matmuls stay float32, except on Intel's AMX, where
     they round to bfloat16: enough for fitting, and left off if `exact`.
     """
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
-    quick = torch.cpu._is_avx512_bf16_supported() and not (exact and torch.cpu._is_amx_tile_supported())
+    has = torch.cpu.get_capabilities().get
+    quick = has("avx512_bf16") and not (exact and has("amx_tile"))
     settings.fp32_precision = "bf16" if quick else "ieee"
     try:
         yield
@@ -33,7 +34,7 @@ def panels_size(width: int) -> int:
 
 
 def add_gram(panels: Tensor, rows: Tensor) -> None:
-    """Add `rows.T @ rows`, for about half the work of the whole product."""
+    """Add `rows.T @ rows`, for about half the work of the whole matmul."""
     columns = rows.T.contiguous()
     for start, stop, panel in _views(panels, len(columns)):
         panel += columns[start:stop] @ columns[:stop].T
@@ -59,7 +60,7 @@ def _views(panels: Tensor, width: int) -> Iterator[tuple[int, int, Tensor]]:
 def cholesky_(matrix: Tensor) -> bool:
     """Replaces a symmetric matrix with its lower factor, or spoils it and is False if it is not positive definite.
 
-    By panels, so that most of the work is in matrix products, which can be quicker than LAPACK's.
+    By panels, so that most of the work is in matmuls, which can be quicker than LAPACK's.
     """
     for start, stop in _panels(len(matrix)):
         panel = matrix[start:, start:stop]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from .tracing import is_exporting
+
+GROUP, BITS = 64, (2, 3, 4, 5, 6, 8)  # Of grouped integers: the columns that share a scale, and the bit widths.
 
 
 class Kind:
@@ -29,6 +30,32 @@ class Form(NamedTuple):
     kind: int = Kind.PRODUCT
 
 
+class CoreForm(NamedTuple):
+    """A core as the kernels take it. Its `kind` picks the kernel, which knows what the `tensors` and `flags` are."""
+
+    kind: str
+    rows: int
+    columns: int
+    tensors: list[Tensor]
+    flags: int = 0
+
+    @property
+    def floats(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.is_floating_point()]
+
+    def empty_rows(self, rows: Tensor) -> Tensor:
+        return self.floats[0].new_empty(*rows.shape, self.columns)
+
+
+def sparse_form(values: Tensor, mask: Tensor, columns: int) -> CoreForm:
+    return CoreForm("sparse", mask.shape[0], columns, [values, mask])
+
+
+def decode_scales(scales: Tensor) -> Tensor:
+    """`(1 + (s & 7) / 8) * 2**((s >> 3) - 24)` in float32: a byte s is a float's exponent and three leading digits."""
+    return (8 + (scales & 7)).float() * (2 ** (scales // 8).long()).float() * 2.0**-27
+
+
 def pack_order(order: Tensor) -> Tensor:
     """(..., width) indices as (..., width, 2) little-endian bytes, or 4 bytes each above 32,768 channels."""
     index_type = torch.int16 if order.shape[-1] <= 2**15 else torch.int32
@@ -36,7 +63,7 @@ def pack_order(order: Tensor) -> Tensor:
 
 
 def unpack_order(packed: Tensor) -> Tensor:
-    if is_exporting() or torch.jit.is_tracing():  # Neither ONNX nor TorchScript reinterprets bytes.
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # Neither ONNX nor TorchScript reinterprets bytes.
         return (packed.long() * 256 ** torch.arange(packed.shape[-1], device=packed.device)).sum(-1)
     return packed.view(torch.int16 if packed.shape[-1] == 2 else torch.int32)[..., 0].long()
 

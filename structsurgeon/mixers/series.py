@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.tracing import is_exporting
-
 Series = list[Any]
 """Coefficients from degree 0 upwards: exact fractions, or tensors."""
 
@@ -32,7 +30,7 @@ def stable_series(theta: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sin_cos_exp(angle: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if not is_exporting():
+    if not torch.compiler.is_exporting():
         return angle.sin(), angle.cos(), exponent.exp()
     (x, y), (size, turn) = (torch.view_as_real(z).unbind(-1) for z in (angle, exponent))  # ONNX has only the real ones.
     sine, cosine = (

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from ..kernels.tracing import is_exporting
 from ..nn.lazy_weight import LazyWeight
 from ..nn.linear import StructuredLinear
 from .lowered import DenseMatmul, Lowered
@@ -55,7 +54,7 @@ class LoweredConvolution(Lowered):
     @property
     def weight(self) -> Tensor:
         """As the convolution held it, for parents that read it."""
-        return self.kernel() if is_exporting() else _LazyKernel(self)
+        return self.kernel() if torch.compiler.is_exporting() else _LazyKernel(self)
 
     @property
     def bias(self) -> Tensor | None:

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from ..mixers.base import Mixer
 from ..recipes.effort import Effort
 from ..solvers.budget import Budget
-from .cores.base import Core, Problem
+from ..solvers.problem import Problem
+from .cores.base import Core
 from .linear import StructuredLinear
 
 
@@ -26,6 +27,6 @@ def corrected_bias(bias: Tensor, residual: Tensor, mean_input: Tensor | None) ->
 
 
 def centred(problem: Problem, dtype: torch.dtype) -> tuple[Problem, Tensor]:
-    """A table's problem less its mean row, which can be huge, and that row as `dtype` holds it."""
+    """An embedding's problem less its mean row, which can be huge, and that row as `dtype` holds it."""
     mean = problem.weight.mean(0).to(dtype).to(problem.weight)
     return problem._replace(weight=problem.weight - mean), mean

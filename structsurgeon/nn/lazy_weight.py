@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..kernels.tracing import is_exporting
-
 
 class LazyWeight(Tensor):
     """Knows its shape, dtype and device, and builds the matrix only when something computes with it.
@@ -24,7 +22,7 @@ class LazyWeight(Tensor):
     )
 
     def __new__(cls, layer: Any) -> Any:
-        if is_exporting():  # A traced tensor has no subclass, and what goes unused is dropped.
+        if torch.compiler.is_exporting():  # A traced tensor has no subclass, and what goes unused is dropped.
             return layer.to_dense().T if layer.transposed else layer.to_dense()
         shape = (layer.out_features, layer.in_features)
         stand_in = next(layer.core.parameters()).new_empty(()).expand(shape[::-1] if layer.transposed else shape)

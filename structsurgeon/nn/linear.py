@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from ..integrations.pytorch import children, is_hooked, is_traced, own_tensors
 from ..kernels import cpu
-from ..kernels.shortcut import Shortcut, is_watched
 from ..mixers.base import Mixer
 from ..solvers.budget import count_bytes, count_parameters
 from .cores.base import Core, Factorization
@@ -31,7 +31,8 @@ class StructuredLinear(nn.Module):
     `transposed` says that the replaced layer kept its weight as (in, out), as GPT-2's Conv1D does.
     """
 
-    _shortcut: Shortcut | None = None
+    _call: cpu.Call | None = None  # It is prepared again whenever a part, or the place of a tensor, has changed.
+    _parts: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class StructuredLinear(nn.Module):
         self.low_rank: LowRank | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or self._shortcut is None or (y := self._shortcut.run(self, x)) is None:
+        if torch.compiler.is_compiling() or (y := self._as_prepared(x)) is None:
             if x.shape[-1] != self.in_features:
                 raise ValueError(f"This layer takes {self.in_features} channels, but its input has {x.shape[-1]}.")
             y = self._fused(x)
@@ -69,22 +70,37 @@ class StructuredLinear(nn.Module):
 
     def _fused(self, x: Tensor) -> Tensor | None:
         """The whole layer in one call of the CPU kernel, where that can serve every part."""
-        packed, bias = self.core.kernel_form(), self.bias
-        if packed is None or not x.is_cpu or any(map(is_watched, (self.in_mixer, self.core, self.out_mixer))):
+        core, bias = self.core.kernel_form(), self.bias
+        if core is None or not x.is_cpu or any(map(is_hooked, (self.in_mixer, self.core, self.out_mixer))):
             return None
-        tensors, forms = [x, *cpu.floats_of(packed), bias], []
+        floats, forms = [x, *core.floats, bias], []
         for mixer in (self.in_mixer, self.out_mixer):
             form = None
             if mixer is not None:
                 if (form := mixer.kernel_form()) is None or not cpu.supports_mixer(form):
                     return None
-                tensors.append(form.coefficients)
+                floats.append(form.coefficients)
             forms.append(form)
-        if not cpu.supports(*tensors):
+        if not cpu.supports(*floats):
             return None
-        if not torch.compiler.is_compiling():
-            vars(self)["_shortcut"] = Shortcut.to(self, x, forms, packed, bias)  # A module's setattr is slow.
-        return cpu.structured_linear(x, forms[0], packed, forms[1], bias)
+        if torch.compiler.is_compiling():
+            return cpu.structured_linear(x, forms[0], core, forms[1], bias)
+        call, (parts, tensors) = cpu.Call(self.in_features, forms[0], core, forms[1], bias), self._layout()
+        vars(self).update(_call=call if call.bind(tensors) else None, _parts=parts)  # A module's setattr is slow.
+        return call.linear(x)
+
+    def _as_prepared(self, x: Tensor) -> Tensor | None:
+        call = self._call
+        if call is None or type(x) is not Tensor or torch.is_grad_enabled() or is_traced() or not x.is_cpu:
+            return None
+        parts, tensors = self._layout()
+        fits = x.shape[-1] == call.inputs and x.dtype in cpu.TYPES and parts == self._parts
+        return call.linear(x) if fits and call.is_bound_to(tensors) else None
+
+    def _layout(self) -> tuple[tuple[int, ...], list[Tensor | None]]:
+        """The identity of each part that the kernel may stand in for, and all their tensors."""
+        parts = [part for part in children(self) if part is not None and not is_hooked(part)]
+        return (*map(id, parts),), [tensor for part in (self, *parts) for tensor in own_tensors(part)]
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) weight of the equivalent Linear."""
@@ -106,7 +122,7 @@ class StructuredLinear(nn.Module):
 
     @property
     def weight_parameters(self) -> int:
-        """All its values but the bias."""
+        """All its parameters but the bias."""
         return count_parameters(self) - (0 if self.bias is None else self.bias.numel())
 
     @property

@@ -1,4 +1,4 @@
-"""Share the budget between layers."""
+"""Allocate the budget between layers."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.linalg import fast_matmul
-from ..nn.cores.base import Problem
 from ..progress import progress
-from ..solvers.allocation import Curve, Trial, rescaled_to_trials, share
+from ..solvers import allocation
+from ..solvers.allocation import Curve, Trial, rescaled_to_trials
 from ..solvers.budget import Budget
+from ..solvers.problem import Problem
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan, Target
-from .fit import problem_of, work_of
+from .fitter import problem_of, work_of
 from .job import Job
 
 
@@ -29,14 +30,14 @@ def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, 
 
     def trade() -> Tensor:
         amounts, total = [], sum(work_of(target) for group in traders for target in group)
-        with progress("Sharing" if total else None, total) as bar, fast_matmul(exact=False):
+        with progress("Allocating" if total else None, total) as bar, fast_matmul(exact=False):
             for group in traders:
                 curves = []
                 for target in group:
                     curves.append(_curve(target, problem_of(job, target, statistics)[0]))
                     bar.update(work_of(target))
                 curves = rescaled_to_trials(curves, [trials.get(target.slot.name) for target in group])
-                amounts += share(curves, sum(target.budget.amount for target in group))
+                amounts += allocation.allocate(curves, sum(target.budget.amount for target in group))
         return torch.tensor(amounts, dtype=torch.int64)
 
     amounts = job.cache.memoized(job.key, ("budgets", statistics.weighted, plan.recipe), trade).tolist()
@@ -46,5 +47,5 @@ def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, 
 
 def _curve(target: Target, problem: Problem) -> Curve:
     core, mixers = target.skeleton.core, target.skeleton.mixers
-    amounts, errors = core.error_curve(problem, target.budget.less(*mixers))
-    return amounts + target.budget.cost(*mixers), errors
+    curve = core.error_curve(problem, target.budget.less(*mixers))
+    return curve._replace(sizes=curve.sizes + target.budget.cost(*mixers))

@@ -29,11 +29,11 @@ class BlockPair:
     """Takes the original and the converted model through the blocks together."""
 
     def __init__(self, job: Job, statistics: Statistics, outside: Mapping[str, nn.Module]) -> None:
-        """`outside` are the replacements that lie in no block, such as tables."""
+        """`outside` are the replacements that lie in no block, such as embeddings."""
         task, fitting, _ = job.data
         assert task is not None and fitting is not None
         passes = [functools.partial(task.run, job.model, batch) for batch in fitting.batches]
-        self.original, self.converted = (Replay(job.model, job.learned, passes) for _ in range(2))
+        self.original, self.converted = (Replay(job.model, job.reconstructed, passes) for _ in range(2))
         self.job = job._replace(placement=job.placement._replace(stream=True))  # No block runs in its place.
         self.statistics, self.outside = statistics, outside
 
@@ -85,7 +85,7 @@ class BlockPair:
         """The layers in place, with the block's norms. Returns the norms' tensors by their names in the model."""
         wanted, model = self._wanted(), self.job.model
         like = _hidden(wanted[0])
-        metric = self.statistics.moments(self.name, like.shape[-1:] * 2).fisher(like)
+        fisher = self.statistics.moments(self.name, like.shape[-1:] * 2).fisher(like)
         norms = {
             self._within(name): next(model.get_submodule(name).parameters()).dtype
             for name in own_norms(model)
@@ -93,7 +93,7 @@ class BlockPair:
         }
 
         def loss(at: int) -> Tensor:
-            return block_loss(_hidden(self.calls[at].to(self.student)), _hidden(wanted[at]), metric)
+            return block_loss(_hidden(self.calls[at].to(self.student)), _hidden(wanted[at]), fisher)
 
         parts = {**layers, **{self.student.get_submodule(name): dtype for name, dtype in norms.items()}}
         with fused_activations(self.student):

@@ -23,7 +23,7 @@ from ..surgery.lowering import observable
 from ..surgery.plan import Plan
 from .job import Job
 
-_BEFORE_LEARNING = 49152  # tokens. Learning goes through all the rest too, in passes that cost less than these.
+_BEFORE_RECONSTRUCTION = 49152  # tokens. Reconstruction goes through the rest too, in cheaper passes.
 
 
 def calibrate(job: Job, plan: Plan) -> Statistics:
@@ -31,12 +31,12 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
     (task, fitting, _), statistics, blocks = job.data, job.statistics(plan.recipe), job.own_blocks(plan)
     if task is not None and fitting is not None:
         slots = [target.slot for target in plan.targets if target.block in blocks]
-        batches = fitting.first(_BEFORE_LEARNING) if job.learned else fitting.batches
+        batches = fitting.first(_BEFORE_RECONSTRUCTION) if job.reconstructed else fitting.batches
         torch.manual_seed(plan.recipe.seed)
         with evaluating(job.model, job.placement), fast_matmul(exact=False):
-            observe(job.model, slots, task, batches, statistics, [each for each in blocks if each in job.learned])
+            observe(job.model, slots, task, batches, statistics, [each for each in blocks if each in job.reconstructed])
         statistics.expect(target.slot.name for target in plan.targets)
-        statistics.expect(target.block for target in plan.targets if target.block in job.learned)
+        statistics.expect(target.block for target in plan.targets if target.block in job.reconstructed)
     job.cache.processes.wait_for_everyone()
     return statistics
 
@@ -50,15 +50,15 @@ def observe(
     blocks: Sequence[str] = (),
 ) -> None:
     """Add the slots that `statistics` lacks, and likewise the gradients at the outputs of `blocks`."""
-    absent = [slot for slot in slots if not statistics.holds(slot.name, table=isinstance(slot, EmbeddingSlot))]
+    absent = [slot for slot in slots if not statistics.holds(slot.name, embedding=isinstance(slot, EmbeddingSlot))]
     blocks = [block for block in blocks if not statistics.holds(block)]
     if absent or blocks:
         with writing(statistics.folder):
             statistics.folder.mkdir(parents=True, exist_ok=True)
-            tables = {slot.name for slot in absent if isinstance(slot, EmbeddingSlot)}
-            shapes = (slot.weight.shape[1:] * 2 if slot.name in tables else slot.weight.shape for slot in absent)
+            embeddings = {slot.name for slot in absent if isinstance(slot, EmbeddingSlot)}
+            shapes = (slot.weight.shape[1:] * 2 if slot.name in embeddings else slot.weight.shape for slot in absent)
             needed = sum(4 * panels_size(width) for shape in shapes for width in shape)
-            with statistics.collecting([*(slot.name for slot in absent), *blocks], tables):
+            with statistics.collecting([*(slot.name for slot in absent), *blocks], embeddings):
                 require_space(statistics.folder, needed, "calibration (--cache moves it)")
                 collect = functools.partial(_collect, model, task, batches, statistics)
                 if missed := collect(absent, blocks, statistics.weighted):
@@ -167,7 +167,7 @@ class _Paired(torch.autograd.Function):
 
 
 def _probe(outputs: Outputs) -> Tensor:
-    """A random gradient at the outputs whose covariance is the curvature of the divergence from the original.
+    """A random gradient at the outputs whose covariance is the curvature of the KL divergence from the original.
 
     For logits that is `diag(p) - p p^T`, as for a label drawn from p. Random signs on every class give the same
     mean with less noise, since a confident prediction no longer counts only on its rare misses.

@@ -1,4 +1,4 @@
-"""The last step of learning: train the norms that follow the blocks, against the original's predictions.
+"""The last step of reconstruction: train the norms that follow the blocks, against the original's predictions.
 
 What a block cannot predict of its output, it leaves out. So the converted model is too unsure, which a scale undoes.
 """
@@ -17,29 +17,29 @@ from .block_pair import BlockPair
 from .measure import ready_to_run
 from .stored import Stored
 
-AFTER_BLOCKS = ""  # It stands last among the names of the learned blocks.
+AFTER_BLOCKS = ""  # It stands last among the names of the reconstructed blocks.
 _RATE = 8e-3
-_MOST_VALUES = 2**24  # of a batch's outputs are compared
+_MOST_OUTPUTS = 2**24  # of a batch's outputs are compared
 
 
-def train_final_norms(learner: BlockPair) -> Stored:
-    """The learner has left the last block. Norms before the blocks get no gradient, and stay as they are."""
-    model = learner.job.model
+def train_final_norms(pair: BlockPair) -> Stored:
+    """The pair has left the last block. Norms before the blocks get no gradient, and stay as they are."""
+    model = pair.job.model
     names = [name for name in own_norms(model) if not enclosing_block(model, name)]
     dtypes = {name: next(model.get_submodule(name).parameters()).dtype for name in names}
-    with ready_to_run(learner.job, learner.outside):
+    with ready_to_run(pair.job, pair.outside):
         norms = {name: copy.deepcopy(model.get_submodule(name)) for name in names}
 
         def loss(at: int) -> Tensor:
             with torch.no_grad():
-                wanted, are_logits, _ = learner.original.result(at)
-                stride = math.ceil(wanted.numel() / _MOST_VALUES)
+                wanted, are_logits, _ = pair.original.result(at)
+                stride = math.ceil(wanted.numel() / _MOST_OUTPUTS)
                 wanted = comparable(wanted[::stride], are_logits)
-            with swapped(model, {**learner.outside, **norms}):
-                found = comparable(learner.converted.result(at).rows[::stride], are_logits)
+            with swapped(model, {**pair.outside, **norms}):
+                found = comparable(pair.converted.result(at).rows[::stride], are_logits)
             return distance(found, wanted, are_logits).mean()
 
-        descend({norms[name]: dtypes[name] for name in names}, loss, len(learner.original.passes), _RATE)
+        descend({norms[name]: dtypes[name] for name in names}, loss, len(pair.original.passes), _RATE)
         tensors = {
             f"{name}.{key}": value.detach().to("cpu", dtypes[name], copy=True)
             for name, norm in norms.items()

@@ -31,7 +31,7 @@ class Job(NamedTuple):
     cache: Cache
     data: Calibration
     key: str  # a digest of the model, its task, the seed and the calibration data
-    learned: Sequence[str] = ()  # The blocks that learning can take one at a time, in the order in which they run.
+    reconstructed: Sequence[str] = ()  # The blocks that can be run one at a time, in their order.
 
     def statistics(self, recipe: Recipe) -> Statistics:
         weighted = recipe.resolved_effort.weighted
@@ -64,17 +64,17 @@ def start_job(
     origin = digest(
         WORK_VERSION, recipe.seed, device, model.config.to_json_string(), tensors=model.state_dict().values()
     )
-    learned: list[str] = []
+    reconstructed: list[str] = []
     with evaluating(model, placement), fast_matmul(exact=False), torch.no_grad():
         data = batches(memoize=functools.partial(cache.memoized, origin))
         if data.task is not None and data.fitting is not None:
             first = functools.partial(data.task.run, model, data.fitting.batches[0])
             first()
-            if effort.learns and not (learned := replayable_blocks(model, first)):
+            if effort.reconstructs and not (reconstructed := replayable_blocks(model, first)):
                 logger.warning("This model's blocks cannot be trained one at a time, so --effort best only fits them.")
     task = data.task and digest(type(data.task).__name__, data.task.head, tensors=data.task.head.state_dict().values())
     key = digest(origin, task, data.fitting and batches_digest(data.fitting.batches))
-    return Job(model, placement, cache, data, key, learned)
+    return Job(model, placement, cache, data, key, reconstructed)
 
 
 def batches_digest(batches: Sequence[Batch]) -> str:

@@ -55,10 +55,10 @@ def ready_to_run(job: Job, parts: Mapping[str, nn.Module]) -> Iterator[None]:
 
 
 def metric_of(job: Job) -> list[str]:
-    """The names of the figures that the job will report, the headline's first."""
+    """The names of the scores that the job will report, the headline's first."""
     (task, _, held_out), model = job.data, as_is(job.model)
     if task is None or held_out is None:
         return []
     with ready_to_run(job, {}):
         quality = quality_of(collect(model, model, task, held_out.batches[:1], None), task, "")
-    return [str(figure["metric"]) for figure in figures_of(quality)]
+    return [str(score["metric"]) for score in figures_of(quality)]

@@ -13,7 +13,7 @@ from ..checkpoint.folder import digest
 from ..errors import UserError
 from ..measure.quality import compare_quality
 from ..measure.scores import as_is
-from ..recipes.recipe import LOW_BIT, Recipe
+from ..recipes.recipe import Recipe
 from ..registry import CORES
 from ..report.schema import Search, figures_of
 from ..report.screen import metric_name
@@ -55,7 +55,7 @@ class Limit(NamedTuple):
         if given := ["insert"] * bool(recipe.insert) or [
             name for name in ("keep", "bits", "size") if flags.get(name) is not None
         ]:
-            advice = f", and give --core {LOW_BIT}" * recipe.quantizes
+            advice = f", and give --core {recipe.core}" * recipe.quantizes
             raise UserError(f"{limit.option} chooses --{limit.searched}, so leave out --{given[0]}{advice}.")
         for core in (recipe.for_rule(rule).core for rule in (None, *recipe.rules)):
             if CORES[core].resolve_keep(None):
@@ -74,7 +74,7 @@ class Limit(NamedTuple):
         return self.option == "--max-perplexity-ratio"
 
     def rests_on(self, metrics: Sequence[str | None]) -> int | None:
-        """The place of the figure that it limits: the perplexity, or the first of the others."""
+        """The place of the score that it limits: the perplexity, or the first of the others."""
         return next((at for at, name in enumerate(metrics) if self.on_perplexity == (name == "perplexity")), None)
 
     def require_metric(self, metrics: Sequence[str]) -> None:
@@ -99,13 +99,13 @@ class Limit(NamedTuple):
         while passes - fails > 1:
             step = min(max(step, fails + 1), passes - 1)
             spent = math.inf
-            if figures := quality(self._at(step)):
-                spent = self.spent(*figures)
+            if scores := quality(self._at(step)):
+                spent = self.spent(*scores)
                 tries.append({self.searched: self._at(step), "spent": spent})
                 points.append((step / _STEPS, cost(spent)))
                 logger.warning("--%s %g gives %.4g, for %s %g.", self.searched, self._at(step), spent, *self[:2])
             fails, passes = (fails, step) if spent <= self.value else (step, passes)
-            guess = _guess(points[-2:], cost(self.value)) if figures and len(tries) < _GUESSES else None
+            guess = _guess(points[-2:], cost(self.value)) if scores and len(tries) < _GUESSES else None
             step = (fails + passes) // 2 if guess is None else math.ceil(guess * _STEPS)
         if passes == _STEPS:
             best = f": --{self.searched} {tries[-1][self.searched]} gives {tries[-1]['spent']:.4g}" if tries else ""
@@ -136,12 +136,12 @@ def _quality_at(
     def compare() -> Tensor:
         with ready_to_run(job, modules):
             quality = compare_quality(as_is(job.model), functools.partial(swapped, job.model, modules), task, held_out)
-        figures = figures_of(quality)
-        figure = figures[limit.rests_on([each["metric"] for each in figures]) or 0]
-        if not figure["samples"]:
-            raise UserError(f"{held_out.name} has nothing to measure {metric_name(figure['metric'])} on. Give more.")
-        sign = -1 if figure.get("lower_is_better") and not limit.on_perplexity else 1
-        return sign * torch.tensor([figure["before"], figure["after"]], dtype=torch.float64)
+        scores = figures_of(quality)
+        score = scores[limit.rests_on([each["metric"] for each in scores]) or 0]
+        if not score["samples"]:
+            raise UserError(f"{held_out.name} has nothing to measure {metric_name(score['metric'])} on. Give more.")
+        sign = -1 if score.get("lower_is_better") and not limit.on_perplexity else 1
+        return sign * torch.tensor([score["before"], score["after"]], dtype=torch.float64)
 
     truths = [(batch.examples, batch.labels is None or batch.labels.tolist()) for batch in held_out.batches]
     key = recipe, limit.option, batches_digest(held_out.batches), digest(truths)

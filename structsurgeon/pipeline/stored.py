@@ -10,7 +10,7 @@ from ..models.slots import Slot
 from ..nn.linear import StructuredLinear
 
 Stored = tuple[dict[str, Tensor], dict[str, Any]]
-"""Tensors by their names in the model, and notes: on each layer, and for a learned block the names of its norms."""
+"""Tensors by their names in the model, and notes: on each layer, and the names of a reconstructed block's norms."""
 
 
 def joined(parts: Iterable[Stored]) -> Stored:

@@ -17,11 +17,11 @@ from .planning import plan_conversion
 def run_trials(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Trial]:
     """Each layer of a fast fit, alone in the original. There are none at an effort that asks for none.
 
-    Low-bit layers need none: their estimates already compare, and after learning give the better model.
+    Quantized layers need none: their estimates already compare, and after block reconstruction give the better model.
     """
     (task, fitting, _), tokens = job.data, plan.recipe.resolved_effort.trial_tokens
-    trading = any(t.budget.unit == "values" and t.skeleton.core.trading_group(t.block, True) for t in plan.targets)
-    if not tokens or not trading or task is None or fitting is None:
+    trading = any(t.skeleton.core.trading_group(t.block, True) for t in plan.targets)
+    if not tokens or not trading or plan.recipe.quantizes or task is None or fitting is None:
         return {}
     fast = plan_conversion(job.model, plan.recipe.overridden(effort="fast"))
     layers = fit(job, fast, statistics, allocate(job, fast, statistics, {}), ablate=False).layers

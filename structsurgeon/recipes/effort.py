@@ -7,17 +7,17 @@ class Effort(NamedTuple):
     tokens: int  # of calibration text
     depth: int  # the most factors in one mixer
     iterations: int  # of the core's solver
-    rank: int | None = None  # the eigenvectors of a wide metric that the solver tells apart; None for all
-    trial_tokens: int = 0  # on which each layer of a fast fit is measured alone, to share values between all layers
+    rank: int | None = None  # the eigenvectors of a wide H or G that the solver tells apart; None for all
+    trial_tokens: int = 0  # on which each layer of a fast fit is measured alone, to allocate the parameters
     weighted: bool = False  # Tokens count in the statistics by their gradients.
     sample_share: float = 0.0  # of the calibration tokens, that a causal model writes itself although it has data
-    learns: bool = False  # Each block is fitted and trained on the inputs that the converted model gives it.
+    reconstructs: bool = False  # Each block is fitted and trained on the inputs that the converted model gives it.
 
 
 EFFORTS = {
     "fast": Effort(tokens=6144, depth=4, iterations=6, rank=768),
     "default": Effort(tokens=24576, depth=12, iterations=14, sample_share=1 / 3),
     "best": Effort(
-        tokens=98304, depth=32, iterations=30, trial_tokens=2048, weighted=True, sample_share=0.5, learns=True
+        tokens=98304, depth=32, iterations=30, trial_tokens=2048, weighted=True, sample_share=0.5, reconstructs=True
     ),
 }

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ..errors import UserError, suggest
-from .recipe import LOW_BIT, Recipe, Rule, check_value, parse_size
+from .recipe import Recipe, Rule, check_value, parse_size
 
 RECIPE = "recipe.yaml"
 RECIPE_VERSION = 2  # A recipe that uses nothing of it is written as version 1.
@@ -59,7 +59,7 @@ def write_recipe(folder: Path, recipe: dict[str, Any]) -> None:
 
     choices = chosen(
         {
-            "version": RECIPE_VERSION if recipe.get("core") == LOW_BIT or "sample_share" in recipe else 1,
+            "version": RECIPE_VERSION,
             **recipe,
             "rules": [*map(chosen, recipe.get("rules", ()))],
         }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..errors import UserError, require_choice
-from ..registry import CORES, DEEPEST, MIXERS
+from ..registry import CORES, DEEPEST, FORMATS, MIXERS
 from .effort import EFFORTS, Effort
 
 NO_MIXER = "none"
@@ -15,8 +15,8 @@ BEFORE_MLP = "before-mlp"
 INSERTIONS = (BEFORE_MLP, "sequence")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 PER_LAYER = ("mixer", "core", "keep", "depth", "bits")
-LOW_BIT, DEFAULT_BITS = "low-bit", 4.0  # The core whose budget is in bytes.
-RUNTIME_BITS = {"onnx": (2, 4, 8)}  # the codes that each runtime multiplies by
+DEFAULT_FORMAT, DEFAULT_BITS = "low-bit", 4.0
+RUNTIME_BITS: dict[str | None, tuple[int, ...]] = {"onnx": (2, 4, 8)}  # the bit widths that each runtime multiplies by
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -46,24 +46,42 @@ class Rule:
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe(Inputs):
+class Pruning:
+    """The options of the cores that keep fewer parameters."""
+
+    keep: float = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    """The options of the weight formats."""
+
+    bits: float | None = None
+    size: int | None = None  # bytes
+    runtime: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration(Inputs):
+    effort: str = "default"
+    calibration_tokens: int | None = None
+    sample_share: float | None = None
+    seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe(Pruning, Quantization, Calibration):
+    """Its fields are flat, as the flags and the YAML's keys are."""
+
     mixer: str = "bidiag"
     core: str = "sparse"
-    keep: float = 0.5
     depth: int | None = None
     targets: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     rules: tuple[Rule, ...] = ()
     insert: str | None = None
-    effort: str = "default"
-    calibration_tokens: int | None = None
-    seed: int = 0
     revision: str | None = None
     dtype: str = "auto"
-    bits: float | None = None
-    size: int | None = None  # bytes
-    runtime: str | None = None
-    sample_share: float | None = None
 
     def __post_init__(self) -> None:
         of_the_run = "effort", "calibration_tokens", "sample_share", "seed", "dtype", "runtime"
@@ -71,7 +89,7 @@ class Recipe(Inputs):
             check_value(name, getattr(self, name), f"--{name.replace('_', '-')}")
         CORES[self.core].resolve_keep(self.keep)
         if self.runtime is not None and not self.quantizes:
-            raise UserError("--runtime chooses the widths of low-bit codes, so it needs --bits or --size.")
+            raise UserError("--runtime chooses the bit widths of a quantized core, so it needs --bits or --size.")
         if self.insert is not None:
             able = [name for name, mixer in MIXERS.items() if self.insert == BEFORE_MLP or mixer.along_sequence]
             require_choice(f"With --insert {self.insert}, --mixer", self.mixer, able)
@@ -79,16 +97,16 @@ class Recipe(Inputs):
                 raise UserError("--insert replaces nothing, so --core, --keep, --bits, --size and rules do not apply.")
         for rule in self.rules:
             if self.for_rule(rule).quantizes != self.quantizes:  # This checks its other choices too.
-                raise UserError(f"the layers are all {LOW_BIT}, with `bits` or `size` at its top, or none is.")
+                raise UserError("the layers are all quantized, with `bits` or `size` at its top, or none is.")
 
     @property
     def quantizes(self) -> bool:
-        return self.core == LOW_BIT
+        return self.core in FORMATS
 
     @property
     def resolved_effort(self) -> Effort:
         effort = EFFORTS[self.effort]
-        usual = effort.sample_share if self.quantizes or effort.learns else 0.0
+        usual = effort.sample_share if self.quantizes or effort.reconstructs else 0.0
         return effort._replace(
             tokens=self.calibration_tokens or effort.tokens,
             depth=self.depth or effort.depth,
@@ -103,8 +121,8 @@ class Recipe(Inputs):
         """A flag that is not None stands in place of the recipe's value, in every rule too."""
         flags = _completed(flags)
         cleared: dict[str, Any] = {name: None for name in PER_LAYER if name in flags}
-        if flags.keys() & {"keep", "bits", "size"} or (flags.get("core", self.core) == LOW_BIT) != self.quantizes:
-            cleared |= {"bits": None} | ({"keep": None} if flags.get("core") == LOW_BIT else {})
+        if flags.keys() & {"keep", "bits", "size"} or (flags.get("core", self.core) in FORMATS) != self.quantizes:
+            cleared |= {"bits": None} | ({"keep": None} if flags.get("core") in FORMATS else {})
         if self.quantizes and "keep" in flags:
             cleared["core"] = None
         if flags.get("core") in CORES and CORES[flags["core"]].resolve_keep(None):
@@ -122,9 +140,9 @@ class Recipe(Inputs):
         choices = _completed(choices)
         core = choices.get("core", Recipe.core if self.quantizes and "keep" in choices else self.core)
         sizes: dict[str, Any] = {"bits": None, "size": None}
-        if core == LOW_BIT and not choices.keys() & sizes.keys():
+        if core in FORMATS and not choices.keys() & sizes.keys():
             sizes = {} if self.quantizes else {"bits": DEFAULT_BITS}
-        if core != LOW_BIT:
+        if core not in FORMATS:
             choices.setdefault("runtime", None)
         if core in CORES and "core" in choices and (fixed := CORES[core].resolve_keep(None)):
             choices.setdefault("keep", fixed)
@@ -156,10 +174,10 @@ def _completed(choices: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"Give --{sizes[0]} or --{sizes[1]}, not both.")
     if "size" in choices:
         choices["size"] = parse_size(choices["size"])
-    if sizes == ["keep"] and choices.get("core") == LOW_BIT:
-        raise UserError(f"--core {LOW_BIT} keeps every value. Give --bits or --size in place of --keep.")
-    if sizes and sizes != ["keep"] and choices.setdefault("core", LOW_BIT) != LOW_BIT:
-        raise UserError(f"--{sizes[0]} is for --core {LOW_BIT}. Leave out --core {choices['core']}, or give --keep.")
+    if sizes == ["keep"] and choices.get("core") in FORMATS:
+        raise UserError(f"--core {choices['core']} keeps every parameter. Give --bits or --size in place of --keep.")
+    if sizes and sizes != ["keep"] and choices.setdefault("core", DEFAULT_FORMAT) not in FORMATS:
+        raise UserError(f"--{sizes[0]} quantizes. Leave out --core {choices['core']}, or give --keep.")
     return choices
 
 

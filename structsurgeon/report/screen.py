@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..recipes.recipe import DEFAULT_BITS, LOW_BIT
+from ..recipes.recipe import DEFAULT_BITS
+from ..registry import FORMATS
 from .schema import Onnx, Report, figures_of
 
 TIMED = ("prompt", "token", "batch", "compiled")
@@ -16,7 +17,7 @@ NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: te
 
 def summarize(report: Report) -> str:
     """One screen. A dry run's report has only the sizes."""
-    recipe, low_bit = report["recipe"], report["recipe"]["core"] == LOW_BIT
+    recipe, low_bit = report["recipe"], report["recipe"]["core"] in FORMATS
     mixers, cores = (
         " and ".join(dict.fromkeys(str(layer[key]) for layer in report["layers"])) for key in ("mixer", "core")
     )
@@ -166,7 +167,7 @@ def _notes(report: Report) -> Iterable[str]:
         gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
         change = f"{abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone"
         values = "at equal values" if contribution.get("equal_values", True) else "which has fewer values"
-        if report["recipe"]["core"] == LOW_BIT:
+        if report["recipe"]["core"] in FORMATS:
             values = "at equal bytes"
             mixed = sum(layer["depth"] > 0 for layer in report["layers"])
             yield f"A mixer was worth its bytes in {mixed} of the {len(report['layers'])} layers."

@@ -1,4 +1,4 @@
-"""A module's size in values and in bytes, and a budget in either."""
+"""A module's size in parameters and in bytes, and a budget in either."""
 
 from typing import Any, Literal, NamedTuple, Self
 
@@ -21,15 +21,14 @@ def count_bytes(module: nn.Module, dtype: torch.dtype) -> int:
 
 class Budget(NamedTuple):
     amount: int
-    unit: Literal["values", "bytes"] = "values"
+    unit: Literal["parameters", "bytes"] = "parameters"
     dtype: torch.dtype = torch.float32  # in which the result is saved
     header: int = 0  # the bytes that each further tensor adds to a file whose whole size counts
-    widths: tuple[int, ...] | None = None  # the only ones that a low-bit core's rows may have
+    bits: tuple[int, ...] | None = None  # the only bit widths that a quantized core's rows may have
 
     def cost(self, *modules: nn.Module) -> int:
-        return sum(
-            count_parameters(each) if self.unit == "values" else count_bytes(each, self.dtype) for each in modules
-        )
+        in_bytes = self.unit == "bytes"
+        return sum(count_bytes(each, self.dtype) if in_bytes else count_parameters(each) for each in modules)
 
     def less(self, *modules: nn.Module) -> Self:
         return self._replace(amount=self.amount - self.cost(*modules))

@@ -11,13 +11,13 @@ _RATE, _WARM_UP = 1.5e-3, 3
 _TRAINED_ON, _JUDGED_ON = 3, 24  # one batch in so many
 
 
-def block_loss(outputs: Tensor, wanted: Tensor, metric: Tensor) -> Tensor:
-    """The mean squared error in the metric of the block's gradients.
+def block_loss(outputs: Tensor, wanted: Tensor, fisher: Tensor) -> Tensor:
+    """The mean squared error under the Fisher factor of the block's outputs.
 
     Whatever reads a token normalises it first, so the error of an unusually large one, such as a sink, counts less.
     """
     errors, sizes = (outputs - wanted).flatten(0, -2), wanted.flatten(0, -2).square().mean(1).clamp_min(1e-30)
-    return (torch.linalg.vecdot(errors @ metric, errors) * (sizes.median() / sizes).clamp_max(1)).mean()
+    return (torch.linalg.vecdot(errors @ fisher, errors) * (sizes.median() / sizes).clamp_max(1)).mean()
 
 
 @torch.no_grad()

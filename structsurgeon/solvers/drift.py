@@ -43,9 +43,9 @@ class Drift:
         offset, lacking = self.inputs / self.tokens, self.lacking / self.tokens
         mean, width = self.shift + offset, len(offset)
         covariance = from_panels(self.panels, width).div_(self.tokens).addr_(offset, offset, alpha=-1)
-        metric, products = covariance, (self.products / self.tokens).addr_(lacking, offset, alpha=-1)
+        hessian, products = covariance, (self.products / self.tokens).addr_(lacking, offset, alpha=-1)
         if not has_bias:
-            metric, products = metric.addr(mean, mean), products.addr_(lacking, mean)
-        metric = damped(metric, max(1e-3, _RIDGE * width / self.tokens), width, metric)
-        weight = torch.cholesky_solve(products.T, torch.linalg.cholesky_ex(metric).L).T
+            hessian, products = hessian.addr(mean, mean), products.addr_(lacking, mean)
+        hessian = damped(hessian, max(1e-3, _RIDGE * width / self.tokens), width, hessian)
+        weight = torch.cholesky_solve(products.T, torch.linalg.cholesky_ex(hessian).L).T
         return Correction(weight, lacking - weight @ mean, mean, covariance)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..kernels.linalg import kth_largest
 from ..mixers.base import Factors
-from ..nn.cores.base import Problem
 from .budget import count_parameters
+from .problem import Problem
 
 # The estimate that chooses the depth sees a factor's whole cost, but only about half of its gain, because the
 # core's solver also profits from the decorrelation.
@@ -20,7 +20,7 @@ _SHALLOW = 12  # Factors past these many gain too little to take more than the t
 def peel(problem: Problem, family: type[Factors], budget: int, depth: int) -> tuple[Factors, Factors, Tensor]:
     """Mixers A and B and the remainder R, with `weight == B.T @ R @ A`.
 
-    The two sides take turns, and a side stops at the first factor that does not pay for the values it takes
+    The two sides take turns, and a side stops at the first factor that does not pay for the parameters it takes
     from the core. Side 0 is the rows' and side 1 the columns'.
     """
     weight, scales = problem.weight, list(problem.scales())

@@ -1,4 +1,4 @@
-"""A metric's eigenbasis, whole or cut short."""
+"""The eigenbasis of H or G, whole or cut short."""
 
 from typing import NamedTuple, Self
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Spectrum(NamedTuple):
-    """A function f of the metric acts along an axis of x as `synthesise(gains(f(values)) * analyse(x))`.
+    """A function f of the matrix acts along an axis of x as `synthesise(gains(f(values)) * analyse(x))`.
 
     A basis that is cut short takes every other direction to have one eigenvalue, their mean. The coordinates are then
     those in the basis followed by the channels themselves, which stand for that eigenvalue.
@@ -17,15 +17,15 @@ class Spectrum(NamedTuple):
     basis: Tensor  # (width, rank)
 
     @classmethod
-    def of(cls, metric: Tensor, rank: int | None) -> Self:
+    def of(cls, matrix: Tensor, rank: int | None) -> Self:
         """With only about the `rank` largest eigenvalues, where that saves much."""
-        width = len(metric)
+        width = len(matrix)
         if rank is None or width < 2 * rank:
-            values, basis = torch.linalg.eigh(metric)
-        else:  # A randomised range finder, with one power iteration.
-            span = torch.linalg.qr(metric @ (metric @ metric.new_empty(width, rank).normal_())).Q
-            values, rotation = torch.linalg.eigh(span.T @ metric @ span)
-            rest = (metric.trace() - values.sum()) / (width - rank)
+            values, basis = torch.linalg.eigh(matrix)
+        else:  # A randomised range finder (Halko et al., 2011), with one power iteration.
+            span = torch.linalg.qr(matrix @ (matrix @ matrix.new_empty(width, rank).normal_())).Q
+            values, rotation = torch.linalg.eigh(span.T @ matrix @ span)
+            rest = (matrix.trace() - values.sum()) / (width - rank)
             values, basis = torch.cat([values, rest.expand(width)]), span @ rotation
         values = values.clamp_min(1e-6)
         return cls(values / values[:width].log().mean().exp(), basis)

@@ -20,7 +20,7 @@ from ..errors import WorkLost
 from ..kernels.linalg import add_gram, from_panels, panels_size
 from .hessians import EmbeddingMoments, Moments
 
-_FAINT, _LOUD = 0.1, 10.0  # A token's gradient energy, over the mean, below and above which its weights level off.
+_ENERGY_FLOOR, _ENERGY_CAP = 0.1, 10.0  # A token's weight levels off past these multiples of the mean gradient energy.
 _SIDES = ("inputs", "gradients", "firsts", "lookups", "head-energies", "lookup-energies")
 _MOST_FIRSTS = 128
 
@@ -35,18 +35,18 @@ class Statistics:
         self._expected: set[str] = set()
         self._on_device: dict[str, Tensor] = {}
 
-    def holds(self, layer: str, *, table: bool = False) -> bool:
-        """A head is a layer to some cores and a table to others."""
+    def holds(self, layer: str, *, embedding: bool = False) -> bool:
+        """A head is a layer to some cores and an embedding to others."""
         counts = self._counts(layer)
         whole = all((self.folder / f"{layer}.{side}").exists() for side in filter(counts.get, _SIDES))
-        return whole and counts.get("table") == table
+        return whole and counts.get("table") == embedding
 
     def expect(self, layers: Iterable[str]) -> None:
         """These have been observed, so files of theirs that are missing are lost, and do not stand for no data."""
         self._expected.update(layers)
 
     @contextmanager
-    def collecting(self, layers: Sequence[str], tables: Collection[str] = ()) -> Iterator[None]:
+    def collecting(self, layers: Sequence[str], embeddings: Collection[str] = ()) -> Iterator[None]:
         """The layers count as held only once this has ended well. Until then their sums are in scratch files."""
         scratch = [file for layer in layers for file in self.folder.glob(f"{glob.escape(layer)}.*.partial")]
         for file in scratch:  # Left by a run that was killed.
@@ -61,11 +61,11 @@ class Statistics:
                 with self._scratch(f"{layer}.{side}").open("rb+") as written:
                     os.fsync(written.fileno())
                 self._scratch(f"{layer}.{side}").replace(self.folder / f"{layer}.{side}")
-            self._scratch(f"{layer}.json").write_text(json.dumps({**rows, "table": layer in tables}))
+            self._scratch(f"{layer}.json").write_text(json.dumps({**rows, "table": layer in embeddings}))
             self._scratch(f"{layer}.json").replace(self.folder / f"{layer}.json")
 
     def rows_seen(self, layer: str, side: str = "inputs") -> int:
-        """For a table, the rows that were looked up count too."""
+        """For an embedding, the rows that were looked up count too."""
         counts = self._counts(layer)
         if counts.get("table"):
             return counts["lookups"] + counts["inputs" if side == "inputs" else "head-energies"]
@@ -88,15 +88,15 @@ class Statistics:
                 file.write(firsts.float().cpu().contiguous().numpy().data)
             self._rows[key] += len(firsts)
 
-    def add_head_gradients(self, table: str, gradient: Tensor) -> None:
-        """gradient: (..., rows). A table has too many rows for more than the diagonal of G."""
+    def add_head_gradients(self, embedding: str, gradient: Tensor) -> None:
+        """gradient: (..., rows). An embedding has too many rows for more than the diagonal of G."""
         rows = gradient.detach().reshape(-1, gradient.shape[-1])
         energies = rows.new_zeros(rows.shape[1], dtype=torch.float32)
         for chunk in rows.split(max(1, 2**20 // rows.shape[1])):
             energies += chunk.float().square().sum(0)
-        self._add_vector(f"{table}.head-energies", energies, len(rows))
+        self._add_vector(f"{embedding}.head-energies", energies, len(rows))
 
-    def add_lookups(self, table: str, height: int, indices: Tensor, gradient: Tensor) -> None:
+    def add_lookups(self, embedding: str, height: int, indices: Tensor, gradient: Tensor) -> None:
         """indices: (...), into `height` rows. gradient: (..., width), at the rows that they gave.
 
         A row has the same error wherever it is looked up, so its gradients add up before they are squared.
@@ -104,9 +104,9 @@ class Statistics:
         seen, places = indices.flatten().to(gradient.device).unique(return_inverse=True)
         rows = gradient.detach().reshape(-1, gradient.shape[-1]).float()
         sums = rows.new_zeros(len(seen), rows.shape[1]).index_put_((places,), rows, accumulate=True)
-        self._add(f"{table}.lookups", sums)
+        self._add(f"{embedding}.lookups", sums)
         energies = sums.new_zeros(height).index_put_((seen,), sums.square().sum(1))
-        self._add_vector(f"{table}.lookup-energies", energies, len(seen))
+        self._add_vector(f"{embedding}.lookup-energies", energies, len(seen))
 
     def add_weighted(self, layer: str, x: Tensor | None, gradient: Tensor) -> None:
         """Both sides, or with no `x` the gradients. A token's input counts for more where its gradient is large.
@@ -118,7 +118,7 @@ class Statistics:
             return
         energy = (rows / rows.abs().max().clamp_min(1e-30)).square_().sum(1).add_(1e-12)
         energy /= energy.mean()
-        tempered, importance = (energy + _FAINT).rsqrt(), 1 + energy.clamp_max(_LOUD)
+        tempered, importance = (energy + _ENERGY_FLOOR).rsqrt(), 1 + energy.clamp_max(_ENERGY_CAP)
         if x is not None:
             self._add(f"{layer}.inputs", x, importance / importance.mean())
         self.add_gradients(layer, rows * (tempered / (tempered * energy).mean()).sqrt()[:, None])
@@ -133,8 +133,8 @@ class Statistics:
                 for side in ("head-energies", "lookup-energies")
             )
             products = self._uncentred(layer, "lookups", width)
-            table = EmbeddingMoments(heads, lookups, None if products is None else products.mul_(counts["lookups"]))
-            return Moments(mean, inputs, table=table)
+            moments = EmbeddingMoments(heads, lookups, None if products is None else products.mul_(counts["lookups"]))
+            return Moments(mean, inputs, embedding=moments)
         firsts = None
         if sequences := counts.get("firsts"):
             firsts = self._mapped(layer, "firsts", sequences * width).view(sequences, width).clone()

@@ -19,7 +19,7 @@ from ..recipes.recipe import RUNTIME_BITS, Recipe, Rule
 from ..registry import CORES, MIXERS, WIDEST
 from ..solvers.budget import Budget
 
-_LEAST_WIDTH, _LEAST_TABLE_WIDTH = 8, 16
+_LEAST_WIDTH, _LEAST_EMBEDDING_WIDTH = 8, 16
 _WORDS = (CONVOLUTIONS, EXPERTS)
 
 
@@ -32,7 +32,7 @@ class Target(NamedTuple):
 
     @property
     def pool(self) -> Rule | None:
-        """Only targets of one pool trade. Values stay under their rule, and bytes only if it gives `bits`."""
+        """Only targets of one pool trade. Parameters stay under their rule, and bytes only if it gives `bits`."""
         return self.rule if self.rule and (self.rule.bits or not self.recipe.quantizes) else None
 
     def empty_layer(self) -> StructuredLinear:
@@ -58,6 +58,9 @@ class Plan(NamedTuple):
     targets: list[Target]
     skipped: list[Skipped]
 
+    def within(self, block: str) -> list[Target]:
+        return [target for target in self.targets if target.block == block]
+
     def empty_layers(self) -> dict[str, StructuredLinear]:
         return {target.slot.name: target.empty_layer() for target in self.targets}
 
@@ -79,7 +82,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         if not (reason := _why_unfit(slot)) and (target := make_target(slot, rule, recipe)):
             targets.append(target)
         else:
-            reason = reason or f"--keep {recipe.for_rule(rule).keep} leaves too few values for this mixer and core"
+            reason = reason or f"--keep {recipe.for_rule(rule).keep} leaves too few parameters for this mixer and core"
             refused.append((slot, reason))
     if not targets:
         asked = [each for each in skipped if _matches(each[0], *recipe.targets)]
@@ -108,12 +111,11 @@ def make_target(slot: Slot, rule: Rule | None, recipe: Recipe) -> Target | None:
     """None if the budget leaves no room for the mixer and the core."""
     own, weight = recipe.for_rule(rule), slot.weight
     core, mixer = CORES[own.core], MIXERS.get(own.mixer)
-    widths = RUNTIME_BITS[recipe.runtime] if recipe.runtime else None
-    budget = Budget(int(own.keep * weight.numel()), core.unit, weight.dtype, widths=widths)
+    budget = Budget(int(own.keep * weight.numel()), "parameters", weight.dtype)
     with torch.device("meta"):
-        if core.unit == "bytes":  # The least, until `plan_conversion` has shared out what there is.
-            least = core.sized(weight.shape[1], weight.shape[0], budget._replace(amount=0))
-            budget = budget._replace(amount=budget.cost(least))
+        if own.quantizes:  # The least, until `plan_conversion` has allocated what there is.
+            least = core.format.least_bytes(*weight.shape, weight.dtype.itemsize)
+            budget = Budget(least, "bytes", weight.dtype, bits=RUNTIME_BITS.get(recipe.runtime))
         skeleton = core.skeleton(weight.shape, mixer, budget, own.resolved_effort)
     return skeleton and Target(slot, rule, own, budget, skeleton)
 
@@ -150,12 +152,9 @@ def why_not_chosen(slot: Slot, recipe: Recipe, naming: Sequence[str] = ()) -> st
         return slot.why_not_kept(named=_matches(slot, *naming))
     if recipe.targets:
         return None if _matches(slot, *recipe.targets) else "not among --targets"
-    if isinstance(
-        slot, EmbeddingSlot
-    ):  # A narrow one, or one inside a block, holds attention biases: few, and sensitive.
-        return (
-            "a narrow table, or one inside a block" if slot.block or slot.weight.shape[1] < _LEAST_TABLE_WIDTH else None
-        )
+    if isinstance(slot, EmbeddingSlot):
+        holds_biases = slot.block or slot.weight.shape[1] < _LEAST_EMBEDDING_WIDTH  # of attention: few, and sensitive
+        return "a narrow embedding, or one inside a block" if holds_biases else None
     if slot.block is None and not slot.word:
         return _why_unfit(slot) or "outside the repeated blocks"
     return None
@@ -179,7 +178,7 @@ def _why_unfit(slot: Slot) -> str | None:
     if max(slot.weight.shape) > WIDEST:
         return f"wider than {WIDEST:,} channels"
     if slot.weight.numel() >= 2**31 and isinstance(slot, EmbeddingSlot):
-        return "a table of 2^31 weights or more"
+        return "an embedding of 2^31 weights or more"
     if min(slot.weight.shape) < _LEAST_WIDTH:
         return f"narrower than {_LEAST_WIDTH} channels"
     return None
@@ -193,7 +192,7 @@ def _other_matrices(model: nn.Module, slots: Sequence[Slot]) -> Iterator[Skipped
         if parameter.squeeze().ndim < 2 or id(parameter) in known or (is_fused(owner) and name.endswith("_bias")):
             continue
         if isinstance(owner, nn.Embedding):
-            reason = "an embedding table"
+            reason = "an embedding"
         elif isinstance(owner, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
             reason = "a transposed convolution"
         elif isinstance(owner, nn.utils.parametrize.ParametrizationList):

@@ -13,7 +13,7 @@ from structsurgeon.cli.main import main
 from structsurgeon.data.corpus import Example
 from structsurgeon.data.tasks import task_for
 from structsurgeon.measure.saved_dtype import warnings_in_saved_dtype
-from structsurgeon.pipeline import fit
+from structsurgeon.pipeline import fitter
 from structsurgeon.recipes.training import Options
 from structsurgeon.training import batches
 
@@ -71,7 +71,7 @@ def test_an_unfinished_training_does_not_lift_the_guard(run, checkpoint, text_fi
 @pytest.mark.parametrize("cache", ["out", "out/cache"])
 def test_work_that_is_lost_or_damaged_is_made_again(run, source, checkpoint, text_file, monkeypatch, cache):
     command = ("convert", source, "--data", text_file, "--effort", "fast", "--keep", 0.3, "--cache", cache)
-    fit_target, calls = fit._fit_target, itertools.count()
+    fit_target, calls = fitter.Fitter.fit, itertools.count()
 
     def harmful(*arguments, **options):
         match next(calls), cache:
@@ -84,7 +84,7 @@ def test_work_that_is_lost_or_damaged_is_made_again(run, source, checkpoint, tex
                     os.truncate(file, 100)
         return fit_target(*arguments, **options)
 
-    monkeypatch.setattr(fit, "_fit_target", harmful)
+    monkeypatch.setattr(fitter.Fitter, "fit", harmful)
     run(*command, "--out", "out", status=130)
     run(*command, "--out", "out")
     assert Path("out/model.safetensors").read_bytes() == (checkpoint / "model.safetensors").read_bytes()

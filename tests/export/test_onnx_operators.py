@@ -12,10 +12,10 @@ from structsurgeon.export.onnx import int8, mixers
 from structsurgeon.export.onnx.nodes import Nodes
 from structsurgeon.formats.grouped import BITS
 from structsurgeon.kernels.packing import pack_order
-from structsurgeon.nn.cores.base import Problem
 from structsurgeon.recipes.effort import EFFORTS
 from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.solvers.budget import Budget
+from structsurgeon.solvers.problem import Problem
 
 from ..random_matrices import random_form
 from ..tiny import shake
@@ -42,8 +42,8 @@ def test_a_low_bit_core_multiplies_and_looks_up_as_its_matrix(shape, widths):
     form, dense = random_form(*shape, widths, outliers=0.02 * (shape[0] > 10))
     x, ids = torch.randn(2, 3, shape[1]), torch.randint(shape[0], (2 * shape[0],))
     expected = x.double() @ dense.T
-    assert_close(through(low_bit.product, form, x), expected, atol=1e-4, rtol=1e-4)
-    assert (through(low_bit.product, form, x, rounded=True) - expected).norm() < 0.02 * expected.norm()
+    assert_close(through(low_bit.matmul, form, x), expected, atol=1e-4, rtol=1e-4)
+    assert (through(low_bit.matmul, form, x, rounded=True) - expected).norm() < 0.02 * expected.norm()
     assert_close(through(low_bit.lookup, form, ids), dense[ids], atol=1e-5, rtol=1e-5)
 
 
@@ -55,9 +55,9 @@ def test_an_int8_product_is_near_its_matrix_whatever_else_is_in_the_batch(shape,
     assert_close(
         through(lambda op, _, form: low_bit.matrix(op, form), form, x) * form.column_scales, dense, atol=1e-5, rtol=1e-5
     )
-    found, expected = through(int8.product, form, x), x.double() @ dense.T
+    found, expected = through(int8.matmul, form, x), x.double() @ dense.T
     assert ((found - expected).norm(dim=1) <= 0.05 * expected.norm(dim=1)).all()
-    assert torch.equal(through(int8.product, form, x[2:3]), found[2:3])
+    assert torch.equal(through(int8.matmul, form, x[2:3]), found[2:3])
 
 
 @pytest.mark.parametrize("width", [2, 15, 64])

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from structsurgeon.errors import UserError
-from structsurgeon.formats import grouped as low_bit
+from structsurgeon.formats.grouped import Grouped
+from structsurgeon.kernels.cpu import library
+from structsurgeon.kernels.packing import BITS, decode_scales
 
 from ..random_matrices import random_codes, random_form
 
@@ -25,32 +29,33 @@ def packed_as_documented(row, width):
 @pytest.mark.parametrize("columns", [1, 16, 43, 64, 128, 150])
 def test_codes_have_the_documented_layout_and_round_trip(columns):
     codes, widths = random_codes(40, columns)
-    packed = low_bit.pack_codes(codes, widths)
+    matrix = Grouped.pack(codes, widths, (None, torch.ones(columns), None, None))
     rows = map(packed_as_documented, codes.tolist(), widths.tolist())
-    assert packed.tolist() == [byte for row in rows for byte in row]
-    assert torch.equal(low_bit.unpack_codes(packed, widths, columns), codes)
+    assert matrix.codes.tolist() == [byte for row in rows for byte in row]
+    assert torch.equal(matrix.unpack(torch.arange(40)), codes)
 
 
-def test_every_scale_has_its_step():
+def test_every_scale_has_its_value():
     expected = [(1 + (s & 7) / 8) * 2 ** ((s >> 3) - 24) for s in range(256)]
-    assert low_bit.steps(torch.arange(256).byte()).tolist() == expected
+    assert decode_scales(torch.arange(256).byte()).tolist() == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("widths", "outliers"), [(low_bit.BITS, 0.05), ((2,), 0)])
-def test_the_reference_decodes_the_rows_asked_for(widths, outliers, dtype):
+@pytest.mark.parametrize(("widths", "outliers"), [(BITS, 0.05), ((2,), 0)])
+def test_the_reference_decodes_the_rows_asked_for(widths, outliers, dtype, monkeypatch):
+    monkeypatch.setattr(library, "load", lambda: None)
     form, dense = random_form(30, 150, widths, dtype, outliers)
-    low_bit.check(form)
-    assert_close(low_bit.decode_rows(form), dense.to(dtype))
+    Grouped.check(form)
+    assert_close(form.decode(form.every_row()), dense.to(dtype))
     for rows in ([], [29], [7, 0, 7, 29, 3, 7]):
-        assert_close(low_bit.decode_rows(form, torch.tensor(rows, dtype=torch.long)), dense[rows].to(dtype))
+        assert_close(Grouped.decode(form, torch.tensor(rows, dtype=torch.long)), dense[rows].to(dtype))
 
 
 def test_the_reference_is_differentiable():
     form, _ = random_form(5, 9, dtype=torch.float64, outliers=0.3)
 
     def decode(scales, values):
-        return low_bit.decode_rows(form._replace(column_scales=scales, outlier_values=values), torch.tensor([4, 1, 4]))
+        return Grouped.decode(replace(form, column_scales=scales, outlier_values=values), torch.tensor([4, 1, 4]))
 
     assert torch.autograd.gradcheck(decode, (form.column_scales.requires_grad_(), form.outlier_values.requires_grad_()))
 
@@ -74,4 +79,4 @@ def test_the_reference_is_differentiable():
 def test_damage_is_refused(name, damage, message):
     form, _ = random_form(20, 70)
     with pytest.raises(UserError, match=message):
-        low_bit.check(form._replace(**{name: damage(getattr(form, name))}))
+        Grouped.check(replace(form, **{name: damage(getattr(form, name))}))

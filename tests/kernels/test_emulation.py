@@ -18,6 +18,8 @@ import pytest
 import torch
 
 from structsurgeon.kernels import cpu
+from structsurgeon.kernels.cpu import library
+from structsurgeon.kernels.packing import BITS
 
 from ..random_matrices import random_form
 from . import test_grouped_kernels as low_bit
@@ -68,15 +70,15 @@ def server(request, tmp_path_factory):
 @pytest.fixture
 def emulated(server, monkeypatch):
     """Sends every call to the server, with the arrays whose addresses it was given."""
-    sizes, address, launch = {}, cpu._address, cpu.launch
+    sizes, address, launch = {}, cpu.Call.address, cpu.Call.run
 
-    def noted_address(tensor, dtype, shape, alive):
-        sizes[at := address(tensor, dtype, shape, alive)] = tensor.numel() * dtype.itemsize
+    def noted_address(self, tensor, dtype, *shape):
+        sizes[at := address(self, tensor, dtype, *shape)] = tensor.numel() * dtype.itemsize
         return at
 
-    def remote_launch(routine, tokens, x_at, y, weights, extra=None):
+    def remote_launch(self, routine, count, x, y, extra=None):
         def send(call, extra):
-            arrays = [*sizes.items(), (y.data_ptr(), y.nbytes)]
+            arrays = [*sizes.items(), (x.data_ptr(), x.nbytes), (y.data_ptr(), y.nbytes)]
             server.stdin.write(struct.pack("q", routine == "decode_rows") + call + struct.pack("q", len(arrays)))
             for at, size in arrays:
                 server.stdin.write(struct.pack("2q", at, size) + ctypes.string_at(at, size))
@@ -87,19 +89,19 @@ def emulated(server, monkeypatch):
             ctypes.memmove(y.data_ptr(), answer[1:], y.nbytes)
             return answer[0]
 
-        monkeypatch.setattr(cpu, "_library", lambda: SimpleNamespace(**{routine: send}))
-        launch(routine, tokens, x_at, y, weights)
+        monkeypatch.setattr(library, "load", lambda: SimpleNamespace(is_intel=bool, **{routine: send}))
+        return launch(self, routine, count, x, y)
 
-    monkeypatch.setattr(cpu, "_address", noted_address)
-    monkeypatch.setattr(cpu, "launch", remote_launch)
-    monkeypatch.setattr(cpu, "_level", lambda: 1)
+    monkeypatch.setattr(cpu.Call, "address", noted_address)
+    monkeypatch.setattr(cpu.Call, "run", remote_launch)
+    monkeypatch.setattr(library, "level", lambda: 1)
 
 
 def test_the_kernels_of_another_processor(emulated, monkeypatch):
     monkeypatch.setattr(low_bit, "TOKENS", (7, 17))
     for rows, columns in ((25, 43), (13, 1111)):
-        low_bit.test_products_and_rows_equal_the_dense_matrix(rows, columns, low_bit.BITS)
-    for width in low_bit.BITS:
+        low_bit.test_products_and_rows_equal_the_dense_matrix(rows, columns, BITS)
+    for width in BITS:
         low_bit.test_products_and_rows_equal_the_dense_matrix(3, 130, (width,))
         low_bit.test_the_largest_codes_and_activations_overflow_no_sum(width)
     low_bit.test_a_whole_layer_in_each_dtype("in out", torch.bfloat16)
@@ -113,13 +115,13 @@ def test_the_kernels_of_another_processor(emulated, monkeypatch):
 @pytest.mark.skipif(not shutil.which("cc") or not Path("/proc/self/task").is_dir(), reason="Needs Linux and cc.")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_without_openmp_a_pool_serves_several_callers_and_a_forked_child(tmp_path, monkeypatch):
-    library = ctypes.CDLL(build("cc", "portable", tmp_path / "pool.so", "-shared", "-fPIC"))
-    monkeypatch.setattr(cpu, "_library", lambda: library)
+    built = ctypes.CDLL(build("cc", "portable", tmp_path / "pool.so", "-shared", "-fPIC"))
+    monkeypatch.setattr(library, "load", lambda: built)
     (form, _), x = random_form(400, 256), torch.randn(2, 256)
 
     def run(threads):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-        return cpu.structured_linear(x, core=form).tolist()
+        return cpu.structured_linear(x, core=form.kernel_form()).tolist()
 
     alone = run(1)
     with ThreadPoolExecutor(3) as callers:

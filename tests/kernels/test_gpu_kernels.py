@@ -8,9 +8,10 @@ import torch
 from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
-from structsurgeon.formats.grouped import BITS, Grouped
-from structsurgeon.kernels import cpu, gpu, reference
-from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order
+from structsurgeon.formats.grouped import Grouped
+from structsurgeon.kernels import gpu, reference
+from structsurgeon.kernels.cpu import library
+from structsurgeon.kernels.packing import BITS, Form, Kind, pack_mask, pack_order
 from structsurgeon.nn.cores.sparse import Sparse
 from structsurgeon.nn.cores.two_four import TwoFour
 from structsurgeon.registry import MIXERS
@@ -33,7 +34,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 def switched_on(monkeypatch):
     monkeypatch.setenv("STRUCTSURGEON_GPU_KERNELS", "1")
     monkeypatch.setattr(gpu, "DEVICE", DEVICE)
-    monkeypatch.setattr(cpu, "_is_built", lambda: False)
+    monkeypatch.setattr(library, "_is_built", lambda: False)
     assert DEVICE == "cuda" or os.environ["TRITON_INTERPRET"] == "1"
 
 
@@ -44,7 +45,7 @@ def random_core(kind, rows, columns):
 
 
 def moved(form):
-    return Grouped(*(tensor.to(DEVICE) for tensor in form))
+    return Grouped(*(tensor.to(DEVICE) for tensor in form.tensors().values())).kernel_form()
 
 
 def assert_rounds_to(found, wanted, dtype):
@@ -105,9 +106,9 @@ def test_a_low_bit_matrix_multiplies_and_gives_its_rows(rows, columns, widths, o
     form = moved(form)
     for shape in ((0,), (), (2,), (3, 3), (40,), (2, 70)):
         x = torch.randn(*shape, 2 * columns).to(DEVICE, dtype)[..., ::2]
-        assert_rounds_to(gpu.low_bit_product(x, form), x.cpu().double() @ dense.T, dtype)
+        assert_rounds_to(gpu.matmul(x, form), x.cpu().double() @ dense.T, dtype)
     for picks in (torch.tensor([[rows - 1, 0], [rows // 2, 0]]), torch.zeros(0, dtype=torch.long)):
-        assert_rounds_to(gpu.low_bit_rows(form, picks.to(DEVICE)), dense[picks], dtype)
+        assert_rounds_to(gpu.decode_rows(form, picks.to(DEVICE)), dense[picks], dtype)
 
 
 def test_a_tall_low_bit_matrix_is_shared_among_few_programs_and_panels(monkeypatch):
@@ -116,15 +117,15 @@ def test_a_tall_low_bit_matrix_is_shared_among_few_programs_and_panels(monkeypat
     form, dense = random_form(70, 64, dtype=torch.float16, outliers=0.1)
     for tokens in (1, 5, 140):
         x = torch.randn(tokens, 64).half()
-        assert_rounds_to(gpu.low_bit_product(x.to(DEVICE), moved(form)), x.double() @ dense.T, torch.float16)
+        assert_rounds_to(gpu.matmul(x.to(DEVICE), moved(form)), x.double() @ dense.T, torch.float16)
 
 
 def test_what_does_not_fit_a_low_bit_matrix_reads_nothing():
     form = moved(random_form(2100, 8, outliers=0.5)[0])
-    found = gpu.low_bit_rows(form, torch.tensor([-1, 2100, 2**40, 2099], device=DEVICE))
+    found = gpu.decode_rows(form, torch.tensor([-1, 2100, 2**40, 2099], device=DEVICE))
     assert found[:3].isnan().all() and found[3].isfinite().all()
     with pytest.raises(ValueError, match="takes 8 channels"):
-        gpu.low_bit_product(torch.zeros(9, device=DEVICE), form)
+        gpu.matmul(torch.zeros(9, device=DEVICE), form)
 
 
 @needs_gpu
@@ -144,7 +145,7 @@ def test_the_kernels_compile_as_one_graph():
     graphs, ids = [], torch.tensor([3, 8], device=DEVICE)
 
     def model(ids):
-        return gpu.low_bit_product(layer(gpu.low_bit_rows(form, ids)), form)
+        return gpu.matmul(layer(gpu.decode_rows(form, ids)), form)
 
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert torch.equal(compiled(ids), model(ids))

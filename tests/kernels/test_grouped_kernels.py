@@ -1,11 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from structsurgeon.errors import UserError
-from structsurgeon.formats import grouped as low_bit
-from structsurgeon.formats.grouped import BITS, GROUP, Grouped, pack_codes
-from structsurgeon.kernels import cpu, low_bit_ops
+from structsurgeon.formats import base
+from structsurgeon.formats.grouped import Grouped
+from structsurgeon.formats.matmul import decode_rows, matmul
+from structsurgeon.kernels import cpu
+from structsurgeon.kernels.cpu import library
+from structsurgeon.kernels.packing import BITS, GROUP
 
 from ..random_matrices import random_form, rounded_product
 from ..tiny import matrix_of
@@ -25,14 +30,21 @@ def relative_errors(found, expected):
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 16), (97, 43), (200, 192), (21, 1111)])
 def test_products_and_rows_equal_the_dense_matrix(rows, columns, widths):
     form, dense = random_form(rows, columns, widths)
-    assert_close(cpu.decode_rows(form, torch.arange(rows)), dense.float())
+    assert_close(cpu.decode_rows(form.kernel_form(), torch.arange(rows)), dense.float())
     x = torch.randn(columns, max(TOKENS)).T * torch.rand(columns) ** 8 * 4
     x[::3, columns // 2] = x[::2, -1] = 30
     exact, rounded = x.double() @ dense.T, rounded_product(x, form)
     for tokens in TOKENS:
-        assert_close(cpu.structured_linear(x[:tokens], core=form).double(), rounded[:tokens], atol=2e-4, rtol=1e-5)
+        assert_close(
+            cpu.structured_linear(x[:tokens], core=form.kernel_form()).double(), rounded[:tokens], atol=2e-4, rtol=1e-5
+        )
         with cpu.activations("float"):
-            assert_close(cpu.structured_linear(x[:tokens], core=form).double(), exact[:tokens], atol=2e-5, rtol=1e-5)
+            assert_close(
+                cpu.structured_linear(x[:tokens], core=form.kernel_form()).double(),
+                exact[:tokens],
+                atol=2e-5,
+                rtol=1e-5,
+            )
 
 
 @on_every_instruction_set
@@ -40,10 +52,10 @@ def test_products_and_rows_equal_the_dense_matrix(rows, columns, widths):
 def test_the_largest_codes_and_activations_overflow_no_sum(width):
     codes = torch.tensor([0, 2**width - 1], dtype=torch.uint8)[:, None].expand(2, 2 * GROUP)
     widths, scales = torch.full((2,), width).byte(), torch.full((2, 2), 192).byte()
-    form = Grouped(pack_codes(codes, widths), widths, scales, torch.ones(128), torch.zeros(0).int(), torch.zeros(0))
+    form = Grouped.pack(codes, widths, (scales, torch.ones(128), torch.zeros(0).int(), torch.zeros(0)))
     for tokens in (2, 16):
         x = torch.tensor([127.0, -127.0]).repeat(tokens // 2)[:, None].expand(-1, 2 * GROUP)
-        assert torch.equal(cpu.structured_linear(x, core=form), x @ low_bit.decode_rows(form).T)
+        assert torch.equal(cpu.structured_linear(x, core=form.kernel_form()), x @ form.decode(form.every_row()).T)
 
 
 @on_every_instruction_set
@@ -57,14 +69,14 @@ def test_a_whole_layer_in_each_dtype(sides, dtype):
         else None
         for side, width in (("in", 200), ("out", 150))
     )
-    assert_close(cpu.decode_rows(form, torch.arange(150)), dense.to(dtype))
+    assert_close(cpu.decode_rows(form.kernel_form(), torch.arange(150)), dense.to(dtype))
     dense = dense if first is None else dense @ matrix_of(first, 200)
     dense = dense if last is None else matrix_of(last, 150) @ dense
     for tokens in (1, 5, 40):
         x = torch.randn(1, tokens, 200).to(dtype)
         for kind, error in (("int8", 0.012), ("float", 1e-6)):
             with cpu.activations(kind):
-                y = cpu.structured_linear(x, first, form, last, bias)
+                y = cpu.structured_linear(x, first, form.kernel_form(), last, bias)
             assert y.dtype == dtype
             assert relative_errors(y, x.double() @ dense.T + bias).max() < error + torch.finfo(dtype).eps / 2
 
@@ -88,21 +100,21 @@ def test_huge_activations_leave_the_others_their_precision(tokens, columns):
     x = torch.randn(tokens, columns)
     huge = torch.zeros_like(x).index_fill(1, places, 20)
     for size in (1e-20, 1, 1e20):
-        exact = size * (x + huge).double() @ low_bit.decode_rows(form).double().T
-        small = size * x.index_fill(1, places, 0).double() @ low_bit.decode_rows(form).double().T
-        error = cpu.structured_linear(size * (x + huge), core=form) - exact
+        exact = size * (x + huge).double() @ form.decode(form.every_row()).double().T
+        small = size * x.index_fill(1, places, 0).double() @ form.decode(form.every_row()).double().T
+        error = cpu.structured_linear(size * (x + huge), core=form.kernel_form()) - exact
         assert error.norm() < 0.01 * small.norm()
 
 
 @on_every_instruction_set
-@pytest.mark.parametrize("kind", cpu.ACTIVATIONS)
+@pytest.mark.parametrize("kind", library.ACTIVATIONS)
 @pytest.mark.parametrize("tokens", [5, 20])
 def test_what_is_not_finite_stays_so_and_spoils_no_other_token(tokens, kind):
     (form, _), x = random_form(30, 200), torch.randn(tokens, 200)
     x[0, 3], x[1, 199], x[2, 64], x[3] = torch.nan, torch.inf, -torch.inf, 0
     with cpu.activations(kind):
-        y = cpu.structured_linear(x, core=form)
-        assert_close(y[4], cpu.structured_linear(x[4], core=form))
+        y = cpu.structured_linear(x, core=form.kernel_form())
+        assert_close(y[4], cpu.structured_linear(x[4], core=form.kernel_form()))
     assert not y[:3].isfinite().any() and not y[3].any()
 
 
@@ -112,7 +124,7 @@ def test_any_number_of_threads_gives_the_same_result(tokens):
     try:
         for threads in (1, 5):
             torch.set_num_threads(threads)
-            results.append(cpu.structured_linear(x, core=form))
+            results.append(cpu.structured_linear(x, core=form.kernel_form()))
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
@@ -120,23 +132,23 @@ def test_any_number_of_threads_gives_the_same_result(tokens):
 
 def test_the_environment_chooses_the_activations_unless_python_does(monkeypatch):
     (form, dense), x = random_form(30, 256), torch.randn(2, 256)
-    monkeypatch.setattr(cpu, "_default_activations", cpu._default_activations.__wrapped__)
+    monkeypatch.setattr(library, "_default_activations", library._default_activations.__wrapped__)
     monkeypatch.setenv("STRUCTSURGEON_ACTIVATIONS", "float")
     with cpu.activations("int8"):
-        assert relative_errors(low_bit_ops.product(x, form), x.double() @ dense.T).min() > 1e-3
-    assert relative_errors(low_bit_ops.product(x, form), x.double() @ dense.T).max() < 1e-6
+        assert relative_errors(matmul(x, form), x.double() @ dense.T).min() > 1e-3
+    assert relative_errors(matmul(x, form), x.double() @ dense.T).max() < 1e-6
     monkeypatch.setenv("STRUCTSURGEON_ACTIVATIONS", "half")
     with pytest.raises(UserError, match="one of int8, float"):
-        low_bit_ops.product(x, form)
+        matmul(x, form)
 
 
 def test_a_lookup_takes_rows_in_any_order_and_refuses_others():
     form, dense = random_form(300, 70)
     for rows in ([], [299], [7, 8, 9, 7, 95, 96, 97, 0, 299], [*range(50, 300), 0]):
-        assert_close(low_bit_ops.decode_rows(form, torch.tensor(rows, dtype=torch.int32)), dense[rows].float())
+        assert_close(decode_rows(form, torch.tensor(rows, dtype=torch.int32)), dense[rows].float())
     for rows in ([-1], [299, 300]):
         with pytest.raises(IndexError):
-            low_bit_ops.decode_rows(form, torch.tensor(rows))
+            decode_rows(form, torch.tensor(rows))
 
 
 @pytest.mark.parametrize(
@@ -155,16 +167,16 @@ def test_a_lookup_takes_rows_in_any_order_and_refuses_others():
 )
 def test_damaged_tensors_raise_in_place_of_a_stray_access(name, damage, message):
     form, _ = random_form(200, 70)
-    form = form._replace(**{name: damage(getattr(form, name))})
+    form = replace(form, **{name: damage(getattr(form, name))})
     for tokens in (1, 20):
         with pytest.raises(ValueError, match=message):
-            low_bit_ops.product(torch.randn(tokens, 70), form)
+            matmul(torch.randn(tokens, 70), form)
     with pytest.raises(ValueError, match=message):
-        low_bit_ops.decode_rows(form)
+        decode_rows(form)
 
 
 def product_and_rows(x, rows, *form):
-    return low_bit_ops.product(x, Grouped(*form)), low_bit_ops.decode_rows(Grouped(*form), rows)
+    return matmul(x, Grouped(*form)), decode_rows(Grouped(*form), rows)
 
 
 @pytest.mark.parametrize("way", ["compiled", "torch.compile", "no library", "float64", "bfloat16"])
@@ -173,12 +185,12 @@ def test_gradients_equal_those_of_the_dense_matrix(way, outliers, monkeypatch):
     dtype = getattr(torch, way, torch.float32)
     (form, _), x, rows = random_form(50, 70, BITS, dtype, outliers), torch.randn(2, 9, 70), torch.tensor([3, 49, 3])
     inputs = [tensor.requires_grad_() for tensor in (x.to(dtype), form.column_scales, form.outlier_values)]
-    monkeypatch.setattr(low_bit_ops, "_CPU_PANEL", 1000)
+    monkeypatch.setattr(base, "PANEL", 4000)
     if way == "no library":
-        monkeypatch.setattr(cpu, "_library", lambda: None)
+        monkeypatch.setattr(library, "load", lambda: None)
     run = torch.compile(product_and_rows, backend="aot_eager", fullgraph=True, disable=way != "torch.compile")
-    found = run(inputs[0], rows, *form)
-    dense = low_bit.decode_rows(form._replace(column_scales=inputs[1].double(), outlier_values=inputs[2].double()))
+    found = run(inputs[0], rows, *form.tensors().values())
+    dense = replace(form, column_scales=inputs[1].double(), outlier_values=inputs[2].double()).decode(form.every_row())
     expected = (inputs[0].double() @ dense.T).to(dtype), dense[rows].to(dtype)
     weights, slack = [torch.randn_like(y) for y in found], 40 * torch.finfo(dtype).eps
     assert_close(found, expected)
@@ -188,11 +200,11 @@ def test_gradients_equal_those_of_the_dense_matrix(way, outliers, monkeypatch):
 @pytest.mark.parametrize("built", [True, False])
 def test_training_holds_no_whole_weight(built, monkeypatch):
     (form, _), x = random_form(2000, 256, outliers=0.001), torch.randn(2, 256, requires_grad=True)
-    monkeypatch.setattr(low_bit_ops, "_CPU_PANEL", 2**15)
+    monkeypatch.setattr(base, "PANEL", 2**17)
     if not built:
-        monkeypatch.setattr(cpu, "_library", lambda: None)
+        monkeypatch.setattr(library, "load", lambda: None)
     with torch.profiler.profile(profile_memory=True) as profile:
-        low_bit_ops.product(x, form).sum().backward()
+        matmul(x, form).sum().backward()
     assert 2**15 <= max(event.self_cpu_memory_usage for event in profile.events()) < 2000 * 256
 
 
@@ -207,7 +219,7 @@ def test_torch_compile_sees_one_operator_for_each_and_export_and_vmap_see_plain_
 
     class Both(torch.nn.Module):
         def forward(self, x, rows):
-            return product_and_rows(x, rows, *form)
+            return product_and_rows(x, rows, *form.tensors().values())
 
     with cpu.activations("float"):
         assert_close(torch.compile(Both(), backend=backend, fullgraph=True)(x, rows), expected)
@@ -215,4 +227,4 @@ def test_torch_compile_sees_one_operator_for_each_and_export_and_vmap_see_plain_
     exported = torch.export.export(Both(), (x, rows))
     assert not any("structsurgeon" in str(node.target) for node in exported.graph.nodes)
     assert_close(exported.module()(x, rows), expected)
-    assert_close(torch.vmap(lambda token: low_bit_ops.product(token, form))(x), expected[0])
+    assert_close(torch.vmap(lambda token: matmul(token, form))(x), expected[0])

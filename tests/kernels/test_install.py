@@ -13,6 +13,7 @@ import torch
 from torch.testing import assert_close
 
 from structsurgeon.kernels import cpu
+from structsurgeon.kernels.cpu import library
 
 from ..random_matrices import random_form, rounded_product
 
@@ -21,16 +22,18 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def reloading_kernels():
-    cpu._library.cache_clear()
+    library.load.cache_clear()
     yield
-    cpu._library.cache_clear()
+    library.load.cache_clear()
 
 
 @pytest.mark.usefixtures("reloading_kernels")
 @pytest.mark.parametrize("found", [None, ModuleSpec("_library", None, origin=__file__)], ids=["absent", "broken"])
 def test_convert_says_at_once_that_the_kernels_are_missing(run, monkeypatch, found):
-    find_spec = cpu.importlib.util.find_spec
-    monkeypatch.setattr(cpu.importlib.util, "find_spec", lambda name: found if "._library" in name else find_spec(name))
+    find_spec = library.importlib.util.find_spec
+    monkeypatch.setattr(
+        library.importlib.util, "find_spec", lambda name: found if "._library" in name else find_spec(name)
+    )
     assert "several times slower" in run("convert", "./absent", status=2)
 
 
@@ -43,16 +46,16 @@ def test_the_kernels_build_with_clang(tmp_path, monkeypatch, openmp):
     compiler = script(tmp_path / "cc", f'{refusal}exec clang "$@" {flags}')
     command = [sys.executable, "setup.py", "-q", "build_ext", "-b", tmp_path, "-t", tmp_path]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"CC": str(compiler)}, check=True)
-    library = ctypes.CDLL(next(tmp_path.rglob("_library*.so")))
-    monkeypatch.setattr(cpu, "_library", lambda: library)
+    built = ctypes.CDLL(next(tmp_path.rglob("_library*.so")))
+    monkeypatch.setattr(library, "load", lambda: built)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     (form, dense), x = random_form(1200, 256), torch.randn(40, 256)
     for tokens in (1, 40):
         with cpu.activations("float"):
-            found = cpu.structured_linear(x[:tokens], core=form).double()
+            found = cpu.structured_linear(x[:tokens], core=form.kernel_form()).double()
         assert_close(found, x[:tokens].double() @ dense.T, atol=1e-3, rtol=1e-4)
         assert_close(
-            cpu.structured_linear(x[:tokens], core=form).double(),
+            cpu.structured_linear(x[:tokens], core=form.kernel_form()).double(),
             rounded_product(x[:tokens], form),
             atol=1e-3,
             rtol=1e-4,

@@ -4,21 +4,24 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from structsurgeon.kernels import cpu, reference
-from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order, unpack_mask, unpack_order
+from structsurgeon.kernels.cpu import call, library
+from structsurgeon.kernels.packing import Form, Kind, pack_mask, pack_order, sparse_form, unpack_mask, unpack_order
 from structsurgeon.mixers.sprugnoli import SprugnoliFactors
 
 from ..tiny import matrix_of, shake
 
 TOKENS = (0, 1, 2, 3, 5, 8, 9, 17, 33, 50, 97, 130, 400)
 UNPACK_FROM = (2**62, 9)
-NATIVE = [name for level, name in enumerate(cpu.INSTRUCTION_SETS) if cpu._library() and cpu._library().supports(level)]
+NATIVE = [
+    name for level, name in enumerate(library.INSTRUCTION_SETS) if library.load() and library.load().supports(level)
+]
 
 
 @pytest.fixture(params=NATIVE)
 def instruction_set(request, monkeypatch):
     """Each that this processor has. test_emulation.py covers the others."""
     monkeypatch.setenv("STRUCTSURGEON_CPU", request.param)
-    monkeypatch.setattr(cpu, "_level", cpu._level.__wrapped__)
+    monkeypatch.setattr(library, "level", library.level.__wrapped__)
     assert cpu.instruction_set() == request.param
 
 
@@ -38,13 +41,13 @@ def test_the_kernel_is_compiled():
 def test_fused_product_equals_dense_matrices(
     rows, columns, density, solve, dtype, unpack_from, instruction_set, monkeypatch
 ):
-    monkeypatch.setattr(cpu, "_unpack_from", lambda density: unpack_from)
+    monkeypatch.setattr(call, "_unpack_from", lambda density: unpack_from)
     mask, weight, bias = torch.rand(rows, columns) < density, torch.randn(rows, columns).to(dtype), torch.randn(rows)
     first, last = random_paths(columns, solve), random_paths(rows, solve)
     dense = matrix_of(last, rows) @ (weight * mask).double() @ matrix_of(first, columns)
     for tokens in TOKENS:
         x = torch.randn(columns, tokens).T
-        y = cpu.structured_linear(x, first, (weight[mask], pack_mask(mask)), last, bias)
+        y = cpu.structured_linear(x, first, sparse_form(weight[mask], pack_mask(mask), x.shape[-1]), last, bias)
         assert_close(y.double(), x.double() @ dense.T + bias, atol=2e-4, rtol=1e-4)
 
 
@@ -60,7 +63,7 @@ def test_compiled_series_equal_the_ffts(upper, size, instruction_set):
 
 def test_any_number_of_threads_gives_the_same_result():
     mask, x, before = torch.rand(300, 70) < 0.5, torch.randn(333, 70), torch.get_num_threads()
-    parts, results = (random_paths(70, True), (torch.randn(int(mask.sum())), pack_mask(mask))), []
+    parts, results = (random_paths(70, True), sparse_form(torch.randn(int(mask.sum())), pack_mask(mask), 70)), []
     try:
         for threads in (1, 5):
             torch.set_num_threads(threads)
@@ -120,10 +123,10 @@ def test_a_tensor_with_no_memory_takes_the_torch_path():
 def test_damaged_tensors_raise_in_place_of_a_stray_read():
     x, full = torch.randn(1, 12), pack_mask(torch.ones(4, 12, dtype=torch.bool))
     with pytest.raises(ValueError, match="mask disagrees"):
-        cpu.structured_linear(x, core=(torch.randn(47), full))
+        cpu.structured_linear(x, core=sparse_form(torch.randn(47), full, 12))
     with pytest.raises(ValueError, match="mask disagrees"):
-        cpu.structured_linear(x, core=(torch.randn(64), torch.full_like(full, 255)))
+        cpu.structured_linear(x, core=sparse_form(torch.randn(64), torch.full_like(full, 255), 12))
     with pytest.raises(ValueError, match="out of range"):
         cpu.structured_linear(x, Form(pack_order(torch.arange(1, 13)[None]), torch.zeros(1, 11)))
     with pytest.raises(ValueError, match="needs a"):
-        cpu.structured_linear(torch.randn(1, 40), core=(torch.randn(48), full))
+        cpu.structured_linear(torch.randn(1, 40), core=sparse_form(torch.randn(48), full, 12))

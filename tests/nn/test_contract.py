@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from structsurgeon import StructuredLinear
 from structsurgeon.nn.fitting import fit_matrix
 from structsurgeon.recipes.effort import Effort
-from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.registry import CORES, FORMATS, MIXERS
 from structsurgeon.solvers.budget import Budget
 from structsurgeon.solvers.hessians import Moments
 
@@ -36,9 +36,22 @@ def correlated(rows, width):
 
 
 def half(core, shape):
-    """Half of the values, or of their bytes at 16 bits."""
-    unit = CORES[core].unit
-    return Budget(shape[0] * shape[1] // (2 if unit == "values" else 1), unit)
+    """Half of the parameters, or of their bytes at 16 bits."""
+    return Budget(shape[0] * shape[1], "bytes") if core in FORMATS else Budget(shape[0] * shape[1] // 2)
+
+
+def baseline(core, weight):
+    """What the plainest method of the core's kind gives, with a little less than `half` for the mixers' sake."""
+    if core in FORMATS:  # Round to nearest. At these sizes the scales take much of the budget.
+        scales = weight.abs().amax(1, keepdim=True) / 15.5
+        return ((weight / scales).floor().clamp_max(15) + 0.5) * scales
+    if core == "lu":
+        left, values, right = torch.linalg.svd(weight, full_matrices=False)
+        rank = max(r for r in range(min(weight.shape)) if r * (sum(weight.shape) - r) <= 0.4 * weight.numel())
+        return left[:, :rank] * values[:rank] @ right[:rank]
+    if core == "diagonal":
+        return weight * torch.eye(*weight.shape)
+    return weight * (weight.abs() > weight.abs().quantile(0.6))
 
 
 @functools.cache
@@ -54,13 +67,13 @@ def fitted(mixer, core, shape):
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("mixer", [*MIXERS, "none"])
 class TestEveryLayer:
-    def test_fits_within_its_budget(self, mixer, core, shape):
+    def test_beats_the_plainest_method_within_its_budget(self, mixer, core, shape):
         problem, layer = fitted(mixer, core, shape)
         budget = half(core, shape)
         with torch.no_grad():
-            assert problem.error(layer.to_dense()) < problem.energy(problem.weight)
+            assert problem.error(layer.to_dense()) < problem.error(baseline(core, problem.weight))
         assert budget.cost(layer) <= budget.amount or core == "2:4"
-        assert (layer.in_mixer is None) == (layer.out_mixer is None) == (mixer == "none") or core == "low-bit"
+        assert (layer.in_mixer is None) == (layer.out_mixer is None) == (mixer == "none") or core in FORMATS
         skeleton = CORES[core].skeleton(shape, MIXERS.get(mixer), budget, Effort(0, 3, 6))
         assert type(skeleton.core) is type(layer.core)
 

@@ -1,4 +1,4 @@
-"""How a layer reaches the CPU kernel: eagerly, by its shortcut, and in a compiled graph."""
+"""How a layer reaches the CPU kernel: eagerly, by its prepared call, and in a compiled graph."""
 
 import copy
 import gc
@@ -34,8 +34,7 @@ def sparse(rows, columns):
 
 def low_bit(rows, columns):
     form, _ = random_form(rows, columns)
-    core = Quantized(columns, rows, int(form.widths.sum()), len(form.outlier_values))
-    core.load_state_dict(form._asdict())
+    core = Quantized.holding(form)
     return core
 
 
@@ -51,8 +50,8 @@ def inference_in_float():
 
 
 def counted(monkeypatch, name):
-    calls, function = [], getattr(cpu, name)
-    monkeypatch.setattr(cpu, name, lambda *given, **more: (calls.append(1), function(*given, **more))[1])
+    calls, function = [], getattr(cpu.Call, name)
+    monkeypatch.setattr(cpu.Call, name, lambda *given, **more: (calls.append(1), function(*given, **more))[1])
     return calls
 
 
@@ -62,7 +61,7 @@ with_each_core = pytest.mark.parametrize("core", [sparse, low_bit])
 @with_each_core
 @pytest.mark.parametrize("mixer", [m for m in MIXERS.values() if m.factors(8).kernel_form()], ids=lambda m: m.kind)
 def test_a_mixer_with_a_kernel_form_is_one_call_in_eager_and_compiled_code(mixer, core, monkeypatch):
-    layer, calls = layer_of(core, mixer), counted(monkeypatch, "launch")
+    layer, calls = layer_of(core, mixer), counted(monkeypatch, "run")
     torch.compiler.reset()
     for module in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
         for tokens in (3, 20):
@@ -79,7 +78,7 @@ def test_a_mixer_with_a_kernel_form_is_one_call_in_eager_and_compiled_code(mixer
 )
 def test_a_repeated_call_checks_no_weight_again(core, dtype, monkeypatch):
     layer, x = layer_of(core).to(dtype), torch.randn(40, 2).T.to(dtype)
-    first, checks = layer(x), counted(monkeypatch, "arguments")
+    first, checks = layer(x), counted(monkeypatch, "__init__")
     assert torch.equal(layer(x), first) and first.dtype == dtype and not checks
     assert layer(x[0]).shape == (24,) and layer(x[:0]).shape == (0, 24)
     with pytest.raises(ValueError, match="takes 40 channels"):
@@ -107,7 +106,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_repeated_call_sees_every_change_to_a_layer_and_to_its_copies(change, core):
     layer, x = layer_of(core), torch.randn(40, 2).T
-    assert torch.equal(layer(x), layer(x)) and layer._shortcut
+    assert torch.equal(layer(x), layer(x)) and layer._call
     for changed in (shake(copy.deepcopy(layer)), shake(pickle.loads(pickle.dumps(layer))), layer):
         change(changed)
         for _ in range(2):
@@ -141,7 +140,7 @@ def test_an_address_that_comes_back_with_another_dtype_is_not_taken_for_the_old_
         assert torch.equal(run(x)[0], layer.bias.float())
 
 
-def test_a_shortcut_keeps_no_weight_alive_and_gives_way_to_gradients_and_transforms():
+def test_a_prepared_call_keeps_no_weight_alive_and_gives_way_to_gradients_and_transforms():
     layer, x = layer_of(sparse), torch.randn(2, 40)
     y = layer(x)
     assert_close(torch.vmap(layer)(x), y)

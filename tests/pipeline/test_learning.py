@@ -142,7 +142,7 @@ def test_the_drift_is_taken_where_the_last_layer_adds_to_it(family, point, text,
 def test_learning_brings_a_model_closer_at_the_same_size(family, size, text, tokenizer, learning):
     reports = []
     for learns in (False, True):
-        learning(learns=learns, sample_share=0)
+        learning(reconstructs=learns, sample_share=0)
         model = build(family, initializer_range=0.1)
         reports.append(structsurgeon.convert(model, data=[text], tokenizer=tokenizer, effort="best", **size))
     plain, learned = reports
@@ -207,7 +207,7 @@ def test_the_final_norm_brings_the_predictions_closer(family, norm, text, tokeni
 def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monkeypatch, learning, size):
     command = ("convert", source, "--data", text_file, size, "--effort", "best", "--json")
     run(*command, "--out", "unbroken")
-    learn_block, blocks = learn._learn_block, []
+    learn_block, blocks = learn._reconstruct_block, []
 
     def dying(learner, *more):
         blocks.append(learner.name[-1])
@@ -215,7 +215,7 @@ def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monke
             raise KeyboardInterrupt
         return learn_block(learner, *more)
 
-    monkeypatch.setattr(learn, "_learn_block", dying)
+    monkeypatch.setattr(learn, "_reconstruct_block", dying)
     run(*command, "--out", "broken", status=130)
     run(*command, "--out", "broken")
     assert blocks == ["0", "1", "1"] and same_weights(*(Source(each).model() for each in ("broken", "unbroken")))

@@ -17,7 +17,7 @@ import structsurgeon
 from structsurgeon.data.tasks import task_for
 from structsurgeon.models.placement import Placement, evaluating
 from structsurgeon.models.walk import find_projections
-from structsurgeon.pipeline import calibrate, fit
+from structsurgeon.pipeline import calibrate, fitter
 from structsurgeon.pipeline.cache import Cache
 from structsurgeon.solvers.statistics import Statistics
 
@@ -78,7 +78,7 @@ def test_calibration_memory_grows_with_neither_depth_nor_data(tokenizer, tmp_pat
 def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypatch, core):
     command = ("convert", source, "--core", core, "--json")
     unbroken = run(*command, "--out", "unbroken")
-    fit_target, fitted = fit._fit_target, []
+    fit_target, fitted = fitter.Fitter.fit, []
 
     def dying(job, target, *more, **options):
         fitted.append(target.block)
@@ -92,7 +92,7 @@ def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(Statistics, "add_gradients", die)
         run(*command, "--out", "broken", status=130)
-    monkeypatch.setattr(fit, "_fit_target", dying)
+    monkeypatch.setattr(fitter.Fitter, "fit", dying)
     run(*command, "--out", "broken", status=130)
     assert not Path("broken/config.json").exists()
     monkeypatch.delattr(calibrate, "_collect")

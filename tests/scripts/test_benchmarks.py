@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from structsurgeon.formats import grouped as low_bit
+from structsurgeon.formats.grouped import Grouped
 
 from ..tiny import build, outputs
 
@@ -29,8 +29,8 @@ def llama_bench(tmp_path):
 
 def test_random_weights_are_valid_and_take_four_bits(script):
     form = script("random_weights").random_low_bit(2000, 512)
-    low_bit.check(form)
-    assert 8 * sum(tensor.nbytes for tensor in form) / (2000 * 512) == pytest.approx(4, abs=0.1)
+    Grouped.check(form)
+    assert 8 * sum(tensor.nbytes for tensor in form.tensors().values()) / (2000 * 512) == pytest.approx(4, abs=0.1)
 
 
 def test_one_token_passes_every_product_once(script):

@@ -1,4 +1,4 @@
-"""Rounding to the low-bit form, against Babai's algorithm on the whole Kronecker product and against brute force."""
+"""Quantizing to grouped integers, against Babai's algorithm on the whole Kronecker product and against brute force."""
 
 import itertools
 
@@ -6,17 +6,20 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from structsurgeon.formats.grouped import BITS, GROUP, check, decode_rows, steps, unpack_codes
+from structsurgeon.formats import base, grouped_quantizer
+from structsurgeon.formats.grouped import Grouped
+from structsurgeon.formats.grouped_quantizer import GroupedQuantizer
+from structsurgeon.formats.ldl import LDL
+from structsurgeon.formats.matmul import decode_rows
 from structsurgeon.kernels import cpu
 from structsurgeon.kernels.cpu import grouped as kernel
-from structsurgeon.nn.cores.base import Problem
+from structsurgeon.kernels.cpu import library
+from structsurgeon.kernels.packing import BITS, GROUP, decode_scales
 from structsurgeon.registry import MIXERS
-from structsurgeon.solvers import feedback as rounding
-from structsurgeon.solvers.budget import count_bytes
+from structsurgeon.solvers import feedback as solver
+from structsurgeon.solvers.budget import Budget, count_bytes
 from structsurgeon.solvers.decorrelation import peel_mixers
-from structsurgeon.solvers.feedback import error_curve, least_bytes, round_matrix
-from structsurgeon.solvers.pivots import column_pivots, row_pivots
-from structsurgeon.solvers.widths import Upgrades
+from structsurgeon.solvers.problem import Problem
 
 compiled = pytest.mark.skipif(not cpu.instruction_set(), reason="Nothing was compiled.")
 
@@ -28,28 +31,42 @@ def seeded():
 
 @pytest.fixture(params=[0, 1], ids=["portable", "avx2"])
 def level(request, monkeypatch):
-    if not cpu.instruction_set() or request.param > cpu._level():
+    if not cpu.instruction_set() or request.param > library.level():
         pytest.skip("This build or processor lacks the routine.")
-    monkeypatch.setattr(cpu, "_level", lambda: request.param)
+    monkeypatch.setattr(library, "level", lambda: request.param)
 
 
-def metric(width, samples=None, damping=0.05):
+def curvature(width, samples=None, damping=0.05):
     x = torch.randn(samples or width, width) * torch.randn(width).mul(0.5).exp()
     gram = x.T @ x / len(x)
     return gram + damping * gram.diagonal().diag()
 
 
 def random_problem(rows, columns):
-    return Problem(0.05 * torch.randn(rows, columns), metric(rows), metric(columns))
+    return Problem(0.05 * torch.randn(rows, columns), curvature(rows), curvature(columns))
+
+
+def in_bytes(amount, itemsize):
+    return Budget(amount, "bytes", torch.float32 if itemsize == 4 else torch.bfloat16)
+
+
+def quantize(problem, amount, itemsize):
+    return solver.quantize(problem, Grouped, in_bytes(amount, itemsize))
+
+
+def error_curve(problem, itemsize):
+    return solver.error_curve(problem, Grouped, in_bytes(0, itemsize))[:2]
 
 
 def size_of(form, itemsize):
-    return sum(part.numel() * (itemsize if part.is_floating_point() else part.itemsize) for part in form)
+    return sum(
+        part.numel() * (itemsize if part.is_floating_point() else part.itemsize) for part in form.tensors().values()
+    )
 
 
 def test_pivots_are_what_an_error_costs_after_the_later_channels_adjust():
-    full = metric(150)
-    order, values, feedback = column_pivots(full, torch.rand(150))
+    full = curvature(150)
+    order, values, feedback = LDL.of(full, grouped_quantizer._grouped_order(torch.rand(150)))
     ordered = full[order][:, order]
     assert_close(feedback * values[order] @ feedback.T, ordered, atol=1e-4, rtol=1e-4)
     for at in (0, 70, 149):
@@ -58,19 +75,19 @@ def test_pivots_are_what_an_error_costs_after_the_later_channels_adjust():
 
 
 def test_codes_are_babais_on_the_kronecker_product(level, monkeypatch):
-    monkeypatch.setattr(kernel, "_BLOCK", 4)
+    monkeypatch.setattr(GroupedQuantizer, "tile_height", 4)
     problem = random_problem(10, 75)
-    form = round_matrix(problem, 700, 4)
+    form = quantize(problem, 700, 4)
     assert len(form.widths.unique()) > 1
-    survey = rounding._survey(problem, 4)
-    places = (survey.rows.order[:, None] * 75 + survey.columns.order).flatten()
+    quantizer = GroupedQuantizer(*problem, 4, None)
+    places = (quantizer.rows.order[:, None] * 75 + quantizer.columns.order).flatten()
     whole = torch.kron(problem.fisher, problem.hessian).double()[places][:, places]
     upper = torch.linalg.cholesky(whole.flip(0, 1)).flip(0, 1)
     errors = (problem.weight - decode_rows(form)).flatten()[places].double()
-    step = steps(form.scales).repeat_interleave(GROUP, 1)[:, :75] * form.column_scales
+    step = decode_scales(form.scales).repeat_interleave(GROUP, 1)[:, :75] * form.column_scales
     # Babai's point is the one that lies within half a step of each plane in turn, unless the grid ends first.
     misses = errors @ upper / upper.diagonal() / step.flatten()[places]
-    codes = unpack_codes(form.codes, form.widths, 75).long()
+    codes = form.unpack(form.every_row()).long()
     lowest, highest = (at.flatten()[places] for at in (codes == 0, codes == 2 ** form.widths.long()[:, None] - 1))
     assert misses[~lowest].min() > -0.501 and misses[~highest].max() < 0.501
     assert misses.abs().mean() > 0.2
@@ -80,35 +97,24 @@ def test_codes_are_babais_on_the_kronecker_product(level, monkeypatch):
 def test_the_compiled_routines_equal_the_reference(level, columns):
     targets = torch.randn(300, columns) * torch.logspace(-9, 2, 300)[:, None]
     widths = torch.tensor(BITS, dtype=torch.uint8).repeat(50)
-    order, values, feedback = row_pivots(metric(columns), torch.ones(columns))
+    order, values, feedback = LDL.dearest_first(curvature(columns), torch.ones(columns))
     pivots, energy = values[order], targets.square() @ values[order]
-    estimates = kernel.estimate_group(targets, pivots), kernel.estimate_reference(targets, pivots)
+    estimates = kernel.estimate_group(targets, pivots), grouped_quantizer.estimate_group(targets, pivots)
     assert ((estimates[0] - estimates[1]).abs() <= 1e-3 * estimates[1] + 1e-9 * energy[:, None]).all()
-    found = kernel.round_group(targets, widths, pivots, feedback, None)
-    expected = kernel.round_reference(targets, widths, pivots, feedback)
-    assert (found.codes == expected.codes).all(1).logical_and(found.scales == expected.scales).float().mean() > 0.97
-    levels = found.codes - (2.0 ** widths[:, None] - 1) / 2
-    assert_close(found.errors, targets - steps(found.scales)[:, None] * levels)
+    codes, scales, errors = kernel.quantize_group(targets, widths, pivots, feedback, None)
+    expected = grouped_quantizer.quantize_group(targets, widths, pivots, feedback)
+    assert (codes == expected[0]).all(1).logical_and(scales == expected[1]).float().mean() > 0.97
+    levels = codes - (2.0 ** widths[:, None] - 1) / 2
+    assert_close(errors, targets - decode_scales(scales)[:, None] * levels)
 
 
-def test_the_steps_on_trial_hold_the_best_of_all():
+def test_the_scales_on_trial_hold_the_best_of_all():
     targets, pivots = torch.randn(40, GROUP), torch.rand(GROUP) + 0.5
-    every = steps(torch.arange(256).byte())[:, None, None]
+    every = decode_scales(torch.arange(256).byte())[:, None, None]
     for width, found in zip(BITS, kernel.estimate_group(targets, pivots).T, strict=True):
         top = (2**width - 1) / 2
         rounded = every * ((targets / every + top).round().clamp(0, 2 * top) - top)
         assert_close(found, ((targets - rounded).square() @ pivots).amin(0), atol=0, rtol=1e-3)
-
-
-def test_every_prefix_of_the_upgrades_is_the_best_choice_for_its_bytes():
-    sizes, errors = torch.randint(1, 9, (4, 5)).cumsum(1), torch.rand(4, 5).sort(descending=True).values
-    upgrades, rows = Upgrades.among(sizes, errors), torch.arange(4)
-    choices = torch.tensor([*itertools.product(range(5), repeat=4)])
-    for size, error in zip(upgrades.sizes.tolist(), upgrades.errors.tolist(), strict=True):
-        chosen = upgrades.within(size, 4)
-        assert sizes[rows, chosen].sum() == size
-        assert errors[rows, chosen].sum() == pytest.approx(error)
-        assert errors[rows, choices].sum(1)[sizes[rows, choices].sum(1) <= size].min() == pytest.approx(error)
 
 
 @compiled
@@ -116,29 +122,29 @@ def test_every_prefix_of_the_upgrades_is_the_best_choice_for_its_bytes():
 def test_the_curve_foretells_bytes_and_errors(itemsize):
     problem = random_problem(200, 140)
     sizes, errors = error_curve(problem, itemsize)
-    assert sizes[0] == least_bytes(200, 140, itemsize)
+    assert sizes[0] == Grouped.least_bytes(200, 140, itemsize)
     assert (sizes.diff() > 0).all() and (errors.diff() <= 0).all()
     for at in (0, len(sizes) // 3, 2 * len(sizes) // 3, -1):
-        form = round_matrix(problem, int(sizes[at]) + 5, itemsize)
-        check(form)
+        form = quantize(problem, int(sizes[at]) + 5, itemsize)
+        form.check()
         assert size_of(form, itemsize) == sizes[at]
         assert 0.9 < problem.error(decode_rows(form)) / errors[at] < (1.3 if at else 2)
     assert (form.widths == 8).all()
     with pytest.raises(ValueError, match="needs"):
-        round_matrix(problem, int(sizes[0]) - 1, itemsize)
+        quantize(problem, int(sizes[0]) - 1, itemsize)
 
 
 def test_feedback_along_both_axes_lowers_the_error(monkeypatch):
     problem = random_problem(300, 70)
     weight, outputs, inputs = problem
 
-    def error(*metrics):
-        return problem.error(decode_rows(round_matrix(Problem(weight, *metrics), 12000, 4)))
+    def error(*factors):
+        return problem.error(decode_rows(quantize(Problem(weight, *factors), 12000, 4)))
 
     plain, one_sided = error(outputs.diagonal(), inputs.diagonal().diag()), error(outputs.diagonal(), inputs)
     assert one_sided < 0.8 * plain
     assert not cpu.instruction_set() or error(outputs, inputs) < 0.7 * one_sided
-    monkeypatch.setattr(cpu, "_is_built", lambda: False)
+    monkeypatch.setattr(library, "_is_built", lambda: False)
     assert error(outputs, inputs) < 0.9 * one_sided
 
 
@@ -146,24 +152,24 @@ def test_huge_entries_become_outliers_and_halves_hold_the_floats():
     problem = random_problem(60, 130)
     huge = torch.tensor([7, 1000, 1001, 7000])
     problem.weight.view(-1)[huge] = torch.tensor([3.0, -20.0, 7.7, 100.0])
-    form = round_matrix(problem, 4600, 4)
+    form = quantize(problem, 4600, 4)
     assert torch.isin(huge, form.outlier_positions).all() and len(form.outlier_positions) <= 8
     assert (decode_rows(form) - problem.weight).abs().max() < 0.2
     for floats, dtype in itertools.product((form.column_scales, form.outlier_values), (torch.bfloat16, torch.half)):
         assert torch.equal(floats.to(dtype).float(), floats)
 
 
-def test_a_table_in_panels_gives_its_heavy_rows_more_bits(monkeypatch):
-    monkeypatch.setattr(rounding, "_PANEL_VALUES", 70 * 90)
+def test_an_embedding_in_panels_gives_its_heavy_rows_more_bits(monkeypatch):
+    monkeypatch.setattr(base, "PANEL", 70 * 90)
     weight, heavy = torch.randn(400, 70), torch.arange(400) % 4 == 0
     weight[333, 5] = 80
-    problem = Problem(weight, torch.where(heavy, 256.0, 1.0), metric(70))
-    form = round_matrix(problem, least_bytes(400, 70, 2) + 400 * 9 * 2, 2)
-    check(form)
+    problem = Problem(weight, torch.where(heavy, 256.0, 1.0), curvature(70))
+    form = quantize(problem, Grouped.least_bytes(400, 70, 2) + 400 * 9 * 2, 2)
+    form.check()
     assert form.widths[heavy].float().mean() > form.widths[~heavy].float().mean() + 3
     assert 333 * 70 + 5 in form.outlier_positions
     assert (decode_rows(form) - weight).square().mean(1).max() < 0.7
-    assert all(map(torch.equal, form, round_matrix(problem, size_of(form, 2), 2)))
+    assert all(map(torch.equal, form.tensors().values(), quantize(problem, size_of(form, 2), 2).tensors().values()))
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (1, 70), (70, 1), (30, 100)])
@@ -173,7 +179,7 @@ def test_degenerate_problems_round_finitely(shape, case):
     if case == "identity":
         outputs, inputs = map(torch.eye, shape)
     if case == "few tokens":
-        outputs, inputs = (metric(width, 2, damping=0) for width in shape)
+        outputs, inputs = (curvature(width, 2, damping=0) for width in shape)
     if case == "dead":
         weight[1::2], weight[:, 1::3], inputs[1::2], inputs[:, 1::2] = 0, 0, 0, 0
     weight = weight * {"zero": 0, "tiny": 1e-3, "large": 1e3}.get(case, 1)
@@ -181,9 +187,9 @@ def test_degenerate_problems_round_finitely(shape, case):
     sizes, errors = error_curve(problem, 4)
     assert errors.isfinite().all()
     budget = int(sizes[0] + sizes[-1]) // 2
-    assert peel_mixers(problem, MIXERS["bidiag"].factors, budget, 4, 4)[2].weight.isfinite().all()
-    form = round_matrix(problem, budget, 4)
-    check(form)
+    assert peel_mixers(problem, MIXERS["bidiag"].factors, Grouped, in_bytes(budget, 4), 4)[2].weight.isfinite().all()
+    form = quantize(problem, budget, 4)
+    form.check()
     assert budget - shape[1] - 16 <= size_of(form, 4) <= budget
     assert problem.error(decode_rows(form)) <= 0.1 * problem.energy(weight) + 1e-9
 
@@ -191,7 +197,7 @@ def test_degenerate_problems_round_finitely(shape, case):
 @pytest.mark.parametrize("name", MIXERS)
 def test_mixers_stay_out_where_they_do_not_pay(name):
     problem = random_problem(256, 192)
-    in_mixer, out_mixer, inner = peel_mixers(problem, MIXERS[name].factors, 20000, 12, 4)
+    in_mixer, out_mixer, inner = peel_mixers(problem, MIXERS[name].factors, Grouped, in_bytes(20000, 4), 12)
     assert in_mixer is None and out_mixer is None and inner is problem
 
 
@@ -200,11 +206,11 @@ def test_mixers_stay_out_where_they_do_not_pay(name):
 def test_mixers_pay_on_correlated_channels(name, side):
     weight = torch.randn(600, 48)
     weight[:, 1:] += 0.7 * weight[:, :-1].clone()
-    problem = Problem(weight, metric(600), metric(48))
+    problem = Problem(weight, curvature(600), curvature(48))
     if side == "out":
         problem = Problem(weight.T.contiguous(), problem.hessian, problem.fisher)
     given = problem._replace(fisher=problem.fisher.diagonal()) if side == "table" else problem
-    in_mixer, out_mixer, inner = peel_mixers(given, MIXERS[name].factors, 16000, 4, 2)
+    in_mixer, out_mixer, inner = peel_mixers(given, MIXERS[name].factors, Grouped, in_bytes(16000, 2), 4)
     assert (in_mixer is None, out_mixer is None) == (side == "out", side != "out")
     mixer = in_mixer or out_mixer
     assert all(torch.equal(values.bfloat16().float(), values) for values in mixer.parameters())
@@ -213,5 +219,5 @@ def test_mixers_pay_on_correlated_channels(name, side):
         return (mixer.to_dense() @ core if side == "out" else core @ mixer.to_dense()).detach()
 
     assert_close(outer(inner.weight), problem.weight, atol=1e-4, rtol=0)
-    mixed = outer(decode_rows(round_matrix(inner, 16000 - count_bytes(mixer, torch.bfloat16), 2)))
-    assert problem.error(mixed) < 0.95 * problem.error(decode_rows(round_matrix(given, 16000, 2)))
+    mixed = outer(decode_rows(quantize(inner, 16000 - count_bytes(mixer, torch.bfloat16), 2)))
+    assert problem.error(mixed) < 0.95 * problem.error(decode_rows(quantize(given, 16000, 2)))

@@ -15,9 +15,9 @@ from structsurgeon.nn.cores.two_four import TwoFour
 from structsurgeon.nn.fitting import fit_matrix
 from structsurgeon.pipeline.calibrate import _probe
 from structsurgeon.recipes.effort import EFFORTS, Effort
-from structsurgeon.registry import MIXERS
+from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.solvers import peeling
-from structsurgeon.solvers.allocation import share
+from structsurgeon.solvers.allocation import Curve, allocate
 from structsurgeon.solvers.budget import Budget, count_parameters
 from structsurgeon.solvers.hessians import Moments
 from structsurgeon.solvers.spectrum import Spectrum
@@ -114,7 +114,7 @@ def test_short_spectra_on_both_sides_fit_as_whole_ones_do():
 def test_the_sparse_error_curve_predicts_the_fit():
     for moments in (Moments(), Moments(None, torch.randn(80, 160).cov(), torch.randn(60, 120).cov())):
         problem = moments.problem(torch.randn(60, 80), has_bias=True)
-        budgets, errors = Sparse.error_curve(problem, Budget(2400))
+        budgets, errors, _ = Sparse.error_curve(problem, Budget(2400))
         found = problem.error(Sparse.fit(problem, Budget(int(budgets[50])), Effort(0, 1, 30)).to_dense())
         assert found == pytest.approx(float(errors[50]), 0.4)
 
@@ -211,7 +211,9 @@ def test_shared_budget_is_the_best_within_what_it_spends():
     def error(choice):
         return sum(float(errors[budget - 1]) for (_, errors), budget in zip(curves, choice, strict=True))
 
-    assert share(curves, 12) == [*min((c for c in itertools.product(range(1, 9), repeat=3) if sum(c) <= 12), key=error)]
+    assert allocate([Curve(*curve) for curve in curves], 12) == [
+        *min((c for c in itertools.product(range(1, 9), repeat=3) if sum(c) <= 12), key=error)
+    ]
 
 
 def test_a_budget_counts_values_or_bytes():
@@ -230,10 +232,13 @@ def test_cholesky_by_panels_is_lapacks(size):
     assert not cholesky_(matrix)
 
 
-@pytest.mark.parametrize("core, budget", [(Sparse, Budget(300)), (LU, Budget(300)), (Quantized, Budget(600, "bytes"))])
+@pytest.mark.parametrize(
+    "core, budget", [(Sparse, Budget(300)), (LU, Budget(300)), (CORES["low-bit"], Budget(600, "bytes"))]
+)
 @pytest.mark.parametrize("size", [1e-20, 1e-44])
 def test_gradients_that_all_but_underflow_give_a_fit(size, core, budget):
     weight, gradients = torch.randn(20, 30), (torch.randn(20, 50) * torch.rand(20, 1) ** 4).cov() * size
-    problem = Moments(None, torch.eye(30), gradients).problem(weight, has_bias=True, low_bit=core is Quantized)
+    moments = Moments(None, torch.eye(30), gradients)
+    problem = (moments.quantization_problem if issubclass(core, Quantized) else moments.problem)(weight, has_bias=True)
     fitted = fit_matrix(problem, MIXERS["bidiag"], core, budget, EFFORTS["fast"]).to_dense()
     assert 0 < problem.error(fitted) < 0.5 * float(problem.energy(weight))

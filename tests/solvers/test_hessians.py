@@ -1,5 +1,7 @@
 """The statistics of tables and first positions against autograd, and the low-bit problems made of them."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -42,7 +44,7 @@ def test_a_tables_moments_are_the_curvature_of_the_divergence(tokenizer, tmp_pat
 
     slots = [slot for slot in find_slots(model, tables=True) if slot.name in (WORDS, "lm_head")]
     moments = observed(model, slots, tokenizer, Statistics(tmp_path), [IDS] * 150)
-    words, head = moments[WORDS].table, moments["lm_head"].table
+    words, head = moments[WORDS].embedding, moments["lm_head"].embedding
     for found, expected in [
         (words.lookups, curvatures.sum(0)),
         (words.lookup_energies, torch.einsum("rii->r", curvatures)),
@@ -74,7 +76,7 @@ def test_rows_that_were_never_seen_keep_a_floor(tokenizer, tmp_path):
     moments = observed(model, slots, tokenizer, statistics)
     assert moments.keys() == {WORDS, POSITIONS}
     for slot in slots:
-        _, shares, metric = moments[slot.name].problem(slot.weight, has_bias=False, table=True)
+        _, shares, metric = moments[slot.name].embedding_problem(slot.weight)
         assert statistics.rows_seen(slot.name) and statistics.rows_seen(slot.name, "gradients")
         assert shares.sum() == pytest.approx(1) and shares.max() > 1.5 * shares.min() > 0.2 / len(shares)
         assert torch.linalg.eigvalsh(metric).min() > 0
@@ -85,7 +87,7 @@ def test_a_head_that_was_observed_as_a_layer_is_observed_again_as_a_table(tokeni
     for tables in (False, True, False):
         slots = [slot for slot in find_slots(model, tables=tables) if slot.name == "lm_head"]
         moments = observed(model, slots, tokenizer, statistics)["lm_head"]
-        assert (moments.table is not None, moments.gradients is None) == (tables, tables)
+        assert (moments.embedding is not None, moments.gradients is None) == (tables, tables)
 
 
 @pytest.mark.parametrize("indexing", [False, True])
@@ -104,10 +106,11 @@ def test_a_subclass_is_seen_before_it_scales_and_after_it_shifts(indexing):
 @pytest.mark.parametrize("table", [False, True])
 def test_with_no_data_errors_count_against_the_weights_own_size(table):
     weight = torch.randn(30, 8, generator=torch.Generator().manual_seed(0))
+    problem = Moments().embedding_problem if table else partial(Moments().quantization_problem, has_bias=False)
     for scale in (1e-3, 50):
-        _, outputs, inputs = Moments().problem(scale * weight, has_bias=False, low_bit=True, table=table)
+        _, outputs, inputs = problem(scale * weight)
         assert_close(
             outputs if table else outputs.diagonal(), (scale * weight).var(correction=0).reciprocal().repeat(30)
         )
         assert torch.equal(inputs, torch.eye(8))
-    assert Moments().problem(0 * weight, has_bias=False, low_bit=True, table=table).fisher.isfinite().all()
+    assert problem(0 * weight).fisher.isfinite().all()

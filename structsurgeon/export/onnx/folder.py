@@ -13,8 +13,7 @@ from ...recipes.file import write_recipe
 from ...report.card import write_card
 from ...report.schema import Report, set_bytes
 from ...report.screen import show_bytes
-from . import FILE, graph, parts
-from . import grouped as low_bit
+from . import FILE, graph, grouped, parts
 from .runtime import Exported, differences, expected_of
 
 _NOTABLE_DIFFERENCE = 0.1  # Rounded activations give a few hundredths.
@@ -25,7 +24,7 @@ def save_folder(
     model: PreTrainedModel, processor: Any, report: Report, out: Path, side_files: SideFiles, products: str
 ) -> None:
     """This uses the model up. The report gets the file's size, and how its outputs differ from the model's."""
-    before, widened = size_of(model).bytes, low_bit.widened_bytes(model)
+    before, widened = size_of(model).bytes, grouped.widened_bytes(model)
     with progress("Exporting", 3) as bar, staged(out) as folder:
         inputs, expected = expected_of(model.float(), processor)
         dense_layers = parts.multiply_out(model)

@@ -1,11 +1,11 @@
-"""A low-bit core as ONNX Runtime's `MatMulNBits` and `GatherBlockQuantized`, which read the same tensors.
+"""Grouped integers as ONNX Runtime's `MatMulNBits` and `GatherBlockQuantized`, which read the same tensors.
 
 Their levels are `code - 2**(bits - 1)`, and ours lie half a step above that: they take a zero point that is no whole
-number only on a path that is tens of times slower. So the half steps are a small product of their own, with the sums of
+number only on a path that is tens of times slower. So the half steps are a small matmul of their own, with the sums of
 the input's groups. A code of 3, 5 or 6 bits is stored with a spare bit, which holds its half step.
 
-For one token a call takes as long in its small nodes as in its products. So the rows, which the file groups by width,
-are joined when it is loaded, and one product gives the outputs in their order.
+For one token a call takes as long in its small nodes as in its matmuls. So the rows, which the file groups by width,
+are joined when it is loaded, and one matmul gives the outputs in their order.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ...formats.grouped import GROUP, Grouped, steps, unpack_codes
+from ...formats.grouped import Grouped
+from ...kernels.packing import GROUP, decode_scales
 from ...nn.cores.quantized import Quantized
 from ...recipes.recipe import RUNTIME_BITS
 from .nodes import Nodes
@@ -43,17 +44,18 @@ class Loaded(NamedTuple):
     halves: ir.Value | None  # (rows, groups): what the runtime's levels lack
 
 
-def runtime_widths(widths: Tensor) -> Tensor:
+def runtime_bits(widths: Tensor) -> Tensor:
     own = widths.new_tensor(RUNTIME_BITS["onnx"])
     return own[torch.bucketize(widths, own)]
 
 
 def widened_bytes(model: nn.Module) -> int:
-    cores = [module for module in model.modules() if isinstance(module, Quantized)]
-    return sum(int((runtime_widths(core.widths) - core.widths).sum()) * core.in_features // 8 for core in cores)
+    matrices = (module.matrix for module in model.modules() if isinstance(module, Quantized))
+    grouped = (each for each in matrices if isinstance(each, Grouped))
+    return sum(int((runtime_bits(each.widths) - each.widths).sum()) * each.shape[1] // 8 for each in grouped)
 
 
-def product(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) -> ir.Value:
+def matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) -> ir.Value:
     """`x @ W.T + bias`, for an `x` whose rank is known."""
     columns, (every, wider, halves) = form.shape[1], _loaded(op, form)
     level = _INT8_ACTIVATIONS if columns > 3 * GROUP else _FLOAT_ACTIVATIONS  # Where our kernels refine every group.
@@ -118,10 +120,10 @@ def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
 
 
 def _loaded(op: Nodes, form: Grouped, bits: int | None = None) -> Loaded:
-    """All of this depends on constants alone. The runtime's 2-bit product is slower than its 4-bit one."""
-    widths, count = runtime_widths(form.widths), form.shape[0]
+    """All of this depends on constants alone. The runtime's 2-bit matmul is slower than its 4-bit one."""
+    widths, count = runtime_bits(form.widths), form.shape[0]
     bits = bits or (8 if (widths == 8).float().mean() > _MOST_APART else 4)
-    scales = op("Gather", steps(torch.arange(256)), form.scales.int())
+    scales = op("Gather", decode_scales(torch.arange(256)), form.scales.int())
     scales = _times(op, scales, torch.where(form.widths < widths, 0.5, 1.0))
     groups = {width: (widths == width).nonzero()[:, 0] for width in widths.unique().tolist()}
     stored = {width: op.constant(_packed(form, indices, width)) for width, indices in groups.items()}
@@ -142,7 +144,7 @@ def _times(op: Nodes, matrix: ir.Value, factors: Tensor) -> ir.Value:
 
 def _packed(form: Grouped, indices: Tensor, bits: int) -> Tensor:
     def panel(rows: Tensor) -> Tensor:
-        codes, widths = unpack_codes(form.codes, form.widths, form.shape[1], rows), form.widths[rows, None].int()
+        codes, widths = form.unpack(rows), form.widths[rows, None].int()
         codes = torch.where(widths < bits, 2 * codes + (2 ** (bits - 1) + 1 - 2**widths), codes)
         return _in_bytes(pad(codes, (0, -codes.shape[1] % GROUP)).view(len(rows), -1, GROUP), bits)
 

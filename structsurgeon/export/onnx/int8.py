@@ -1,4 +1,4 @@
-"""A low-bit core's product as ONNX Runtime's plain 8-bit one, which for many tokens is faster than `MatMulNBits`.
+"""A grouped core's matmul as ONNX Runtime's plain 8-bit one, which for many tokens is faster than `MatMulNBits`.
 
 The file holds the same codes. When the runtime loads it, it decodes them and rounds each row again, with one scale.
 Each token has a scale of its own too, so no output depends on the rest of its batch.
@@ -16,7 +16,7 @@ _LARGEST_WEIGHT = 64.0  # Without VNNI the runtime adds two products in 16 bits,
 _LARGEST_INPUT, _ZERO_POINT = 127.0, torch.tensor(128, dtype=torch.uint8)
 
 
-def product(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) -> ir.Value:
+def matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) -> ir.Value:
     """`x @ W.T + bias`."""
     weight, x = matrix(op, form), op("Mul", x, form.column_scales)
     steps, sizes = op("Div", _largest(op, weight), _LARGEST_WEIGHT), _largest(op, x)

@@ -1,4 +1,4 @@
-"""Trace a model with one stand-in node for each low-bit core and each mixer, and then write those nodes out.
+"""Trace a model with one stand-in node for each quantized core and each mixer, and then write those nodes out.
 
 The exporter's time grows with the nodes that it traces, and it knows neither packed codes nor the runtime's operators.
 """
@@ -11,13 +11,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from ...formats.grouped import Grouped
 from ...mixers.base import Mixer
 from ...nn.cores.base import Factorization
 from ...nn.cores.quantized import Quantized
 from ...nn.cores.sparse import Sparse
 from ...nn.linear import StructuredLinear
-from . import grouped as low_bit
-from . import int8, mixers
+from . import grouped, int8, mixers
 from .nodes import Nodes
 
 _DOMAIN = "structsurgeon"
@@ -46,21 +46,25 @@ class _Dense(nn.Module):
 def multiply_out(model: nn.Module) -> int:
     """Make one matrix of each layer that would be larger and slower in parts, and count them.
 
-    ONNX has no product with a sparse matrix, and a mixer that has no kernel form is written as its own dense matrix.
+    ONNX has no matmul with a sparse matrix, and a mixer that has no kernel form is written as its own dense matrix.
     """
     count = 0
     for layer in [module for module in model.modules() if isinstance(module, StructuredLinear)]:
         whole = Factorization(layer.core, layer.in_mixer, layer.out_mixer)
-        if isinstance(layer.core, Sparse) or any(mixer.kernel_form() is None for mixer in whole.mixers):
+        if _has_no_operator(layer.core) or any(mixer.kernel_form() is None for mixer in whole.mixers):
             layer.core, layer.in_mixer, layer.out_mixer = _Dense(whole.to_dense()), None, None  # type: ignore[assignment]
             count += 1
     return count
 
 
+def _has_no_operator(core: nn.Module) -> bool:
+    return isinstance(core, Sparse) or (isinstance(core, Quantized) and core.format is not Grouped)
+
+
 def stand_in(model: nn.Module, products: str) -> list[Writer]:
     """After this the model can only be traced. Returns what writes each stand-in, by its number."""
     writers: list[Writer] = []
-    product = int8.product if products == "int8" else low_bit.product
+    matmul = int8.matmul if products == "int8" else grouped.matmul
 
     def traced(write: Callable[..., ir.Value], part: Any, width: int, *, lookup: bool = False) -> Callable:
         writers.append(lambda op, x: write(op, x, part))
@@ -69,24 +73,24 @@ def stand_in(model: nn.Module, products: str) -> list[Writer]:
     module: Any
     for module in model.modules():
         if isinstance(module, Quantized):
-            form = module.kernel_form()
-            rows = traced(low_bit.lookup, form, module.in_features, lookup=True)
-            vars(module).update(forward=traced(product, form, module.out_features), rows=rows)
+            form = module.matrix
+            rows = traced(grouped.lookup, form, module.in_features, lookup=True)
+            vars(module).update(forward=traced(matmul, form, module.out_features), rows=rows)
             vars(module)["to_dense"] = lambda rows=rows, count=module.out_features: rows(torch.arange(count))
         elif isinstance(module, Mixer):
             mixer = Mixer.rebuild(module.describe())
             mixer.load_state_dict(module.state_dict(), assign=True)
             vars(module).update(mix=traced(mixers.mix, mixer, mixer.width))
             vars(module).update(after=traced(mixers.mix_after, mixer, mixer.width))
-        elif _is_plain_low_bit(module):  # Its product adds the bias too.
-            biased = functools.partial(product, bias=module.bias)
-            vars(module).update(forward=traced(biased, module.core.kernel_form(), module.out_features))
+        elif _is_plain_quantized(module):  # Its matmul adds the bias too.
+            biased = functools.partial(matmul, bias=module.bias)
+            vars(module).update(forward=traced(biased, module.core.matrix, module.out_features))
     return writers
 
 
-def _is_plain_low_bit(module: Any) -> bool:
-    low_bit_layer = type(module) is StructuredLinear and isinstance(module.core, Quantized)
-    return low_bit_layer and not (module.in_mixer or module.out_mixer or module.low_rank)
+def _is_plain_quantized(module: Any) -> bool:
+    quantized = type(module) is StructuredLinear and isinstance(module.core, Quantized)
+    return quantized and not (module.in_mixer or module.out_mixer or module.low_rank)
 
 
 def _node(number: int, width: int, lookup: bool, x: Tensor) -> Tensor:
@@ -105,4 +109,4 @@ def write_out(op: Nodes, writers: list[Writer]) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         op.graph.remove(node, safe=True)
     op.graph.opset_imports.pop(_DOMAIN, None)
-    op.graph.opset_imports[low_bit.DOMAIN] = 1
+    op.graph.opset_imports[grouped.DOMAIN] = 1

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Triton kernels for the low-bit core, whose layout is in low_bit.py.
+"""Triton kernels for grouped integers, whose layout is in formats/grouped.py.
 
 They keep no state: a program finds its rows' codes by summing the widths before them, and their outliers by a search.
 """
@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ...formats.grouped import Grouped
+from ..packing import CoreForm
 from .tiles import Tiling, add_tile, no_sums, store_sums, tiling_for
 
 TILINGS = {2: Tiling(1, 4, 512, 4), 16: Tiling(16, 16, 256, 4), 64: Tiling(32, 32, 128, 4)}
-"""By the most tokens that each serves. For more, unpacking panels for torch's dense product is faster."""
+"""By the most tokens that each serves. For more, unpacking panels for torch's dense matmul is faster."""
 UNPACKING = Tiling(1, 4, 512, 4)
 PANEL = 2**25  # The most weights that are unpacked at once.
-_PROGRAMS = 2048  # With one for every few rows of a vocabulary, summing the widths would cost more than the product.
+_PROGRAMS = 2048  # With one for every few rows of a vocabulary, summing the widths would cost more than the matmul.
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def _outliers(positions, values, column_scales, count, cursor, end, COLUMNS: tl.
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
-def _product(
+def _matmul(
     x,
     y,
     codes,
@@ -214,15 +214,15 @@ def _unpack(
         more = taken == 256
 
 
-def _arguments(form: Grouped) -> tuple[Tensor | int, ...]:
-    codes, *others = (tensor.contiguous() for tensor in form)
-    if form.shape[1] % 64 == codes.data_ptr() % 8 == codes.storage_offset() % 8 == 0:
+def _arguments(form: CoreForm) -> tuple[Tensor | int, ...]:
+    codes, *others = (tensor.contiguous() for tensor in form.tensors)
+    if form.columns % 64 == codes.data_ptr() % 8 == codes.storage_offset() % 8 == 0:
         codes = codes.view(torch.int64)
-    return codes, *others, form.outlier_values.numel()
+    return codes, *others, others[-1].numel()
 
 
-def product(x: Tensor, form: Grouped) -> Tensor:
-    (rows, columns), tokens = form.shape, x.shape[:-1].numel()
+def matmul(x: Tensor, form: CoreForm) -> Tensor:
+    rows, columns, tokens = form.rows, form.columns, x.shape[:-1].numel()
     if not tokens:
         return x.new_empty(*x.shape[:-1], rows)
     tiling = tiling_for(TILINGS, tokens, x.dtype)
@@ -232,12 +232,12 @@ def product(x: Tensor, form: Grouped) -> Tensor:
     grid = math.ceil(tokens / tiling.tokens), math.ceil(rows / (tiling.rows * blocks))
     sizes = tokens, rows, blocks, columns, *tiling[:3]
     with torch.cuda.device_of(x):
-        _product[grid](x.contiguous(), y, *_arguments(form), *sizes, num_warps=tiling.warps)
+        _matmul[grid](x.contiguous(), y, *_arguments(form), *sizes, num_warps=tiling.warps)
     return y
 
 
-def _by_panels(x: Tensor, form: Grouped) -> Tensor:
-    (rows, columns), arguments = form.shape, _arguments(form)
+def _by_panels(x: Tensor, form: CoreForm) -> Tensor:
+    rows, columns, arguments = form.rows, form.columns, _arguments(form)
     height = max(1, PANEL // columns // 64) * 64
     panel, parts = x.new_empty(min(rows, height), columns), []
     with torch.cuda.device_of(x):
@@ -251,10 +251,9 @@ def _by_panels(x: Tensor, form: Grouped) -> Tensor:
     return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).to(x.dtype)
 
 
-def look_up(form: Grouped, picks: Tensor) -> Tensor:
-    rows, columns = form.shape
-    found = form.column_scales.new_empty(*picks.shape, columns)
+def look_up(form: CoreForm, picks: Tensor) -> Tensor:
+    found = form.empty_rows(picks)
     if picks.numel():
         with torch.cuda.device_of(found):
-            _unpack[picks.numel(),](found, picks.contiguous(), *_arguments(form), 0, rows, columns, 1, 1024)
+            _unpack[picks.numel(),](found, picks.contiguous(), *_arguments(form), 0, form.rows, form.columns, 1, 1024)
     return found

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from ..packing import CoreForm
 from .tiles import Tiling, add_tile, no_sums, store_sums, tiling_for
 
 TILINGS = {2: Tiling(1, 4, 512, 4), 32: Tiling(16, 16, 256, 8)}
-"""By the most tokens that each serves. For more, unpacking once for torch's dense product is faster."""
+"""By the most tokens that each serves. For more, unpacking once for torch's dense matmul is faster."""
 UNPACKING = Tiling(1, 4, 512, 4)
 
 
@@ -40,7 +41,7 @@ def _tile(values, mask, kept, cursor, row, rows, column, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _product(
+def _matmul(
     x,
     y,
     values,
@@ -74,8 +75,8 @@ def _unpack(dense, values, mask, ends, kept, rows, COLUMNS: tl.constexpr, ROWS: 
         tl.store(dense + row[:, None].to(tl.int64) * COLUMNS + column[None, :], weights, inside)
 
 
-def product(x: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    rows, columns, tokens = mask.shape[0], x.shape[-1], x.shape[:-1].numel()
+def matmul(x: Tensor, form: CoreForm) -> Tensor:
+    (values, mask), rows, columns, tokens = form.tensors, form.rows, form.columns, x.shape[:-1].numel()
     if not tokens:
         return x.new_empty(*x.shape[:-1], rows)
     tiling = tiling_for(TILINGS, tokens, x.dtype)
@@ -89,5 +90,5 @@ def product(x: Tensor, values: Tensor, mask: Tensor) -> Tensor:
             _unpack[row_blocks](dense, *core, *sizes, num_warps=UNPACKING.warps)
             return nn.functional.linear(x, dense).to(x.dtype)
         y, grid = x.new_empty(*x.shape[:-1], rows), (math.ceil(tokens / tiling.tokens), math.ceil(rows / tiling.rows))
-        _product[grid](x.contiguous(), y, *core, tokens, rows, columns, *tiling[:3], num_warps=tiling.warps)
+        _matmul[grid](x.contiguous(), y, *core, tokens, rows, columns, *tiling[:3], num_warps=tiling.warps)
     return y

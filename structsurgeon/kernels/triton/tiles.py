@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""What the cores' Triton kernels share: the product with a tile that was unpacked in registers.
+"""What the cores' Triton kernels share: the matmul with a tile that was unpacked in registers.
 
 Triton reads a kernel's annotations as types of its own, so in all these files tensors and sizes have none.
 """
@@ -34,7 +34,7 @@ def no_sums(TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def add_tile(sums, weights, x, token, tokens, column, COLUMNS: tl.constexpr):
-    """`sums` plus the product of (ROWS, STEP) `weights` with these columns of these tokens."""
+    """`sums` plus the matmul of (ROWS, STEP) `weights` with these columns of these tokens."""
     inside = (token[:, None] < tokens) & (column[None, :] < COLUMNS)
     inputs = tl.load(x + token[:, None] * COLUMNS + column[None, :], inside, 0.0)
     if token.shape[0] == 1:

@@ -1,38 +1,20 @@
-"""The core interface, and the problem that a core is fitted to."""
+"""The core interface."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from ...kernels.cpu import CoreForm
+from ...kernels.packing import CoreForm
 from ...mixers.base import Factors, Mixer
 from ...mixers.structure import Structure
 from ...recipes.effort import Effort
+from ...solvers.allocation import Curve
 from ...solvers.budget import Budget
+from ...solvers.problem import Problem
 
 WHOLE_MODEL = "*"  # the trading group of layers that trade with any other
-
-
-class Problem(NamedTuple):
-    """Find the M that minimises `|| G^½ (weight - M) H^½ ||²`. Both metrics are positive definite."""
-
-    weight: Tensor  # (out, in)
-    fisher: Tensor  # G: (out, out), or for a table its (out,) diagonal
-    hessian: Tensor  # H: (in, in)
-
-    def energy(self, matrix: Tensor) -> Tensor:
-        if self.fisher.ndim == 2:
-            return ((self.fisher @ matrix) * (matrix @ self.hessian)).sum()
-        return (matrix @ self.hessian).mul_(matrix).sum(1) @ self.fisher
-
-    def error(self, matrix: Tensor) -> float:
-        return float(self.energy(self.weight - matrix))
-
-    def scales(self) -> tuple[Tensor, Tensor]:
-        """The factors on rows and on columns that give both metrics a unit diagonal."""
-        return self.fisher.diagonal().sqrt(), self.hessian.diagonal().sqrt()
 
 
 class Factorization(NamedTuple):
@@ -58,8 +40,6 @@ class Core(Structure):
 
     A new core needs `to_dense`, `sized` and `fit`. It then stands between identity mixers, within a budget of its own.
     """
-
-    unit: ClassVar[Literal["values", "bytes"]] = "values"  # what its budgets count
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -125,9 +105,9 @@ class Core(Structure):
     def fit_between(
         cls, problem: Problem, in_mixer: Factors, out_transpose: Factors, budget: Budget, effort: Effort
     ) -> Factorization:
-        """`problem` has the whole layer's metrics, and as its weight what remains once these mixers are taken out."""
-        metrics = out_transpose(out_transpose(problem.fisher).T), in_mixer(in_mixer(problem.hessian).T)
-        core = cls.fit(Problem(problem.weight, *metrics), budget.less(in_mixer, out_transpose), effort)
+        """`problem` has the whole layer's G and H, and as its weight what remains once these mixers are taken out."""
+        curvature = out_transpose(out_transpose(problem.fisher).T), in_mixer(in_mixer(problem.hessian).T)
+        core = cls.fit(Problem(problem.weight, *curvature), budget.less(in_mixer, out_transpose), effort)
         return Factorization(core, in_mixer, out_transpose.transposed())
 
     @classmethod
@@ -139,6 +119,6 @@ class Core(Structure):
         return None
 
     @classmethod
-    def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
+    def error_curve(cls, problem: Problem, budget: Budget) -> Curve:
         """Rising budgets that a core with this one may trade to, and about the error that `fit` leaves at each."""
         raise NotImplementedError(f"{cls.__name__} does not trade its budget.")

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ...mixers.base import Mixer
 from ...recipes.effort import Effort
 from ...solvers.budget import Budget
-from .base import Core, Factorization, Problem
+from ...solvers.problem import Problem
+from .base import Core, Factorization
 
 _PROBES, _LEARNING_RATE = 128, 0.05
 
@@ -70,8 +71,8 @@ class Diagonal(Core):
         def complete(in_mixer: Mixer, out_mixer: Mixer) -> tuple[float, Factorization]:
             inner, outer = in_mixer.to(weight).to_dense(), out_mixer.to(weight).to_dense()
             between = torch.linalg.solve_ex(inner, torch.linalg.solve_ex(outer, weight).result, left=False).result
-            metrics = out_mixer.after(out_mixer.after(problem.fisher).T), in_mixer(inner @ problem.hessian)
-            whole = Factorization(cls.fit(Problem(between, *metrics), budget, effort), in_mixer, out_mixer)
+            curvature = out_mixer.after(out_mixer.after(problem.fisher).T), in_mixer(inner @ problem.hessian)
+            whole = Factorization(cls.fit(Problem(between, *curvature), budget, effort), in_mixer, out_mixer)
             error = problem.error(whole.to_dense())
             return (error if error >= 0 else float("inf")), whole  # A wild start can give NaN.
 
@@ -93,7 +94,7 @@ def _unit_diagonal(square: Tensor) -> Tensor:
 
 
 def _refined_mixers(start: Factorization, problem: Problem, steps: int) -> list[Mixer]:
-    """Adam on random inputs whose covariance is the input metric, which makes the mean loss the problem's error."""
+    """Adam on random inputs whose covariance is the Hessian, which makes the mean loss the problem's error."""
     core, (in_mixer, out_mixer) = copy.deepcopy((start.core, start.mixers))
     root = torch.linalg.cholesky(problem.hessian)
     core_rate = _LEARNING_RATE * max(float(values.abs().mean()) for values in core.parameters())

@@ -1,4 +1,4 @@
-"""The LU core: a matrix of low rank, in the fewest values that can hold one."""
+"""The LU core: a matrix of low rank, in the fewest parameters that can hold one."""
 
 from typing import Any, Self
 
@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 from ...kernels.packing import pack_order, require_permutation, unpack_order
 from ...recipes.effort import Effort
+from ...solvers.allocation import Curve
 from ...solvers.budget import Budget
-from .base import WHOLE_MODEL, Core, Problem
+from ...solvers.problem import Problem
+from .base import WHOLE_MODEL, Core
 
 
 class LU(Core):
-    """P [I; lower] upper: a pivoted LU in block form, truncated at `rank`, in r(m + n - r) values.
+    """P [I; lower] upper: a pivoted LU in block form, truncated at `rank`, in r(m + n - r) parameters.
 
     `upper` (rank, in) gives the pivot rows' outputs, and `lower` (out - rank, rank) gives the other outputs from
     those. Output i is entry `places[i]` of the two together. An invertible mixer leaves the rank as it is,
@@ -47,7 +49,7 @@ class LU(Core):
 
     @classmethod
     def sized(cls, in_features: int, out_features: int, budget: Budget) -> Self:
-        affordable = int((_values_by_rank(in_features, out_features) <= budget.amount).sum())
+        affordable = int((_parameters_by_rank(in_features, out_features) <= budget.amount).sum())
         return cls(in_features, out_features, max(1, affordable))
 
     @classmethod
@@ -55,13 +57,13 @@ class LU(Core):
         return WHOLE_MODEL
 
     @classmethod
-    def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
+    def error_curve(cls, problem: Problem, budget: Budget) -> Curve:
         energies = torch.linalg.svdvals(_whitened(problem)[1]).double().square()
-        return _values_by_rank(*problem.weight.shape), energies.flip(0).cumsum(0).flip(0) - energies
+        return Curve(_parameters_by_rank(*problem.weight.shape), energies.flip(0).cumsum(0).flip(0) - energies)
 
     @classmethod
     def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
-        """The truncated SVD of the whitened weight is the exact optimum. LU then takes its r^2 spare values away."""
+        """The truncated SVD of the whitened weight is the exact optimum. LU then drops its r^2 spare parameters."""
         core = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget)
         rank = core.rank
         root, whitened = _whitened(problem)
@@ -80,12 +82,12 @@ class LU(Core):
         return core
 
 
-def _values_by_rank(rows: int, columns: int) -> Tensor:
+def _parameters_by_rank(rows: int, columns: int) -> Tensor:
     ranks = torch.arange(1, min(rows, columns) + 1, device="cpu")
     return ranks * (rows + columns - ranks)
 
 
 def _whitened(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The output metric's Cholesky factor, and the weight in coordinates where both metrics are the identity."""
+    """The Cholesky factor of G, and the weight in coordinates where G and H are the identity."""
     root = torch.linalg.cholesky(problem.fisher)
     return root, root.T @ problem.weight @ torch.linalg.cholesky(problem.hessian)

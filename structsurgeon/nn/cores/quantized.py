@@ -1,94 +1,89 @@
-"""The low-bit core: every weight as a code of 2 to 8 bits, on a grid that rows and columns scale."""
+"""The core of any weight format."""
 
-import math
+import functools
 import zlib
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from ...errors import UserError
-from ...formats import grouped as low_bit
-from ...formats.grouped import BITS, GROUP, Grouped
-from ...kernels import gpu, low_bit_ops
+from ...formats.base import Format
+from ...formats.matmul import decode_rows, matmul
+from ...kernels.packing import CoreForm
 from ...mixers.base import Mixer
 from ...recipes.effort import Effort
+from ...registry import FORMATS
+from ...solvers.allocation import Curve
 from ...solvers.budget import Budget
 from ...solvers.decorrelation import peel_mixers
-from ...solvers.feedback import error_curve, least_bytes, round_matrix
-from .base import WHOLE_MODEL, Core, Factorization, Problem
+from ...solvers.feedback import error_curve, quantize
+from ...solvers.problem import Problem
+from .base import WHOLE_MODEL, Core, Factorization
 
 
 class Quantized(Core):
-    """The tensors of a `Grouped`. `total_width` is the sum of the rows' widths.
+    """A format's floats are parameters and the rest are buffers, so neither training nor a cast touches the codes."""
 
-    Only the column scales and the outliers' values are floats, so neither training nor a cast can touch the codes.
-    """
+    format: ClassVar[type[Format]]
 
-    kind = "low-bit"
-    unit = "bytes"
-    codes: Tensor
-    widths: Tensor
-    scales: Tensor
-    outlier_positions: Tensor
-
-    def __init__(
-        self, in_features: int, out_features: int, total_width: int, outliers: int = 0, checksum: str | None = None
-    ) -> None:
+    def __init__(self, in_features: int, out_features: int, checksum: str | None = None, **settings: Any) -> None:
         super().__init__(in_features, out_features)
-        if total_width > BITS[-1] * out_features or outliers > in_features * out_features:
-            raise UserError(f"it declares more codes or outliers than a {out_features} x {in_features} core can have")
-        self.total_width, self.coded_parameters = total_width, in_features * out_features
-        self._saved_checksum = checksum
-        self.register_buffer("codes", torch.zeros(total_width * math.ceil(in_features / 8), dtype=torch.uint8))
-        self.register_buffer("widths", torch.zeros(out_features, dtype=torch.uint8))
-        self.register_buffer("scales", torch.zeros(out_features, math.ceil(in_features / GROUP), dtype=torch.uint8))
-        self.column_scales = nn.Parameter(torch.ones(in_features))
-        self.register_buffer("outlier_positions", torch.zeros(outliers, dtype=torch.int32))
-        self.outlier_values = nn.Parameter(torch.zeros(outliers))
+        matrix = self.format.empty(out_features, in_features, **settings)
+        self.coded_parameters, self._saved_checksum = in_features * out_features, checksum
+        self._settings, self._names = matrix.settings(), [*matrix.tensors()]
+        self._constants = {name: value for name, value in vars(matrix).items() if name not in self._names}
+        for name, tensor in matrix.tensors().items():
+            setattr(self, name, (nn.Parameter if tensor.is_floating_point() else nn.Buffer)(tensor))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:  # pickle cannot find a class that was made at run time.
+        return _blank, (self.kind,), self.__getstate__()
+
+    @classmethod
+    def holding(cls, matrix: Format) -> Self:
+        core = core_of(matrix.kind)(*matrix.shape[::-1], **matrix.settings())
+        core.load_state_dict(matrix.tensors(), assign=True)
+        return core
+
+    @property
+    def matrix(self) -> Format:
+        return self.format(**{name: getattr(self, name) for name in self._names}, **self._constants)
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "total_width": self.total_width, "outliers": len(self.outlier_values)}
+        return {**super().settings(), **self._settings}
 
-    def kernel_form(self) -> Grouped:
-        return Grouped(
-            self.codes, self.widths, self.scales, self.column_scales, self.outlier_positions, self.outlier_values
-        )
+    def kernel_form(self) -> CoreForm | None:
+        return self.matrix.kernel_form()
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] == self.in_features and gpu.supports(x, self.column_scales, self.outlier_values):
-            return gpu.low_bit_product(x, self.kernel_form())
-        return low_bit_ops.product(x, self.kernel_form())
+        return matmul(x, self.matrix)
 
     def rows(self, indices: Tensor) -> Tensor:
-        if gpu.supports(indices, self.column_scales, self.outlier_values):
-            return gpu.low_bit_rows(self.kernel_form(), indices)
-        return low_bit_ops.decode_rows(self.kernel_form(), indices)
+        return decode_rows(self.matrix, indices)
 
     def to_dense(self) -> Tensor:
-        return low_bit_ops.decode_rows(self.kernel_form())
+        return decode_rows(self.matrix)
 
     def check(self) -> None:
-        low_bit.check(self.kernel_form())
+        self.matrix.check()
         if self._saved_checksum not in (None, self._checksum()):
-            raise UserError("the core's codes, widths, scales and outlier positions do not have their checksum")
+            raise UserError("the core's codes and scales do not have their checksum")
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "checksum": self._saved_checksum if self.codes.is_meta else self._checksum()}
+        is_meta = next(self.buffers()).is_meta
+        return {**super().describe(), "checksum": self._saved_checksum if is_meta else self._checksum()}
 
     def _checksum(self) -> str:
         """Every byte is a valid code or scale, so nothing else can tell that one is damaged."""
         crc = 0
-        for tensor in (self.codes, self.widths, self.scales, self.outlier_positions):
+        for tensor in self.buffers():
             crc = zlib.crc32(tensor.cpu().contiguous().numpy().data, crc)
         return f"{crc:08x}"
 
     @classmethod
     def sized(cls, in_features: int, out_features: int, budget: Budget) -> Self:
-        spare = max(0, budget.amount - least_bytes(out_features, in_features, budget.dtype.itemsize))
-        total_width = BITS[0] * out_features + spare // math.ceil(in_features / 8)
-        return cls(in_features, out_features, min(total_width, BITS[-1] * out_features))
+        spare = max(0, budget.amount - cls.format.least_bytes(out_features, in_features, budget.dtype.itemsize))
+        return cls.holding(cls.format.sized(out_features, in_features, spare))
 
     @classmethod
     def least_mixers(cls, shape: Sequence[int], mixer: type[Mixer], budget: Budget, effort: Effort) -> list[Mixer]:
@@ -96,21 +91,15 @@ class Quantized(Core):
 
     @classmethod
     def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
-        form = round_matrix(problem, budget.amount, budget.dtype.itemsize, budget.widths or BITS)
-        core = cls(form.shape[1], form.shape[0], int(form.widths.sum()), len(form.outlier_values))
-        core.load_state_dict(form._asdict(), assign=True)
-        return core
+        return cls.holding(quantize(problem, cls.format, budget))
 
     @classmethod
     def factorize(cls, problem: Problem, mixer: type[Mixer], budget: Budget, effort: Effort) -> Factorization:
         """A side has a mixer only where that gains more than its bytes would as codes."""
-        itemsize = budget.dtype.itemsize
-        in_mixer, out_mixer, inner = peel_mixers(
-            problem, mixer.factors, budget.amount, effort.depth, itemsize, budget.widths or BITS
-        )
+        in_mixer, out_mixer, inner = peel_mixers(problem, mixer.factors, cls.format, budget, effort.depth)
         mixers = [each for each in (in_mixer, out_mixer) if each is not None]
         left = budget.less(*mixers).amount - budget.header * sum(len(each.state_dict()) for each in mixers)
-        if left < least_bytes(len(inner.weight), len(inner.hessian), itemsize):
+        if left < cls.format.least_bytes(len(inner.weight), len(inner.hessian), budget.dtype.itemsize):
             return Factorization(cls.fit(problem, budget, effort))
         return Factorization(cls.fit(inner, budget._replace(amount=left), effort), in_mixer, out_mixer)
 
@@ -119,5 +108,14 @@ class Quantized(Core):
         return WHOLE_MODEL
 
     @classmethod
-    def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
-        return error_curve(problem, budget.dtype.itemsize, budget.widths or BITS)
+    def error_curve(cls, problem: Problem, budget: Budget) -> Curve:
+        return error_curve(problem, cls.format, budget)
+
+
+@functools.cache
+def core_of(kind: str) -> Any:
+    return type(FORMATS[kind].__name__, (Quantized,), {"kind": kind, "format": FORMATS[kind], "__module__": __name__})
+
+
+def _blank(kind: str) -> Quantized:
+    return object.__new__(core_of(kind))

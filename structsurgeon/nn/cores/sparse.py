@@ -1,6 +1,5 @@
 """The sparse core: the kept values, and one bit per position."""
 
-import math
 from typing import Any, Self
 
 import torch
@@ -10,16 +9,16 @@ from torch.utils.checkpoint import checkpoint
 from ...errors import UserError
 from ...kernels import cpu, gpu, reference
 from ...kernels.linalg import kth_largest
-from ...kernels.packing import pack_mask, unpack_mask
+from ...kernels.packing import CoreForm, pack_mask, sparse_form, unpack_mask
 from ...mixers.base import Mixer
 from ...recipes.effort import Effort
+from ...solvers.admm import prune
+from ...solvers.allocation import Curve
 from ...solvers.budget import Budget
 from ...solvers.peeling import TRUSTED_SHARE, peel
-from ...solvers.spectrum import Spectrum
-from .base import WHOLE_MODEL, Core, Factorization, Problem
+from ...solvers.problem import Problem
+from .base import WHOLE_MODEL, Core, Factorization
 
-# ADMM's penalty rises between these multiples of the problem's geometric mean eigenvalue.
-_FIRST_PENALTY, _LAST_PENALTY = 0.15, 3.0
 _LEAST_SHARE, _MOST_SHARE = 0.5, 1.6  # of a layer's own budget, after trading
 
 
@@ -42,14 +41,14 @@ class Sparse(Core):
         if x.shape[-1] == self.in_features and cpu.supports(x, self.values):
             return cpu.structured_linear(x, core=self.kernel_form())
         if x.shape[-1] == self.in_features and gpu.supports(x, self.values):
-            return gpu.sparse_product(x, self.values, self.mask)
+            return gpu.matmul(x, self.kernel_form())
         if self.values.requires_grad and cpu.supports(x, self.values, gradients=True):
             # The backward pass unpacks the weight again, so that no dense copy of the model waits for it.
-            return checkpoint(_unpacked_product, x, self.values, self.mask, self.in_features, use_reentrant=False)
+            return checkpoint(_unpacked_matmul, x, self.values, self.mask, self.in_features, use_reentrant=False)
         return super().forward(x)
 
-    def kernel_form(self) -> tuple[Tensor, Tensor]:
-        return self.values, self.mask
+    def kernel_form(self) -> CoreForm:
+        return sparse_form(self.values, self.mask, self.in_features)
 
     def to_dense(self) -> Tensor:
         kernels = cpu if cpu.supports(self.values, gradients=True) else reference
@@ -86,23 +85,23 @@ class Sparse(Core):
         return WHOLE_MODEL if measured else block  # Estimated errors do not compare between blocks.
 
     @classmethod
-    def error_curve(cls, problem: Problem, budget: Budget) -> tuple[Tensor, Tensor]:
+    def error_curve(cls, problem: Problem, budget: Budget) -> Curve:
         """The energy of the dropped entries, times the share of it that the kept ones cannot make up for.
 
-        That share is close to the product of the geometric mean eigenvalues of the metrics at a unit diagonal.
+        That share is close to the product of the geometric mean eigenvalues of G and H at a unit diagonal.
         """
         rows, columns = problem.scales()
         energies = (problem.weight * rows[:, None] * columns).square_().flatten().cpu().numpy()
         energies.sort()
         dropped = nn.functional.pad(torch.from_numpy(energies).cumsum(0, dtype=torch.float64), (1, 0))
-        for metric, scale in zip(problem[1:], (rows, columns), strict=True):
-            pivots = torch.linalg.cholesky_ex(metric).L.diagonal() / scale
+        for curvature, scale in zip(problem[1:], (rows, columns), strict=True):
+            pivots = torch.linalg.cholesky_ex(curvature).L.diagonal() / scale
             dropped *= float(pivots.nan_to_num(1).clamp(1e-3, 1).log().mean().mul(2).exp())
         budgets = torch.linspace(
             _LEAST_SHARE * budget.amount, _MOST_SHARE * budget.amount, 111, dtype=torch.float64
         ).long()
         budgets = budgets.clamp(1, len(energies))
-        return budgets, dropped[len(energies) - budgets]
+        return Curve(budgets, dropped[len(energies) - budgets])
 
     def select(self, sizes: Tensor) -> Tensor:
         """The mask of the largest entries of `sizes` that this core can hold."""
@@ -114,31 +113,11 @@ class Sparse(Core):
 
     @classmethod
     def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
-        """ADMM. In the metrics' eigenbases the quadratic step is a division, and the other step is a top-k."""
-        core, iterations = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget), effort.iterations
-        rows, columns = problem.scales()
-        scale = rows[:, None] * columns
-        weight = problem.weight * scale
-        outputs = Spectrum.of(problem.fisher / rows / rows[:, None], effort.rank)
-        inputs = Spectrum.of(problem.hessian / columns / columns[:, None], effort.rank)
-        curvature = outputs.values[:, None] * inputs.values
-
-        growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / max(iterations - 1, 1))
-        mask = core.select(weight.abs())
-        sparse, dual = weight * mask, torch.zeros_like(weight)
-        for step in range(iterations):
-            penalty = _FIRST_PENALTY * growth**step
-            gains = inputs.gains(outputs.gains((curvature / penalty).add_(1).reciprocal_(), 0), 1)
-            pull = inputs.analyse(outputs.analyse((sparse - dual).sub_(weight), 0), 1).mul_(gains)
-            moved = outputs.synthesise(inputs.synthesise(pull, 1), 0).add_(weight).add_(dual)
-            if step < iterations - math.ceil(iterations / 8):  # The last steps settle the values on a fixed mask.
-                mask = core.select(moved.abs())
-            sparse = moved * mask
-            dual = moved.sub_(sparse).div_(growth)
-
-        core.load_state_dict({"values": (sparse / scale)[mask], "mask": pack_mask(mask)}, assign=True)
+        core = cls.sized(problem.weight.shape[1], problem.weight.shape[0], budget)
+        values, mask = prune(problem, core.select, effort.iterations, effort.rank)
+        core.load_state_dict({"values": values, "mask": pack_mask(mask)}, assign=True)
         return core
 
 
-def _unpacked_product(x: Tensor, values: Tensor, mask: Tensor, columns: int) -> Tensor:
+def _unpacked_matmul(x: Tensor, values: Tensor, mask: Tensor, columns: int) -> Tensor:
     return nn.functional.linear(x, cpu.sparse_to_dense(values, mask, columns))

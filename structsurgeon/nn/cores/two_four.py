@@ -20,7 +20,7 @@ class TwoFour(Sparse):
 
     def forward(self, x: Tensor) -> Tensor:
         if gpu.supports(x, self.values) and gpu.fits_tensor_cores(x, self.values, self.out_features):
-            return gpu.two_four_product(x, self.values, self.to_dense)
+            return gpu.two_four_matmul(x, self.values, self.to_dense)
         return super().forward(x)
 
     @classmethod

@@ -1,0 +1,110 @@
+"""Fit one target."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..checkpoint.folder import digest
+from ..errors import UserError
+from ..models.slots import EmbeddingSlot
+from ..nn.embedding import EmbeddingMatrix
+from ..nn.fitting import centred, corrected_bias, fit_matrix
+from ..registry import CORES, MIXERS
+from ..report.schema import Contribution
+from ..solvers.budget import Budget
+from ..solvers.drift import Correction
+from ..solvers.problem import Problem
+from ..solvers.statistics import Statistics
+from ..surgery.plan import Plan, Target
+from .job import Job
+from .stored import Stored
+
+_MOST_ABLATED = 8
+
+
+@dataclasses.dataclass
+class Fitter:
+    job: Job
+    plan: Plan
+    statistics: Statistics
+    budgets: Mapping[str, Budget]
+    bar: tqdm
+    ablate: bool
+
+    @functools.cached_property
+    def ablated(self) -> dict[str, Target]:
+        """The middle block and the embeddings, which are fitted with the mixer and without."""
+        mixed = [target for target in self.plan.targets if self.ablate and target.recipe.mixer in MIXERS]
+        middle = [target for target in mixed if target.block == mixed[len(mixed) // 2].block][:_MOST_ABLATED]
+        embeddings = [target for target in mixed if isinstance(target.slot, EmbeddingSlot)]
+        return {target.slot.name: target for target in (*middle, *embeddings)}
+
+    def work(self, target: Target) -> int:
+        return work_of(target) * (1 + (target.slot.name in self.ablated))
+
+    @torch.no_grad()
+    def fit(self, target: Target, correction: Correction | None = None) -> Stored:
+        slot, recipe, budget = target.slot, target.recipe, self.budgets[target.slot.name]
+        torch.manual_seed(int(digest(recipe.seed, slot.name), 16))  # The same in any process, and after any resume.
+        problem, mean = problem_of(self.job, target, self.statistics, correction)
+        choices = CORES[recipe.core], budget, recipe.resolved_effort
+        layer = fit_matrix(problem, MIXERS.get(recipe.mixer), *choices)
+        residual, whole = problem.weight - layer.to_dense(), float(problem.energy(problem.weight)) or 1.0
+        if isinstance(slot, EmbeddingSlot) and mean is not None:
+            layer = EmbeddingMatrix(layer.core, layer.in_mixer, mean, slot.zero_row)
+        elif slot.bias is not None:
+            bias = slot.bias if correction is None else slot.bias.to(residual) + correction.bias.to(residual)
+            layer.bias = corrected_bias(bias, residual, mean)
+        state = layer.to("cpu", budget.dtype).state_dict()
+        if not all(tensor.isfinite().all() for tensor in state.values()):
+            raise UserError(f"The fitted values of {slot.name} overflow {budget.dtype}. Pass --dtype float32.")
+        notes: dict[str, Any] = {"layer": layer.describe(), "error": float(problem.energy(residual)) / whole}
+        del residual
+        if slot.name in self.ablated:
+            bare = problem.error(fit_matrix(problem, None, *choices).to_dense()) / whole if any(layer.depths) else 0
+            notes["ratio"] = notes["error"] / bare if bare > 1e-12 else 1.0
+        self.bar.update(self.work(target))
+        return {f"{slot.name}.{key}": tensor.clone() for key, tensor in state.items()}, {slot.name: notes}
+
+    def contribution(self, notes: Mapping[str, Any]) -> Contribution | None:
+        """The sizes are equal where the core trades, and so can spend what the mixers leave."""
+        if not self.ablated:
+            return None
+        equal = all(each.skeleton.core.trading_group(each.block, False) is not None for each in self.ablated.values())
+        ratio = fmean(notes[name]["ratio"] for name in self.ablated)
+        return Contribution(layers=[*self.ablated], error_ratio=ratio, equal_values=equal)
+
+
+def problem_of(
+    job: Job, target: Target, statistics: Statistics, correction: Correction | None = None
+) -> tuple[Problem, Tensor | None]:
+    """And the mean: of a projection's inputs, or of an embedding's rows, which is then taken out of its weight."""
+    slot, is_embedding = target.slot, isinstance(target.slot, EmbeddingSlot)
+    weight = job.placement.to_device(slot.weight).float().contiguous()
+    weight = weight.cpu() if weight.is_mps else weight  # Fitting needs float64 and `eigh`, which Apple's GPUs lack.
+    moments, has_bias = statistics.moments(slot.name, weight.shape), slot.bias is not None
+    if correction is not None:  # The original's covariance keeps half its say, since it is weighted by the gradients.
+        inputs = correction.inputs.to(weight)
+        inputs = inputs if moments.inputs is None else (inputs + moments.inputs.to(weight)) / 2
+        weight = weight + correction.weight.to(weight)
+        moments = moments._replace(mean=correction.mean.cpu(), inputs=inputs)
+    if is_embedding:
+        problem = moments.embedding_problem(weight)
+    elif target.recipe.quantizes:
+        problem = moments.quantization_problem(weight, has_bias=has_bias, slides=slot.slides)
+    else:
+        problem = moments.problem(weight, has_bias=has_bias)
+    if not all(matrix.sum().isfinite() for matrix in problem):
+        raise UserError(f"The weights or the activations of {slot.name} are not finite.")
+    return centred(problem, target.budget.dtype) if is_embedding else (problem, moments.mean)
+
+
+def work_of(target: Target) -> int:
+    rows, columns = target.slot.weight.shape
+    return rows * columns * (columns if isinstance(target.slot, EmbeddingSlot) else rows + columns)
