@@ -13,11 +13,10 @@ if TYPE_CHECKING:
     from . import mixers
     from .commands.convert_loaded import convert
     from .nn.linear import StructuredLinear
-    from .training.lora import load_adapter
 
 __version__ = "0.1.0"
-__all__ = ["StructuredLinear", "UserError", "convert", "load_adapter", "mixers"]
-_HOMES = {"StructuredLinear": ".nn.linear", "convert": ".commands.convert_loaded", "load_adapter": ".training.lora"}
+__all__ = ["StructuredLinear", "UserError", "convert", "mixers"]
+_HOMES = {"StructuredLinear": ".nn.linear", "convert": ".commands.convert_loaded"}
 
 
 def __getattr__(name: str) -> Any:

@@ -57,7 +57,7 @@ def by_hqq(model, bits):
     """The `hqq` package at its defaults. It leaves all else in float16, and its size is that of the whole file."""
     from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
 
-    values, stored = size_of(model).values, saved_tensors(model.half())
+    values, stored = size_of(model).parameters, saved_tensors(model.half())
     settings, weights = BaseQuantizeConfig(nbits=bits), {}
     for target in _targets(model):
         layer = HQQLinear.from_weights(target.weight.contiguous(), None, settings, device="cpu")

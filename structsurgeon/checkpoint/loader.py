@@ -6,23 +6,22 @@ quantizer of that name before it loads any weights, whatever the architecture, a
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import UserError
+from ..integrations.transformers import around_key_check
 from ..mixers.base import AnyMixer
 from ..mixers.structure import Structure
 from ..models.health import require_finite
 from ..models.lowered import Lowered
 from ..models.walk import enclosing_block
-from ..nn.cores.quantized import Quantized
 from ..nn.embedding import EmbeddingMatrix, EmbeddingReader, StructuredEmbedding, embedding_readers
 from ..nn.linear import StructuredLinear
 from ..registry import METHOD, WIDEST
@@ -35,13 +34,13 @@ from .stub import forget_stub
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
 
-# Version 2 adds the low-bit core and tables, and 3 convolutions and experts. A checkpoint has the least that it needs.
+# Version 2 adds the low-bit core and quantized embeddings, and version 3 adds convolutions and experts.
 FORMAT_VERSION = 3
 
 
 @register_quantization_config(METHOD)
 class SurgeryConfig(QuantizationConfigMixin):
-    def __init__(self, format_version: int = 1, **fields: Any) -> None:
+    def __init__(self, format_version: int = FORMAT_VERSION, **fields: Any) -> None:
         if format_version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"This checkpoint has format version {format_version}, and this structsurgeon reads "
@@ -59,18 +58,18 @@ class SurgeryConfig(QuantizationConfigMixin):
         """Record the model's layers and insertions as they are now."""
         modules = list(model.named_modules())
         self.layers = {name: module.describe() for name, module in modules if type(module) is StructuredLinear}
-        tables = [(name, module.table) for name, module in modules if isinstance(module, EmbeddingReader)]
-        for name, table in tables:
+        matrices = {name: module.table for name, module in modules if isinstance(module, EmbeddingReader)}
+        for name, matrix in matrices.items():
             if f"{name}.table" in dict(modules):
-                readers = [other for other, each in tables if each is table]
-                alike = (other for other, each in modules if _is_table_like(each, table.weight.shape))
+                readers = [other for other, each in matrices.items() if each is matrix]
+                alike = (other for other, each in modules if _is_embedding_or_head(each, matrix.weight.shape))
                 self.layers[name] = {
-                    **table.describe(),
+                    **matrix.describe(),
                     "readers": readers,
                     "untied": [each for each in alike if each not in readers],
                 }
         self.lowered = [name for name, module in modules if isinstance(module, Lowered)]
-        self.format_version = 3 if self.lowered else 2 if any(isinstance(each, Quantized) for _, each in modules) else 1
+        self.format_version = FORMAT_VERSION
         self.insertions = {
             name.removesuffix(f".{CHILD}"): module.mixer.describe()
             for name, module in modules
@@ -86,6 +85,8 @@ class SurgeryConfig(QuantizationConfigMixin):
 
 @register_quantizer(METHOD)
 class SurgeryLoader(HfQuantizer):
+    """The two `_process_model` methods are the ones that transformers documents for a quantizer to define."""
+
     requires_calibration = True
     is_trainable = True
     is_qat_trainable = True
@@ -116,17 +117,12 @@ class SurgeryLoader(HfQuantizer):
             *(f"{name}.weight" for name, layer in layers.items() if isinstance(layer, EmbeddingReader)),
         }
         replaced = {rf"(^|\.){re.escape(_without_prefix(model, name))}$" for name in names}
-        model._keys_to_ignore_on_load_unexpected = replaced.union(model._keys_to_ignore_on_load_unexpected or ())
         is_guard = re.compile("|".join(replaced) or "$^").search
-        # transformers fills a tensor that the file lacks with uninitialised memory, and only warns.
-        # Beside a quantizer, its older releases take a tensor of any shape, and do not cast a renamed one.
-        finish, shapes, dtypes = model._adjust_missing_and_unexpected_keys, _shapes(model), _planned_dtypes(model)
 
-        def require_complete(loading_info: Any) -> None:
-            del model._adjust_missing_and_unexpected_keys
+        def require_complete(loading_info: Any, strike_out: Callable[[Any], None]) -> None:
+            """transformers fills a tensor that the file lacks with uninitialized memory, and only warns."""
             ours = (*(f"{name}." for name in (*declared, *lowered)), *(f"{name}.{CHILD}." for name in hosts))
-            misshapen = [key for key, shape in _shapes(model).items() if shapes.get(key, shape) != shape]
-            if absent := misshapen or sorted(k for k in loading_info.missing_and_mismatched() if k.startswith(ours)):
+            if absent := sorted(k for k in loading_info.missing_and_mismatched() if k.startswith(ours)):
                 loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
                 raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
             # Before the class strikes out what it expects: GPT-2's `attn.bias` also matches a layer's `c_attn.bias`.
@@ -136,14 +132,12 @@ class SurgeryLoader(HfQuantizer):
                 key for key in loading_info.unexpected_keys if _without_prefix(model, key).startswith(inside)
             ]:
                 raise UserError(f"The checkpoint is damaged: its config has no place for {min(surplus)}.")
-            finish(loading_info)
-            for key, tensor in _floats(model).items():
-                tensor.data = tensor.data.to(dtypes.get(key, tensor.dtype))
+            strike_out(loading_info)
             # Only a model of another class has tensors, such as a new head's, that the file need not hold.
             if loading_info.missing_keys and type(model).__name__ in (model.config.architectures or ()):
                 raise UserError(f"The checkpoint is damaged: {min(loading_info.missing_keys)} is missing.")
 
-        model._adjust_missing_and_unexpected_keys = require_complete
+        around_key_check(model, require_complete)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         forget_stub(model.config)
@@ -155,7 +149,7 @@ class SurgeryLoader(HfQuantizer):
             guard.data = guard.data[..., 0]
         for name, module in model.named_modules():
             if isinstance(module, StructuredEmbedding) and any(each.is_meta for each in module.table.parameters()):
-                raise UserError(f"A low-bit embedding cannot be offloaded. Give {name} a device in `device_map`.")
+                raise UserError(f"A quantized embedding cannot be offloaded. Give {name} a device in `device_map`.")
             if isinstance(module, Structure) and not any(tensor.is_meta for tensor in module.state_dict().values()):
                 try:
                     module.check()
@@ -216,40 +210,26 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[s
     """The declared sizes are compared with the model's before anything of those sizes is built."""
     module, core = model.get_submodule(name), saved["core"]
     rows, columns = module.weight.shape[:: -1 if saved["transposed"] else 1]
-    widths = [(saved[side] or {}).get("width", own) for side, own in (("out_mixer", rows), ("in_mixer", columns))]
-    fits = [core["out_features"], core["in_features"]] == widths == [rows, columns]
+    features = [(saved[side] or {}).get("width", own) for side, own in (("out_mixer", rows), ("in_mixer", columns))]
+    fits = [core["out_features"], core["in_features"]] == features == [rows, columns]
     if not (fits and core.get("kept", 0) <= rows * columns and 0 <= saved["low_rank"] <= WIDEST):
         raise UserError(f"it declares sizes for {name} that do not fit that {rows} x {columns} layer")
     if isinstance(module, nn.Linear | Conv1D) and saved["transposed"] != isinstance(module, Conv1D):
         raise UserError(f"it is wrong about whether {name} is transposed")
     if "readers" not in saved:
         return {name: StructuredLinear.rebuild(saved)}
-    # This class may tie a head to the table that the saved one did not have. One that was saved untied stays so.
+    # This class may tie a head to the embedding that the saved one did not have. One that was saved untied stays so.
     ties = [{each.removesuffix(".weight") for each in pair} for pair in model.all_tied_weights_keys.items()]
     names = {name, *_located(model, dict.fromkeys(saved["readers"]))}
     names = names.union(*(pair for pair in ties if pair & names))
     names -= _located(model, dict.fromkeys(saved.get("untied", ()))).keys() - {name}
     readers = {each: model.get_submodule(each) for each in (name, *sorted(names - {name}))}
-    if not all(_is_table_like(each, (rows, columns)) for each in readers.values()):
-        raise UserError(f"not all the layers that share the table {name} are {rows} x {columns} embeddings or heads")
+    if not all(_is_embedding_or_head(each, (rows, columns)) for each in readers.values()):
+        raise UserError(f"not all layers that share the weight of {name} are {rows} x {columns} embeddings or heads")
     return embedding_readers(readers, EmbeddingMatrix.rebuild(saved))
 
 
-def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    return {name: tensor.shape for name, tensor in model.state_dict(keep_vars=True).items()}
-
-
-def _floats(model: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in model.state_dict(keep_vars=True).items() if each.is_floating_point()}
-
-
-def _planned_dtypes(model: PreTrainedModel) -> dict[str, torch.dtype]:
-    """Those of the empty model, but for the modules that transformers keeps in float32."""
-    kept = re.compile("|".join(model._get_dtype_plan(model.dtype)).replace("*", ".*") or "$^").search
-    return {name: tensor.dtype for name, tensor in _floats(model).items() if not kept(name)}
-
-
-def _is_table_like(module: nn.Module, shape: Sequence[int]) -> bool:
+def _is_embedding_or_head(module: nn.Module, shape: Sequence[int]) -> bool:
     return isinstance(module, nn.Embedding | nn.Linear | EmbeddingReader) and module.weight.shape == shape
 
 

@@ -16,6 +16,7 @@ from ..data.corpus import AUDIO, IMAGE, Corpus
 from ..data.tasks import Task, is_causal, task_for
 from ..errors import UserError
 from ..export.onnx.opening import export_report, opener
+from ..integrations.transformers import compiles_whole
 from ..measure.scores import as_is
 from ..measure.timing import compare_speed, seconds, workloads_for
 from ..models.placement import require_device
@@ -33,7 +34,7 @@ def bench(
         raise UserError(f"{checkpoint} does not name an original. Pass --against MODEL.")
     skeletons = [each.skeleton() for each in (checkpoint, source)]
     require_alike(*skeletons)
-    if compiled and not (is_causal(skeletons[0]) and skeletons[0]._can_compile_fullgraph):
+    if compiled and not (is_causal(skeletons[0]) and compiles_whole(skeletons[0])):
         raise UserError(
             f"--compile times generation with a static cache, which {type(skeletons[0]).__name__} does not support."
         )
@@ -93,12 +94,12 @@ def _peak_bytes() -> int:
 
 
 def _bytes_per_token(model: PreTrainedModel) -> int:
-    """Every weight once, but for tables from which only a row is read."""
+    """Every weight once, but for embeddings from which only a row is read."""
     head = model.get_output_embeddings()
     whole = () if head is None else getattr(head, "table", head).state_dict(keep_vars=True).values()
     embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
-    tables = {tensor for module in embeddings for tensor in module.state_dict(keep_vars=True).values()} - {*whole}
-    return sum(tensor.nbytes for tensor in saved_tensors(model).values() if tensor not in tables)
+    looked_up = {tensor for module in embeddings for tensor in module.state_dict(keep_vars=True).values()} - {*whole}
+    return sum(tensor.nbytes for tensor in saved_tensors(model).values() if tensor not in looked_up)
 
 
 def _bandwidth(device: str) -> float:

@@ -28,8 +28,8 @@ def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: st
         densify(model)
         require_finite(model, f"The dense model, in {model.dtype},")
         size = size_of(model)
-        report["values"] = {"before": report.get("values", {"before": size.values})["before"], "after": size.values}
-        report["bytes"] = {"before": report.get("bytes", {"before": size.bytes})["before"], "after": size.bytes}
+        for key, after in (("values", size.parameters), ("bytes", size.bytes)):
+            report[key] = {"before": report.get(key, {"before": after})["before"], "after": after}
         save_checkpoint(model, checkpoint.processor(), report, out, side_files)
     return report
 

@@ -230,10 +230,10 @@ def _save(
 
 
 def _recount(report: Report, model: PreTrainedModel) -> None:
-    """A merged adapter adds values."""
+    """A merged adapter adds parameters."""
     for entry in report["layers"]:
         layer = model.get_submodule(entry["name"])
         if isinstance(layer := layer.linear if isinstance(layer, LoweredConvolution) else layer, StructuredLinear):
             entry["values"], entry["bits"] = layer.weight_parameters, layer.bits
     report["targeted_values"]["after"] = sum(entry["values"] for entry in report["layers"])
-    report["values"]["after"] = size_of(model).values
+    report["values"]["after"] = size_of(model).parameters

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from ..data.tasks import Batch, Task
 from ..errors import UserError
+from ..integrations.pytorch import TorchDispatchMode, tree_map_only
 from ..models.placement import Placement, evaluating
 from .scores import Scores, Variant, collect, mean
 

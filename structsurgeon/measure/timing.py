@@ -16,6 +16,7 @@ from transformers import CompileConfig, PreTrainedModel
 from ..data.corpus import AUDIO, Example
 from ..data.sampling import generate
 from ..data.tasks import CausalTask, Task, TextTask
+from ..integrations.transformers import compile_on_any_device
 from ..kernels import cpu
 from ..progress import progress
 from .scores import Variant
@@ -54,7 +55,7 @@ def compiling() -> dict[str, Any]:
     """The settings with which `generate` compiles its step as one graph."""
     options = {"size_asserts": False}  # The graph's guards have checked the same sizes.
     config = CompileConfig(fullgraph=True, mode=None, options=options)
-    config._compile_all_devices = True  # transformers otherwise compiles only for accelerators.
+    compile_on_any_device(config)
     return {"cache_implementation": "static", "compile_config": config}
 
 

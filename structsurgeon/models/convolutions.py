@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
+from ..integrations.modules import convolves_alike, margins
 from ..nn.lazy_weight import LazyWeight
 from ..nn.linear import StructuredLinear
 from .lowered import DenseMatmul, Lowered
@@ -31,7 +33,7 @@ class LoweredConvolution(Lowered):
     def __init__(self, convolution: Any, linear: Any = None) -> None:
         super().__init__()
         vars(self).update({name: getattr(convolution, name) for name in _SETTINGS})
-        self.margins = convolution._reversed_padding_repeated_twice
+        self.margins = margins(convolution)
         self.linear = linear or DenseMatmul(_as_matrix(convolution.weight), convolution.bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -129,8 +131,7 @@ def why_not_lowered(convolution: AnyConvolution) -> str | None:
     own, plain = type(convolution), _CLASSES[len(convolution.kernel_size)]
     if convolution.groups > 1:
         return "a grouped or depthwise convolution"
-    same = all(getattr(own, method) is getattr(plain, method) for method in ("forward", "_conv_forward"))
-    if same and convolution.state_dict().keys() <= {"weight", "bias"}:
+    if convolves_alike(own, plain) and convolution.state_dict().keys() <= {"weight", "bias"}:
         return None
     return f"{own.__name__} does more than a convolution does"
 

@@ -4,16 +4,17 @@ They are the modules of transformers' `use_experts_implementation`, whose `group
 they compute.
 """
 
-import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..integrations.modules import with_state_of
+from ..integrations.transformers import gate_of, initialized, norm_after
 from ..nn.linear import StructuredLinear
 from .lowered import DenseMatmul, Lowered
 from .slots import EXPERTS, TIED, Slot
@@ -22,52 +23,54 @@ _LEAST_LOAD = 0.5  # In calibration, the tokens that each expert sees at least, 
 
 
 def is_fused(module: Any) -> bool:
-    flags = all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate"))
-    return flags and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in projections_of(module))
+    if not all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed")):
+        return False
+    stacked = {name for name, each in module.named_parameters(recurse=False) if each.ndim == 3}
+    return stacked.issuperset(projections_of(module))
 
 
 def projections_of(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
-def product_name(projection: str) -> str:
+def matmul_name(projection: str) -> str:
     """transformers and PEFT would take a module called `down_proj` for a part of the fused parameter, and fuse it."""
     return projection.removesuffix("_proj")
 
 
+@initialized  # The initializers would look for the fused weights.
 class LoweredExperts(Lowered):
-    """Stands before the fused class, whose gate and norm it keeps. Its child `3` holds the products of expert 3."""
+    """Stands before the fused class, whose gate and norm it keeps. Its child `3` holds the matmuls of expert 3."""
 
     dense_class: type
     count: int
-    _is_hf_initialized = True  # transformers' initialisers would look for the fused weights.
 
     @staticmethod
     def like(fused: Any) -> "LoweredExperts":
         names = projections_of(fused)
-        experts = _with_state_of(fused, _blank(type(fused)), [*names, *(f"{name}_bias" for name in names)])
+        experts = with_state_of(fused, _blank(type(fused)), [*names, *(f"{name}_bias" for name in names)])
         experts.count = len(fused.down_proj)
         for index in range(experts.count):
-            products = {
-                product_name(name): DenseMatmul(*_stored(fused, index, name), transposed=fused.is_transposed)
+            matmuls = {
+                matmul_name(name): DenseMatmul(*_stored(fused, index, name), transposed=fused.is_transposed)
                 for name in names
             }
-            experts.add_module(str(index), nn.ModuleDict(products))
+            experts.add_module(str(index), nn.ModuleDict(matmuls))
         return experts.train(fused.training)
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """hidden_states: (tokens, width). The others: (tokens, k), where an index of `count` is no expert."""
+        """hidden_states: (tokens, features). The others: (tokens, k), where an index of `count` is no expert."""
         total = torch.zeros_like(hidden_states, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
         # A graph cannot choose, and training over several processes needs a gradient for idle experts too.
         every = torch.compiler.is_compiling() or torch.is_grad_enabled()
         for index in range(self.count) if every else top_k_index.unique().tolist():
             if index < self.count:
                 tokens, ranks = torch.where(top_k_index == index)
-                up, down = self._modules[str(index)].values()
+                up, down = getattr(self, str(index)).values()
                 y = up(hidden_states.index_select(0, tokens))
-                y = down(self._apply_gate(y) if self.has_gate else self.act_fn(y))
+                y = down(gate_of(self)(y) if self.has_gate else self.act_fn(y))
                 if getattr(self, "has_post_expert_norm", False):
-                    y = self._apply_post_expert_norm(y, torch.full_like(tokens, index))
+                    y = norm_after(self)(y, torch.full_like(tokens, index))
                 total.index_add_(0, tokens, (y * top_k_weights[tokens, ranks, None]).to(total.dtype))
         return total.to(hidden_states.dtype)
 
@@ -77,13 +80,13 @@ class LoweredExperts(Lowered):
 
     def dense(self: Any) -> nn.Module:
         children = [str(index) for index in range(self.count)]
-        fused = _with_state_of(self, object.__new__(self.dense_class), [*children, "count"])
+        fused = with_state_of(self, object.__new__(self.dense_class), [*children, "count"])
         for name in projections_of(self):
-            products = [self._modules[child][product_name(name)] for child in children]
-            matrices = [each.weight.T if self.is_transposed else each.weight for each in products]
+            matmuls = [getattr(self, child)[matmul_name(name)] for child in children]
+            matrices = [each.weight.T if self.is_transposed else each.weight for each in matmuls]
             fused.register_parameter(name, nn.Parameter(torch.stack(matrices)))
             if self.has_bias:
-                fused.register_parameter(f"{name}_bias", nn.Parameter(torch.stack([each.bias for each in products])))
+                fused.register_parameter(f"{name}_bias", nn.Parameter(torch.stack([each.bias for each in matmuls])))
         return fused
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # pickle cannot find a class that was made at run time.
@@ -159,16 +162,6 @@ class Expert(Slot):
 
 def _stored(fused: Any, index: int, name: str) -> tuple[Tensor, Tensor | None]:
     return getattr(fused, name)[index], getattr(fused, f"{name}_bias")[index] if fused.has_bias else None
-
-
-def _with_state_of(source: nn.Module, blank: Any, but: Collection[str]) -> Any:
-    """Without what Accelerate has bound to `source` itself."""
-    state: dict[str, Any] = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(source).items()}
-    for holder in (state, state["_parameters"], state["_modules"]):
-        for name in holder.keys() & {*but, "forward", "_old_forward", "_hf_hook"}:
-            del holder[name]
-    vars(blank).update(state)
-    return blank
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 OnRows = Callable[[Tensor, Tensor], Tensor]
-"""Takes the (...) indices and the (..., width) rows, and gives the rows that the embedding goes on with."""
+"""Takes the (...) indices and the (..., features) rows, and gives the rows that the embedding goes on with."""
 
 
 @contextmanager

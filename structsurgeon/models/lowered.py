@@ -1,4 +1,4 @@
-"""Convolutions and fused experts are lowered to matrix products, each a child that a structured layer can replace."""
+"""Convolutions and fused experts are lowered to matmuls, each a child that a structured layer can replace."""
 
 from abc import ABC, abstractmethod
 
@@ -18,7 +18,7 @@ class Lowered(nn.Module, ABC):
 
 
 class DenseMatmul(nn.Module):
-    """A product that is not replaced. It shares the original's memory, and so keeps a `transposed` matrix as it is."""
+    """A matmul that is not replaced. It shares the original's memory, and so keeps a `transposed` matrix as it is."""
 
     def __init__(self, matrix: Tensor, bias: Tensor | None, *, transposed: bool = False) -> None:
         super().__init__()

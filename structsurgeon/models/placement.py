@@ -13,6 +13,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from ..errors import UserError, explained
+from ..integrations.pytorch import writes
 from ..solvers.budget import count_parameters
 from .walk import find_blocks
 
@@ -54,9 +55,9 @@ def evaluating(model: nn.Module, placement: Placement) -> Iterator[None]:
         model.eval().requires_grad_(False)
         undo.enter_context(on_device((tensor for tensor in _tensors(model) if id(tensor) not in streamed), placement))
         undo.enter_context(wrapped(blocks, functools.partial(_run_streamed, placement)))
-        versions = {name: value._version for name, value in model.named_parameters() if not value.is_inference()}
+        counts = {name: writes(parameter) for name, parameter in model.named_parameters()}
         yield
-        if changed := [name for name, version in versions.items() if model.get_parameter(name)._version != version]:
+        if changed := [name for name, count in counts.items() if writes(model.get_parameter(name)) != count]:
             raise UserError(f"{type(model).__name__} changes its own weights when it runs, such as {changed[0]}.")
 
 

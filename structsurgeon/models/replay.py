@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UserError
+from ..integrations.pytorch import tree_leaves, tree_map_only
 from .placement import wrapped
 from .walk import find_blocks, hidden_states
 
@@ -94,7 +94,7 @@ class Replay:
             yield
 
 
-def off_heap(values: Any) -> Any:
+def off_heap(tree: Any) -> Any:
     """Copies of the large tensors, each in pages of its own that go back to the system with it.
 
     glibc does not reuse the gap that a tensor leaves for another of its size. With a tensor held for every batch,
@@ -107,7 +107,7 @@ def off_heap(values: Any) -> Any:
         pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
         return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
-    return tree_map_only(Tensor, moved, values)
+    return tree_map_only(Tensor, moved, tree)
 
 
 def replayable_blocks(model: nn.Module, run: Pass) -> list[str]:

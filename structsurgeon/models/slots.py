@@ -97,7 +97,7 @@ class Projection(Slot):
 
 @dataclasses.dataclass(frozen=True)
 class EmbeddingSlot(Slot):
-    """One (rows, width) weight that embeddings look rows up in, or that a head multiplies by, or both."""
+    """One (rows, features) weight that embeddings look rows up in, or that a head multiplies by, or both."""
 
     modules: dict[str, nn.Module]  # by name, the embeddings first
     layer_class = EmbeddingMatrix

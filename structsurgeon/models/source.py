@@ -5,8 +5,7 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from transformers.utils import cached_file
 from yaml import YAMLError
 
 from ..errors import UserError, explained, first_line, missing_package, require_choice
+from ..integrations.transformers import from_config, unused_tensors
 from ..recipes.recipe import DTYPES
 from ..registry import METHOD
 
@@ -79,7 +79,7 @@ class Source:
             if hasattr(model_class, "from_config"):
                 model = model_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
             else:
-                model = model_class._from_config(config, dtype=dtype)
+                model = from_config(model_class, config, dtype)
             # T5's config class ties the head whatever the file says, and loading then finds the two weights apart.
             stated = PreTrainedConfig.get_config_dict(self.name, revision=self.revision)[0].get("tie_word_embeddings")
             if stated is False and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
@@ -94,7 +94,7 @@ class Source:
         config = self.config()
         model_class = self._model_class(config)
         options = self._options if hasattr(model_class, "from_config") else {"revision": self.revision}
-        with self._opening(), _unused_tensors() as unused:
+        with self._opening(), unused_tensors(PreTrainedModel) as unused:
             model, loading = model_class.from_pretrained(
                 self.name, dtype=self.dtype, output_loading_info=True, **options
             )
@@ -220,22 +220,6 @@ class Source:
         general = EOFError, OSError, ValueError, RuntimeError, ImportError, TypeError, KeyError, AttributeError
         formats = SafetensorError, pickle.PickleError, StrictDataclassError, ArithmeticError
         return explained(f"Cannot open the model {self.name!r}", *general, *formats, cause=_cause)
-
-
-@contextmanager
-def _unused_tensors() -> Iterator[set[str]]:
-    """The tensors that loading finds no place for, taken before the class strikes out those that it expects."""
-    unused, strike_out = set[str](), PreTrainedModel._adjust_missing_and_unexpected_keys
-
-    def noting(model: PreTrainedModel, loading_info: Any) -> None:
-        unused.update(loading_info.unexpected_keys)
-        strike_out(model, loading_info)
-
-    PreTrainedModel._adjust_missing_and_unexpected_keys = noting
-    try:
-        yield unused
-    finally:
-        PreTrainedModel._adjust_missing_and_unexpected_keys = strike_out
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..nn.linear import StructuredLinear
 from .convolutions import AnyConvolution, Convolution
-from .experts import Expert, is_fused, product_name, projections_of
+from .experts import Expert, is_fused, matmul_name, projections_of
 from .slots import CONVOLUTIONS, EXPERTS, EmbeddingSlot, Projection, Slot
 
 ROLES = {
@@ -53,7 +53,7 @@ def _find_lowerable(model: nn.Module) -> Iterator[Slot]:
             block = enclosing_block(model, name)
             for index, own in itertools.product(range(len(module.down_proj)), projections_of(module)):
                 tied = uses[id(module.get_parameter(own))] > 1
-                yield Expert(f"{name}.{index}.{product_name(own)}", block, (EXPERTS, "mlp"), module, index, own, tied)
+                yield Expert(f"{name}.{index}.{matmul_name(own)}", block, (EXPERTS, "mlp"), module, index, own, tied)
 
 
 def _uses(model: nn.Module) -> Counter[int]:
@@ -70,7 +70,7 @@ def own_norms(model: nn.Module) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        if is_norm(module) and {uses[id(value)] for value in module.parameters()} == {1}
+        if is_norm(module) and {uses[id(each)] for each in module.parameters()} == {1}
     ]
 
 
@@ -100,7 +100,7 @@ def _find_plain(model: nn.Module, *, tables: bool) -> list[Slot]:
         if "" not in kinds and (EMBEDDINGS in kinds or head in modules.values()):
             name = next(iter(modules))
             found.append(EmbeddingSlot(name, enclosing_block(model, name), tuple(sorted(kinds)), modules))
-    return [*(each for each in projections if not any(each.name in table.modules for table in found)), *found]
+    return [*(each for each in projections if not any(each.name in slot.modules for slot in found)), *found]
 
 
 def weight_sharers(model: nn.Module) -> list[dict[str, nn.Module]]:
@@ -120,7 +120,7 @@ def weight_sharers(model: nn.Module) -> list[dict[str, nn.Module]]:
 
 
 def find_exits(members: Sequence[Projection]) -> list[str]:
-    """The projections with a usual name for a way out or, failing that, the last that returns to the hidden width."""
+    """The projections with a usual name for a way out or, failing that, the last that returns to the hidden size."""
     back = [member.name for member in members[1:] if member.weight.shape[0] == members[0].weight.shape[1]]
     return [member.name for member in members if member.name.rpartition(".")[2] in _EXITS] or back[-1:]
 
@@ -135,9 +135,9 @@ def find_blocks(module: nn.Module, in_stack: bool = False) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-def hidden_states(values: object) -> Tensor | None:
-    """The (sequences, length, width) tensor that leads a block's arguments or its outputs, if there is one."""
-    first = values[0] if isinstance(values, tuple | list) and values else values
+def hidden_states(passed: object) -> Tensor | None:
+    """The (sequences, length, features) tensor that leads a block's arguments or its outputs, if there is one."""
+    first = passed[0] if isinstance(passed, tuple | list) and passed else passed
     return first if isinstance(first, Tensor) and first.ndim == 3 and first.is_floating_point() else None
 
 

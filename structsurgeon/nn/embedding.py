@@ -1,6 +1,5 @@
-"""A structured table, and the modules that read it in place of embeddings and of an output head."""
+"""A quantized embedding matrix, and the modules that read it in place of embeddings and of an output head."""
 
-import copy
 import functools
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from ..integrations.modules import with_state_of
 from ..mixers.base import Mixer
 from .cores.base import Core
 from .linear import StructuredLinear
 
 
 class EmbeddingMatrix(StructuredLinear):
-    """A (rows, width) matrix, `mean_row` plus a structured remainder. A call is the head's product with it.
+    """A (rows, features) matrix, `mean_row` plus a structured remainder. A call is the output head's matmul.
 
     `zero_row` is a padding row that stays exactly zero.
     """
@@ -23,7 +23,7 @@ class EmbeddingMatrix(StructuredLinear):
     def __init__(self, core: Core, in_mixer: Mixer | None, mean_row: Tensor, zero_row: int | None = None) -> None:
         super().__init__(core, in_mixer)
         if zero_row is not None and zero_row not in range(core.out_features):
-            raise UserError(f"a table of {core.out_features} rows has no row {zero_row}")
+            raise UserError(f"an embedding of {core.out_features} rows has no row {zero_row}")
         self.mean_row, self.zero_row = nn.Parameter(mean_row), zero_row
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class EmbeddingMatrix(StructuredLinear):
         return y
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """(..., width). Only these rows are decoded."""
+        """(..., features). Only these rows are decoded."""
         rows = self.core.rows(ids.flatten())
         rows = (rows if self.in_mixer is None else self.in_mixer.after(rows)) + self.mean_row
         rows = rows.view(*ids.shape, self.in_features)
@@ -54,15 +54,15 @@ class EmbeddingMatrix(StructuredLinear):
 
 
 class EmbeddingReader(nn.Module):
-    """Of the modules that share a table, one owns it as a child, so that it is stored and counted once."""
+    """Of the modules that share a matrix, one owns it as the child `table`, so that it is stored and counted once."""
 
     table: EmbeddingMatrix
 
-    def read(self, table: EmbeddingMatrix, *, owns: bool) -> Self:
+    def read(self, matrix: EmbeddingMatrix, *, owns: bool) -> Self:
         if owns:
-            self.table = table
+            self.table = matrix
         else:
-            vars(self)["table"] = table
+            vars(self)["table"] = matrix
         return self
 
     @property
@@ -83,10 +83,10 @@ class StructuredEmbedding(EmbeddingReader, nn.Embedding):  # type: ignore[overri
 
     @staticmethod
     def like(embedding: nn.Module) -> "StructuredEmbedding":
-        return _with_state_of(embedding, _blank_embedding(type(embedding)))
+        return with_state_of(embedding, _blank_embedding(type(embedding)), but=["weight", "table"])
 
     def dense(self, weight: nn.Parameter) -> nn.Module:
-        embedding = _with_state_of(self, object.__new__(self.dense_class))
+        embedding = with_state_of(self, object.__new__(self.dense_class), but=["weight", "table"])
         embedding.weight = weight
         return embedding
 
@@ -105,15 +105,15 @@ class StructuredHead(EmbeddingReader):
         return head
 
 
-def embedding_readers(modules: Mapping[str, nn.Module], table: EmbeddingMatrix) -> dict[str, nn.Module]:
-    """What replaces each of the embeddings and heads that share one weight. The first owns the table."""
+def embedding_readers(modules: Mapping[str, nn.Module], matrix: EmbeddingMatrix) -> dict[str, nn.Module]:
+    """What replaces each of the embeddings and heads that share one weight. The first owns the matrix."""
     readers = {
         name: StructuredEmbedding.like(module)
         if isinstance(module, nn.Embedding)
-        else StructuredHead(table.in_features, table.out_features, module.bias)
+        else StructuredHead(matrix.in_features, matrix.out_features, module.bias)
         for name, module in modules.items()
     }
-    return {name: reader.read(table, owns=not at) for at, (name, reader) in enumerate(readers.items())}
+    return {name: reader.read(matrix, owns=not at) for at, (name, reader) in enumerate(readers.items())}
 
 
 @functools.cache
@@ -124,14 +124,3 @@ def _embedding_class(dense_class: type) -> type:
 
 def _blank_embedding(dense_class: type) -> Any:
     return object.__new__(_embedding_class(dense_class))
-
-
-def _with_state_of(source: nn.Module, blank: Any) -> Any:
-    """All but the weight, and what Accelerate has bound to `source` itself."""
-    left_out = ("weight", "table", "forward", "_old_forward", "_hf_hook")
-    for name, value in vars(source).items():
-        if name not in left_out:
-            vars(blank)[name] = copy.copy(value) if isinstance(value, dict | set) else value
-    blank._parameters.pop("weight", None)
-    blank._modules.pop("table", None)
-    return blank

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from ..integrations.pytorch import tree_map_only
+from ..integrations.transformers import initialized
 
 
+@initialized
 class LazyWeight(Tensor):
     """Knows its shape, dtype and device, and builds the matrix only when something computes with it.
 
@@ -15,7 +18,6 @@ class LazyWeight(Tensor):
     """
 
     layer: Any
-    _is_hf_initialized = True  # Tells transformers' initialisers to pass it by.
     _FREE = frozenset(
         [getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape", "ndim", "is_cuda", "is_meta")]
         + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
@@ -43,7 +45,7 @@ class LazyWeight(Tensor):
         if func in cls._FREE:
             return super().__torch_function__(func, types, args, kwargs)
         layer: Any = next((each.layer for each in args[:2] if isinstance(each, cls)), None)
-        if hasattr(layer, "lookup"):  # A table is never built for the sake of some rows.
+        if hasattr(layer, "lookup"):  # An embedding is never built for the sake of some rows.
             if func is nn.functional.embedding:
                 return layer.lookup(args[0])
             if func is Tensor.__getitem__ and (isinstance(args[1], int | slice) or type(args[1]) is Tensor):

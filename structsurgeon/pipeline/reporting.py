@@ -86,7 +86,7 @@ def _sizes(
         "report_version": REPORT_VERSION,
         "source": located(model.name_or_path),
         "recipe": recipe.to_json(),
-        "values": {"before": before.values, "after": after.values},
+        "values": {"before": before.parameters, "after": after.parameters},
         "targeted_values": {"before": targeted, "after": sum(entry["values"] for entry in entries)},
         "layers": entries,
         "skipped": [entry._asdict() for entry in skipped],

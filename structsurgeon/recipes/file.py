@@ -11,7 +11,7 @@ from ..errors import UserError, suggest
 from .recipe import Recipe, Rule, check_value, parse_size
 
 RECIPE = "recipe.yaml"
-RECIPE_VERSION = 2  # A recipe that uses nothing of it is written as version 1.
+RECIPE_VERSION = 2
 _LARGEST, _DEEPEST = 2**16, 4  # bytes, and levels of lists and mappings
 _NUMBERS: dict[str, Any] = {
     "keep": float,
@@ -57,13 +57,7 @@ def write_recipe(folder: Path, recipe: dict[str, Any]) -> None:
     def chosen(choices: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in choices.items() if value not in (None, [])}
 
-    choices = chosen(
-        {
-            "version": RECIPE_VERSION,
-            **recipe,
-            "rules": [*map(chosen, recipe.get("rules", ()))],
-        }
-    )
+    choices = chosen({"version": RECIPE_VERSION, **recipe, "rules": [*map(chosen, recipe.get("rules", ()))]})
     heading = "# To convert again: structsurgeon convert ORIGINAL --patch THIS_FILE\n"
     (folder / RECIPE).write_text(heading + yaml.safe_dump(choices, sort_keys=False), encoding="utf-8")
 

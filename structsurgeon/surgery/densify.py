@@ -23,18 +23,18 @@ def densify(model: nn.Module) -> None:
         if not isinstance(insertion.mixer, Mixer):
             raise UserError(f"The mixer after {name} mixes along the sequence, so no dense weight can hold it.")
     restore_ties(model)
-    tables = {module: nn.Parameter(_matrix(module)) for _, module in modules if isinstance(module, EmbeddingMatrix)}
+    embeddings = {module: nn.Parameter(_matrix(module)) for _, module in modules if isinstance(module, EmbeddingMatrix)}
     swap(
         model,
         {
-            name: each.dense(tables[each.table])
+            name: each.dense(embeddings[each.table])
             for name, each in modules
             if isinstance(each, StructuredEmbedding | StructuredHead)
         },
     )
     swap(
         model,
-        {name: _dense(each) for name, each in modules if isinstance(each, StructuredLinear) and each not in tables},
+        {name: _dense(each) for name, each in modules if isinstance(each, StructuredLinear) and each not in embeddings},
     )
     swap(model, {name: each.dense() for name, each in modules if isinstance(each, Lowered)})
     for name, insertion in hosts.items():
@@ -59,13 +59,13 @@ def _dense(layer: StructuredLinear) -> nn.Module:
 def _fold(name: str, host: nn.Module, insertion: Insertion) -> None:
     """Multiply the insertion's matrix into each projection that reads its output, and leave the insertion idle."""
     dtypes = [(parameter, parameter.dtype) for parameter in host.parameters()]
-    width = insertion.mixer.width
-    x = torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0)).to(insertion.gate.device)
-    expected, transpose = host.float()(x), insertion(torch.eye(width, device=x.device))
+    features = insertion.mixer.width
+    x = torch.randn(1, 8, features, generator=torch.Generator().manual_seed(0)).to(insertion.gate.device)
+    expected, transpose = host.float()(x), insertion(torch.eye(features, device=x.device))
     insertion.gate.zero_()
     projections = find_projections(host)
     for projection in projections[: max(1, len(projections) - 1)]:  # The last of an MLP's is its way out.
-        if projection.weight.shape[1] == width:
+        if projection.weight.shape[1] == features:
             projection.weight.copy_(projection.weight @ transpose.T)
     if not _alike(host(x), expected):
         raise UserError(f"The mixer before {name} feeds more than its first projections, so it cannot be folded in.")

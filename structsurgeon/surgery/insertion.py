@@ -95,7 +95,7 @@ class SequenceInsertion(Insertion):
         return self(x, _real_tokens(mask, x), history).view(output.shape)
 
     def forward(self, x: Tensor, real: Tensor | None = None, history: DynamicLayer | None = None) -> Tensor:
-        """x: (batch, length, width). real: (batch, length), False at padding."""
+        """x: (batch, length, features). real: (batch, length), False at padding."""
         real = _real_tokens(None, x) if real is None else real
         positions = real.cumsum(1) - 1
         if history is not None and history.get_seq_length():

@@ -49,8 +49,8 @@ def plan_insertions(model: nn.Module, recipe: Recipe) -> Sites:
             continue
         weight = members[0].weight
         along = None if recipe.insert == BEFORE_MLP else mixer.along_sequence
-        width = weight.shape[1] if along is None else next(m.weight.shape[0] for m in members if m.name == host)
-        added = mixer.near_identity(width, recipe.depth or _DEPTH) if along is None else along.for_insertion(width)
+        size = weight.shape[1] if along is None else next(m.weight.shape[0] for m in members if m.name == host)
+        added = mixer.near_identity(size, recipe.depth or _DEPTH) if along is None else along.for_insertion(size)
         sites.insertions[host] = insertion_of(added).to(weight.device, weight.dtype)
     if not sites.insertions:
         cause = f"{sites.skipped[0].name}: {sites.skipped[0].reason}" if sites.skipped else "no block was chosen"

@@ -1,4 +1,4 @@
-"""Take tables out of the weights that transformers ties and resizes, and give them back."""
+"""Take quantized embeddings out of the weights that transformers ties and resizes, and give them back."""
 
 import functools
 from collections.abc import Iterator
@@ -8,12 +8,13 @@ from typing import Any
 from torch import nn
 
 from ..errors import UserError
+from ..integrations.transformers import exchange_ties
 from ..nn.embedding import EmbeddingReader
 
 
 def release_ties(model: nn.Module) -> None:
-    """The readers of a structured table share it by themselves, and have no parameter for transformers to tie."""
-    for part in _models_with_tables(model):
+    """The readers of a quantized embedding share it by themselves, and have no parameter for transformers to tie."""
+    for part in _models_with_readers(model):
         readers = {
             f"{name}.weight"
             for name, each in part.named_modules(remove_duplicate=False)
@@ -22,20 +23,19 @@ def release_ties(model: nn.Module) -> None:
         ties = {
             target: source for target, source in part.all_tied_weights_keys.items() if not readers & {target, source}
         }
-        part._dense_ties = part._tied_weights_keys, part.all_tied_weights_keys
-        part._tied_weights_keys, part.all_tied_weights_keys = ties, dict(ties)
+        part.dense_ties = exchange_ties(part, ties, dict(ties))
         if any(isinstance(each, EmbeddingReader) for each in _vocabulary_layers(part)):
             part.resize_token_embeddings = functools.partial(_refuse_resizing, part)
 
 
 def restore_ties(model: nn.Module) -> None:
-    """Before the tables become dense again."""
-    for part in _models_with_tables(model):
-        part._tied_weights_keys, part.all_tied_weights_keys = vars(part).pop("_dense_ties")
+    """Before the embeddings become dense again."""
+    for part in _models_with_readers(model):
+        exchange_ties(part, *vars(part).pop("dense_ties"))
         vars(part).pop("resize_token_embeddings", None)
 
 
-def _models_with_tables(model: Any) -> list[Any]:
+def _models_with_readers(model: Any) -> list[Any]:
     models = (part for part in model.modules() if hasattr(part, "all_tied_weights_keys"))
     return [part for part in models if any(isinstance(each, EmbeddingReader) for each in part.modules())]
 
@@ -53,7 +53,7 @@ def _refuse_resizing(
     rows = embeddings.weight.shape[0]
     if new_num_tokens not in (None, rows) or rows % (pad_to_multiple_of or 1):
         raise UserError(
-            "A low-bit table cannot be resized. Resize the original before you convert it, or convert it with "
-            "--exclude embeddings --exclude head."
+            "A quantized embedding cannot be resized. Resize the original before you convert it, or convert it "
+            "with --exclude embeddings --exclude head."
         )
     return embeddings

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..data.tasks import Batch, CausalTask, Task
 from ..models.placement import wrapped
 
-_CHUNK_VALUES = 2**23
+_CHUNK_LOGITS = 2**23
 
 Loss = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 """The sum over some predictions, from the student's rows, the teacher's rows and the labels."""
@@ -45,7 +45,7 @@ class Heads(NamedTuple):
                     theirs = None if self.teacher is None else self.teacher(wanted[0][own])
                 return loss(forward(rows), theirs, labels[own].to(x.device))
 
-            size = max(1, _CHUNK_VALUES // self.classes)
+            size = max(1, _CHUNK_LOGITS // self.classes)
             return sum_in_chunks(part, x.flatten(0, -2), size, student.parameters()).expand(*x.shape[:-1], 1)
 
         if teacher is not None and self.teacher is not None:

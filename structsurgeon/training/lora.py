@@ -1,9 +1,9 @@
-"""LoRA on structured layers. Importing this teaches PEFT about them, and importing PEFT imports this."""
+"""LoRA on structured layers: Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", arXiv:2106.09685.
 
-import functools
-import os
+Importing this teaches PEFT about those layers, and importing PEFT imports this.
+"""
+
 import re
-import sys
 import warnings
 from typing import Any
 
@@ -13,6 +13,7 @@ from peft.tuners import lora, tuners_utils
 from torch import nn
 
 from ..errors import UserError
+from ..integrations.peft import extend_peft, may_adapt
 from ..models.convolutions import LoweredConvolution
 from ..models.experts import LoweredExperts, projections_of
 from ..nn.embedding import EmbeddingMatrix, EmbeddingReader, StructuredEmbedding, StructuredHead
@@ -36,7 +37,7 @@ class _OnStructured:
         super().update_layer(*args, config=config, **kwargs)  # type: ignore[misc]
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        raise UserError("An adapter on a low-bit embedding or head cannot be merged. Keep it as an adapter.")
+        raise UserError("An adapter on a quantized embedding or output head cannot be merged. Keep it as an adapter.")
 
 
 class EmbeddingLora(_OnStructured, lora.Embedding):
@@ -59,7 +60,7 @@ class StructuredLora(_OnStructured, lora.Linear):
                 raise UserError("Only plain LoRA, with no bias, can be merged into a structured layer.")
             up, down = self.scaling[name] * self.lora_B[name].weight, self.lora_A[name].weight
             if safe_merge and not (up.isfinite().all() and down.isfinite().all()):
-                raise UserError(f"The adapter {name} holds values that are not finite.")
+                raise UserError(f"The adapter {name} holds parameters that are not finite.")
             self.get_base_layer().add_low_rank(up, down)
             self.get_base_layer().low_rank.requires_grad_(False)
             self.merged_adapters.append(name)
@@ -75,40 +76,16 @@ class StructuredLora(_OnStructured, lora.Linear):
 
 def add_adapter(model: nn.Module, rank: int) -> peft.PeftModel:
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank)
-    config.target_modules = {name for name in _replaced(model) if _may_adapt(config, model, name)}
+    config.target_modules = {name for name in _replaced(model) if may_adapt(config, model, name)}
     if not config.target_modules:
         raise UserError("--method lora adapts replaced layers, and this model has none for it. Use --method full.")
     return peft.get_peft_model(model, config)
-
-
-def load_adapter(model: nn.Module, adapter: str | os.PathLike[str], **options: Any) -> peft.PeftModel:
-    """The same as `peft.PeftModel.from_pretrained`. `merge_and_unload` on the result keeps the effect."""
-    return peft.PeftModel.from_pretrained(model, os.fspath(adapter), **options)
 
 
 def _replaced(model: nn.Module) -> list[str]:
     """The replaced projections. One that has an adapter already stands under that adapter's name."""
     layers = ((name, module) for name, module in model.named_modules() if isinstance(module, StructuredLinear))
     return [name.partition(".base_layer")[0] for name, layer in layers if not isinstance(layer, EmbeddingMatrix)]
-
-
-def _may_adapt(config: peft.LoraConfig, model: nn.Module, name: str) -> bool:
-    """State-space models read some layers' weights and never call them, so PEFT refuses those."""
-    try:
-        tuners_utils._check_lora_target_modules_mamba(config, model, name.rpartition(".")[2])
-    except ValueError:
-        return False
-    return True
-
-
-def _knowing_ours(create: Any, config: peft.LoraConfig, *args: Any, **kwargs: Any) -> nn.Module:
-    """A user's own registration comes first. PEFT saves none with an adapter, so this is done at each use."""
-    ours = {StructuredLinear: StructuredLora, StructuredEmbedding: EmbeddingLora, StructuredHead: HeadLora}
-    theirs, config._custom_modules = config._custom_modules, ours | (config._custom_modules or {})
-    try:
-        return create(config, *args, **kwargs)
-    finally:
-        config._custom_modules = theirs
 
 
 def _with_replaced(find_linear: Any, config: peft.PeftConfig, model: nn.Module) -> peft.PeftConfig:
@@ -121,7 +98,7 @@ def _with_replaced(find_linear: Any, config: peft.PeftConfig, model: nn.Module) 
         config.target_modules |= {name for name in _replaced(model) if model.get_submodule(name) not in {head, *inner}}
     else:
         _take_back_from_parameters(config, model)
-    _require_float_tables(config, model)
+    _require_float_embeddings(config, model)
     return config
 
 
@@ -147,7 +124,7 @@ def _take_back_from_parameters(config: Any, model: nn.Module) -> None:
                 )
 
 
-def _require_float_tables(config: Any, model: Any) -> None:
+def _require_float_embeddings(config: Any, model: Any) -> None:
     """PEFT would train a copy of the scales alone, or rows that a merge then loses."""
     tokens = getattr(config, "trainable_token_indices", None)
     whole = (*(getattr(config, "modules_to_save", None) or ()), *(tokens if isinstance(tokens, dict) else ()))
@@ -155,13 +132,11 @@ def _require_float_tables(config: Any, model: Any) -> None:
     for name, module in model.named_modules():
         if isinstance(module, EmbeddingReader) and (name.endswith(whole) or module is inputs):
             raise UserError(
-                f"{name} is low-bit, so neither modules_to_save nor trainable_token_indices can train it. "
+                f"{name} is quantized, so neither modules_to_save nor trainable_token_indices can train it. "
                 "Name it in target_modules, or convert with --exclude embeddings --exclude head."
             )
 
 
-lora.LoraModel._create_new_module = staticmethod(functools.partial(_knowing_ours, lora.LoraModel._create_new_module))
-_FINDER, _find_linear = "_maybe_include_all_linear_layers", tuners_utils._maybe_include_all_linear_layers
-for _name, _module in [*sys.modules.items()]:  # Several of PEFT's modules have imported it by name.
-    if _name.startswith("peft.") and _FINDER in vars(_module):
-        setattr(_module, _FINDER, functools.partial(_with_replaced, _find_linear))
+extend_peft(
+    {StructuredLinear: StructuredLora, StructuredEmbedding: EmbeddingLora, StructuredHead: HeadLora}, _with_replaced
+)

@@ -7,7 +7,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..nn.cores.base import Core
-from ..nn.cores.quantized import Quantized
 from ..nn.linear import StructuredLinear
 from ..recipes.training import LEARNING_RATES, Options
 from ..surgery.insertion import Insertion
@@ -34,8 +33,8 @@ def make_trainable(model: PreTrainedModel, options: Options) -> Any:
 
 
 def usual_rate(model: nn.Module, method: str) -> float:
-    """The low rate of `full` is for a core's own values, and a low-bit core has none to train."""
-    quantizes = any(isinstance(module, Quantized) for module in model.modules())
+    """The low rate of `full` is for a core's own parameters, and a quantized core has none to train."""
+    quantizes = any(hasattr(module, "coded_parameters") for module in model.modules())
     return LEARNING_RATES["mixers" if method == "full" and quantizes else method]
 
 

@@ -1,4 +1,8 @@
-"""What training lowers: a mix of the divergence from the teacher and the task's own loss."""
+"""What training lowers: a mix of the KL divergence from the teacher and the task's own loss.
+
+This is distillation, at a temperature of 1: Hinton, Vinyals and Dean, "Distilling the Knowledge in a Neural Network",
+arXiv:1503.02531.
+"""
 
 import functools
 from typing import NamedTuple

@@ -13,7 +13,7 @@ def shard(student: nn.Module, accelerator: Accelerator) -> None:
     """Each block, and then all the rest as one group.
 
     Accelerate would give the embeddings and the head groups of their own, which fails where one module holds them,
-    as in BERT and ViT, or where more than two share a table, as in T5 and BART.
+    as in BERT and ViT, or where more than two share an embedding, as in T5 and BART.
     """
     plugin = accelerator.state.fsdp_plugin
     options = {

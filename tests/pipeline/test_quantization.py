@@ -291,10 +291,10 @@ def test_mistakes(run, source, options, message):
     assert message in run("convert", source, *options.split(), status=2)
 
 
-def test_only_what_is_new_has_the_new_versions(low_bit, checkpoint):
-    for folder, version in ((checkpoint, 1), (low_bit, 2)):
-        assert json.loads((folder / "config.json").read_text())["quantization_config"]["format_version"] == version
-        assert f"version: {version}" in (folder / "recipe.yaml").read_text()
+def test_every_checkpoint_has_the_present_versions(low_bit, checkpoint):
+    for folder in (checkpoint, low_bit):
+        assert json.loads((folder / "config.json").read_text())["quantization_config"]["format_version"] == 3
+        assert "version: 2" in (folder / "recipe.yaml").read_text()
 
 
 @pytest.mark.parametrize(

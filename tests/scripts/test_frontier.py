@@ -31,7 +31,7 @@ def test_magnitude_keeps_the_largest_entries(script):
     original, whole = weight_of(build("gpt2")), size_of(build("gpt2"))
     model, size = script("rivals").by_magnitude(build("gpt2"), 0.25)
     assert np.array_equal(weight_of(model), np.where(abs(original) > np.quantile(abs(original), 0.75), original, 0))
-    assert size == (whole.values - 0.75 * TARGETED, whole.bytes - 3 * TARGETED + TARGETED / 8)
+    assert size == (whole.parameters - 0.75 * TARGETED, whole.bytes - 3 * TARGETED + TARGETED / 8)
 
 
 def test_svd_drops_the_smallest_singular_values(script):
@@ -39,7 +39,7 @@ def test_svd_drops_the_smallest_singular_values(script):
     model, size = script("rivals").by_svd(build("gpt2"), 0.5)
     dropped = np.linalg.svd(original, compute_uv=False)[12:]  # 12 * (32 + 128) <= 32 * 128 / 2
     assert np.linalg.norm(weight_of(model) - original) == pytest.approx(np.linalg.norm(dropped), rel=1e-4)
-    assert size_of(model).values - size.values == pytest.approx(TARGETED / 2, rel=0.05)
+    assert size_of(model).parameters - size.parameters == pytest.approx(TARGETED / 2, rel=0.05)
 
 
 def test_rounding_is_within_half_a_step_of_each_output(script):
@@ -55,7 +55,7 @@ def test_hqq_is_counted_with_its_scales_and_all_that_it_leaves(script):
     model, size = script("rivals").by_hqq(build("gpt2"), 4)
     assert 0.03 < np.linalg.norm(weight_of(model) - original) / np.linalg.norm(original) < 0.12
     assert len(np.unique(weight_of(model).T.flatten()[:64])) <= 16
-    header = size.bytes - 2 * (whole.values - TARGETED) - TARGETED * 4.5 / 8
+    header = size.bytes - 2 * (whole.parameters - TARGETED) - TARGETED * 4.5 / 8
     assert 0 < header < 20_000
 
 

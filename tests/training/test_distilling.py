@@ -33,7 +33,7 @@ def test_chunks_of_logits_give_the_whole_loss_and_its_gradients(family, weight, 
     divergence = (wanted * (wanted.log() - own.logits.log_softmax(-1))).sum(-1).mean()
     expected = weight * own.loss + (1 - weight) * divergence
 
-    monkeypatch.setattr(heads, "_CHUNK_VALUES", 5 * VOCABULARY)
+    monkeypatch.setattr(heads, "_CHUNK_LOGITS", 5 * VOCABULARY)
     guide, rows = None if weight == 1 else teacher, []
     objective = Objective(task, guide, weight, heads.Heads.find(task, student, guide))
     for model in (student, teacher):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -63,7 +64,7 @@ def test_lora_saves_reloads_and_merges_with_its_effect(run, checkpoint, text_fil
     start = outputs(base)
     assert report["values"]["after"] == merged.num_parameters() > base.num_parameters()
     assert (outputs(merged) - start).abs().max() > 0.01
-    adapted = structsurgeon.load_adapter(base, "out/adapter")
+    adapted = peft.PeftModel.from_pretrained(base, "out/adapter")
     assert_close(outputs(adapted), outputs(merged), atol=1e-4, rtol=1e-4)
     assert_close(outputs(adapted.merge_and_unload()), outputs(merged), atol=1e-4, rtol=1e-4)
     run("export", "out", "--out", "dense")

@@ -90,7 +90,7 @@ def test_all_linear_reloads_beside_experts_and_convolutions(family, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["wte", "lm_head"])
-def test_a_table_takes_an_adapter_but_no_merge(low_bit, target, tmp_path):
+def test_an_embedding_or_head_takes_an_adapter_but_no_merge(low_bit, target, tmp_path):
     model = adapted(low_bit.model(), [target])
     model.save_pretrained(tmp_path)
     assert not torch.allclose(logits(model), logits(low_bit.model()), atol=1e-3)
@@ -117,7 +117,7 @@ def test_a_mixture_of_experts_is_adapted_as_named_or_refuses(tmp_path):
 
 def test_what_would_be_lost_is_refused(low_bit):
     for options in ({"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3]}):
-        with pytest.raises(UserError, match="is low-bit"):
+        with pytest.raises(UserError, match="is quantized"):
             adapted(low_bit.model(), **options)
     with pytest.raises(UserError, match="pissa"):
         peft.get_peft_model(low_bit.model(), peft.LoraConfig(init_lora_weights="pissa"))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers.utils import logging
 
+from ...integrations.sacrebleu import score_of_counts, sentence_counts
 from .base import failing_as
 from .figures import Figure
 
@@ -63,11 +64,11 @@ def chrf(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Fi
 
     def of_totals(totals: Tensor) -> Tensor:
         rows = totals.reshape(-1, totals.shape[-1]).tolist()
-        scores = [metric._compute_score_from_stats(row).score / 100 if any(row) else 1 for row in rows]
+        scores = [score_of_counts(metric, row) / 100 if any(row) else 1 for row in rows]
         return totals.new_tensor(scores).reshape(totals.shape[:-1])
 
     def counts(text: str, truth: str) -> Any:
-        return metric._extract_corpus_statistics([text], [[truth]])[0]
+        return sentence_counts(metric, text, truth)
 
     return _figures("chrf", own, reference, counts, of_totals=of_totals)
 
