@@ -27,9 +27,9 @@ def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: st
         unmark_converted(model)
         densify(model)
         require_finite(model, f"The dense model, in {model.dtype},")
-        size = size_of(model)
-        for key, after in (("values", size.parameters), ("bytes", size.bytes)):
-            report[key] = {"before": report.get(key, {"before": after})["before"], "after": after}
+        parameters, size = size_of(model)
+        report["values"] = {"before": report.get("values", {"before": parameters})["before"], "after": parameters}
+        report["bytes"] = {"before": report.get("bytes", {"before": size})["before"], "after": size}
         save_checkpoint(model, checkpoint.processor(), report, out, side_files)
     return report
 
