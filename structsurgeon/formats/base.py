@@ -35,8 +35,10 @@ class Quantizer(ABC):
     columns: LDL  # of H, in the coordinates of `targets`
     sizes: Tensor  # (units, choices), in bytes. The first choice is the smallest.
     errors: Tensor  # (units, choices), as estimated
+    fixed_bytes: int  # that no choice changes
     tile_widths: Sequence[int]  # The columns, in their order, are cut into tiles of these sizes.
     tile_height: int  # Where G is diagonal, a tile is a whole panel of rows instead.
+    unit_height = 1  # No panel cuts through so many rows.
 
     @abstractmethod
     def __init__(
@@ -49,7 +51,7 @@ class Quantizer(ABC):
         """choices: (units,). This comes before the methods below."""
 
     @abstractmethod
-    def targets(self, panel: slice) -> Tensor:
+    def targets(self, rows: Tensor) -> Tensor:
         """These rows of the weight, as the codes are to give them."""
 
     @abstractmethod
@@ -67,14 +69,13 @@ class Format(ABC):
 
     kind: ClassVar[str]  # its key in FORMATS
     quantizer: ClassVar[type[Quantizer]]
-    has_fine_rates: ClassVar[bool] = True  # Its units are so small that it can use any budget.
 
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]: ...
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name in self.__match_args__ if isinstance(value := getattr(self, name), Tensor)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def settings(self) -> dict[str, Any]:
         """What `empty` needs beside the shape, as JSON values."""
@@ -133,9 +134,9 @@ class Format(ABC):
         raise NotImplementedError
 
 
-def panels(shape: Sequence[int], size: int) -> list[slice]:
+def panels(shape: Sequence[int], size: int, multiple: int = 1) -> list[slice]:
     """A matrix's rows, in parts of about `size` weights."""
-    height = max(1, size // shape[1])
+    height = max(1, size // shape[1] // multiple) * multiple
     return [slice(start, min(start + height, shape[0])) for start in range(0, shape[0], height)]
 
 

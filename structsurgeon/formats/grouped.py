@@ -142,10 +142,10 @@ class Grouped(Format):
         at_scaled, at_values = torch.zeros_like(scaled), scaled.new_empty(len(rows))
         for panel, some in self.panels():
             at_scaled.addmm_(gradient[:, panel].to(scaled), self.decode_codes(some).to(scaled))
-        for some in base.panels((len(rows), max(1, len(x))), base.PANEL // 4):
-            at_outputs = gradient.index_select(1, rows[some]).to(scaled)
-            at_scaled.index_add_(1, columns[some], at_outputs * self.outlier_values[some])
-            at_values[some] = (at_outputs * scaled.index_select(1, columns[some])).sum(0)
+        for part in base.panels((len(rows), max(1, len(x))), base.PANEL // 4):
+            at_outputs = gradient.index_select(1, rows[part]).to(scaled)
+            at_scaled.index_add_(1, columns[part], at_outputs * self.outlier_values[part])
+            at_values[part] = (at_outputs * scaled.index_select(1, columns[part])).sum(0)
         return [at_scaled * self.column_scales, (at_scaled * x).sum(0), at_values]
 
     def _outlier_places(self) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,7 @@ class GroupedQuantizer(Quantizer):
         self.rows = LDL.dearest_first(fisher, self.typical)
         codes = outliers.new_tensor(self.allowed) * math.ceil(weight.shape[1] / 8)
         self.sizes = (codes + (4 + itemsize) * outliers[:, :, None]).flatten(1).cpu()
+        self.fixed_bytes = len(weight) * (1 + len(self.tile_widths)) + itemsize * weight.shape[1]
         errors = errors[:, :, [BITS.index(each) for each in self.allowed]]
         self.errors = errors.flatten(1).cpu().double() * self.rows.pivots[:, None].cpu()
 
@@ -51,11 +52,11 @@ class GroupedQuantizer(Quantizer):
         self.codes, self.outliers = torch.empty_like(self.weight, dtype=torch.uint8), list[tuple[Tensor, Tensor]]()
         self.scales = self.codes.new_empty(len(self.codes), len(self.tile_widths))
 
-    def targets(self, panel: slice) -> Tensor:
-        scaled = self.weight[panel] / self.column_scales
-        rows, columns = (scaled.abs() > self.limits[panel, None]).nonzero(as_tuple=True)
-        scaled[rows, columns] -= (values := in_halves(scaled[rows, columns]))
-        self.outliers.append((((rows + panel.start) * scaled.shape[1] + columns).int(), values))
+    def targets(self, rows: Tensor) -> Tensor:
+        scaled = self.weight[rows].div_(self.column_scales)
+        places, columns = (scaled.abs() > self.limits[rows, None]).nonzero(as_tuple=True)
+        scaled[places, columns] -= (values := in_halves(scaled[places, columns]))
+        self.outliers.append(((rows[places] * scaled.shape[1] + columns).int(), values))
         return scaled
 
     def quantize_tile(self, tile: Tile) -> Tensor:
@@ -69,7 +70,8 @@ class GroupedQuantizer(Quantizer):
         return errors
 
     def result(self) -> dict[str, Any]:
-        stored = self.scales, self.column_scales, *map(torch.cat, zip(*self.outliers, strict=True))
+        positions, values = map(torch.cat, zip(*self.outliers, strict=True))
+        stored = self.scales, self.column_scales, positions.sort().values, values[positions.argsort()]
         return {"codes": self.codes, "bits": self.bits, "stored": stored}
 
 

@@ -22,39 +22,35 @@ _CURVE_POINTS = 1024
 
 @torch.no_grad()
 def error_curve(problem: Problem, format: type[Format], budget: Budget) -> Curve:
-    """Bytes from the format's least to its most, and about the error that `quantize` leaves at each."""
-    _, frontier, least = _prepare(problem, format, budget)
-    count = len(frontier.sizes)
-    points = torch.linspace(0, count - 1, min(_CURVE_POINTS, count), dtype=torch.float64).round().long()
-    return Curve(frontier.sizes[points] - frontier.sizes[0] + least, frontier.errors[points], format.has_fine_rates)
+    """Bytes from the format's least to its most, and about the error that `quantize` leaves at each.
+
+    A matrix that takes one rate as a whole has only these sizes to choose from.
+    """
+    quantizer = format.quantizer(*problem, budget.dtype.itemsize, budget.bits)
+    _, _, sizes, errors, _ = Frontier.of(quantizer.sizes, quantizer.errors)
+    points = torch.linspace(0, len(sizes) - 1, min(_CURVE_POINTS, len(sizes)), dtype=torch.float64).round().long()
+    return Curve(sizes[points] + quantizer.fixed_bytes, errors[points], len(quantizer.sizes) > 1)
 
 
 @torch.no_grad()
 def quantize(problem: Problem, format: type[Format], budget: Budget) -> Format:
-    (quantizer, frontier, least), shape = _prepare(problem, format, budget), problem.weight.shape
-    if budget.amount < least:
+    quantizer, shape = format.quantizer(*problem, budget.dtype.itemsize, budget.bits), problem.weight.shape
+    frontier = Frontier.of(quantizer.sizes, quantizer.errors)
+    if budget.amount < (least := int(frontier.sizes[0]) + quantizer.fixed_bytes):
         raise ValueError(f"A {shape[0]} x {shape[1]} matrix needs {least} bytes, not {budget.amount}.")
-    quantizer.choose(frontier.within(int(frontier.sizes[0]) + budget.amount - least).to(problem.weight.device))
+    quantizer.choose(frontier.within(budget.amount - quantizer.fixed_bytes).to(problem.weight.device))
     order, _, feedback = quantizer.rows
-    if feedback is not None:
-        _feed_along_columns(quantizer, quantizer.targets(slice(0, len(order)))[order], order)
-    else:  # No row depends on another.
-        for panel in base.panels(shape, base.PANEL):
-            _feed_along_columns(quantizer, quantizer.targets(panel), order[panel])
+    # Where G is diagonal no row depends on another, and the memory is that of a panel.
+    for panel in base.panels(shape, base.PANEL, quantizer.unit_height) if feedback is None else [slice(None)]:
+        _feed_along_columns(quantizer, order[panel])
     return format.pack(**quantizer.result())
 
 
-def _prepare(problem: Problem, format: type[Format], budget: Budget) -> tuple[Quantizer, Frontier, int]:
-    quantizer = format.quantizer(*problem, budget.dtype.itemsize, budget.bits)
-    least = format.least_bytes(len(problem.weight), len(problem.hessian), budget.dtype.itemsize)
-    return quantizer, Frontier.of(quantizer.sizes, quantizer.errors), least
-
-
-def _feed_along_columns(quantizer: Quantizer, targets: Tensor, rows: Tensor) -> None:
+def _feed_along_columns(quantizer: Quantizer, rows: Tensor) -> None:
     """Given the errors of the earlier columns, those of a tile are a problem of the same kind."""
     order, pivots, feedback = quantizer.columns
     assert feedback is not None
-    errors = targets[:, order]  # A column holds its targets here until it is quantized.
+    errors = quantizer.targets(rows)[:, order]  # A column holds its targets here until it is quantized.
     for own in _slices(quantizer.tile_widths):
         within, earlier = feedback[own, own], slice(own.start)
         fed = errors[:, earlier] @ _solve(within, feedback[earlier, own], upper=True, left=False)

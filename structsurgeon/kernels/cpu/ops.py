@@ -29,7 +29,7 @@ def structured_linear(
     """`out_mixer(core(in_mixer(x))) + bias` in one call, with no backward pass."""
     if not torch.compiler.is_compiling():
         return Call(x.shape[-1], in_mixer, core, out_mixer, bias).linear(x)
-    absent, no_core = (None, None, 0), ("", x.shape[-1], 0, [], 0)
+    absent, no_core = (None, None, 0), CoreForm("", x.shape[-1], 0, [])
     return torch.ops.structsurgeon.structured_linear(
         x, *(core or no_core), *(in_mixer or absent), *(out_mixer or absent), bias
     )
