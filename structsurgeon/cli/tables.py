@@ -14,7 +14,6 @@ from ..report.screen import (
     describe_divergence,
     describe_intervals,
     describe_machine,
-    printable,
     show_bytes,
     show_count,
     show_milliseconds,
@@ -28,7 +27,7 @@ def evaluation_table(result: dict[str, Any]) -> str:
     rows = [("", "model", "against" if against else "")]
     for name, value in result["metrics"].items():
         rows.append((name, f"{value:.4f}", f"{against['metrics'][name]:.4f}" if against else ""))
-    lines = [f"{result['predictions']:,} predictions on {printable(result['data'])}", table(rows)]
+    lines = [f"{result['predictions']:,} predictions on {result['data']}", table(rows)]
     lines += describe_intervals(result["figures"])
     if against:
         interval = against["interval"]

@@ -53,10 +53,10 @@ def evaluate(
     figures: Any = [{k: v for k, v in each.items() if k in Estimate.__annotations__} for each in figures_of(quality)]
     own, others = ({each["metric"]: each[moment] for each in figures} for moment in ("after", "before"))
     if metric == "accuracy":
-        from ..measure.metrics import f1  # `evaluate` takes seconds to import.
+        from sklearn.metrics import f1_score  # It takes seconds to import.
 
-        own |= f1(scores["prediction"].tolist(), scores["label"].tolist())
-        others |= f1(scores["reference_prediction"].tolist(), scores["label"].tolist()) if against else {}
+        for side, name in ((own, "prediction"), (others, "reference_prediction"))[: len(models)]:
+            side["f1"] = float(f1_score(scores["label"], scores[name], average="macro"))
     result |= {"metric": metric, "value": quality["after"], "interval": quality["interval"], "metrics": own}
     result["figures"] = figures
     if against is not None:

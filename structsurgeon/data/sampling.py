@@ -1,9 +1,8 @@
-"""Text from a causal model itself."""
+"""Calibration text that a causal model writes itself, as in LLM-QAT (Liu et al., 2023, arXiv:2305.17888)."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,21 +24,11 @@ def draw_anew(key: Any, draw: Callable[[], Tensor]) -> Tensor:
     return draw()
 
 
-class _Ticker:
-    """A streamer for `generate` that only counts tokens."""
-
-    def __init__(self, bar: Any) -> None:
-        self.bar = bar
-
-    def put(self, tokens: Tensor) -> None:
-        self.bar.update(tokens.numel())
-
-    def end(self) -> None:
-        pass
-
-
 class _RoomyLayer(DynamicLayer):
-    """Writes each token's keys and values in place. Joining them on, as its parent does, copies the whole cache."""
+    """Writes each token's keys and values in place, where its parent copies the whole cache.
+
+    `StaticCache` attends over the unused places too, which is slower and changes the samples by rounding.
+    """
 
     def __init__(self, length: int) -> None:
         super().__init__()
@@ -87,9 +76,9 @@ def _sample(model: PreTrainedModel, starts: list[Tensor], length: int) -> Tensor
     bytes_each = 8 * length * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 12)
     groups = [group for start in starts for group in start.chunk(math.ceil(len(start) * bytes_each / _CACHE_BYTES))]
     with progress("Sampling", sum(map(len, starts)) * length) as bar:
-        settings: dict[str, Any] = {"streamer": _Ticker(bar), "draw": True}
+        streamer = SimpleNamespace(put=lambda tokens: bar.update(tokens.numel()), end=lambda: None)
         samples = [
-            generate(model, group, length - group.shape[1], cache=_roomy_cache(model, group, length), **settings)
+            generate(model, group, length - group.shape[1], streamer, _roomy_cache(model, group, length), draw=True)
             for group in groups
         ]
     return torch.cat(samples).cpu()
@@ -120,13 +109,14 @@ def generate(
 
     Each is the likeliest, or with `draw` a sample from the whole distribution.
     """
-    with _generation_config(model, GenerationConfig(max_new_tokens=new_tokens, **settings)):
-        # transformers renamed the argument within the range of versions that we allow.
-        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        ids, extras = ids.to(model.device), {} if cache is None else {name: cache}
-        processors = LogitsProcessorList([_drawn] if draw else [])
-        mask = torch.ones_like(ids)
-        return model.generate(ids, attention_mask=mask, streamer=streamer, logits_processor=processors, **extras)
+    ids, options = ids.to(model.device), {"streamer": streamer} | ({} if cache is None else {"cache": cache})
+    processors = LogitsProcessorList([_drawn] if draw else [])
+    # A config passed to `generate` has its unset fields filled from the model's, end-of-text token included.
+    own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=new_tokens, **settings)
+    try:
+        return model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=processors, **options)
+    finally:
+        model.generation_config = own
 
 
 def _drawn(ids: Tensor, scores: Tensor) -> Tensor:
@@ -136,16 +126,6 @@ def _drawn(ids: Tensor, scores: Tensor) -> Tensor:
         raise UserError("The original model's outputs are not finite.")
     drawn = torch.searchsorted(sums, (1 - torch.rand_like(sums[:, -1:])) * sums[:, -1:])
     return sums.zero_().scatter_(1, drawn, 1)
-
-
-@contextmanager
-def _generation_config(model: PreTrainedModel, config: GenerationConfig) -> Iterator[None]:
-    # A config passed to `generate` has its unset fields filled from the model's, end-of-text token included.
-    own, model.generation_config = model.generation_config, config
-    try:
-        yield
-    finally:
-        model.generation_config = own
 
 
 def _chat_opening(task: CausalTask) -> list[int]:

@@ -47,7 +47,7 @@ def summarize(report: Report) -> str:
 
 def describe_training(run: dict[str, Any]) -> str:
     quality = run["quality"]
-    done = f"Fine-tuned ({run['options']['method']}) on {run['tokens']:,} tokens of {printable(run['data'])}"
+    done = f"Fine-tuned ({run['options']['method']}) on {run['tokens']:,} tokens of {run['data']}"
     if not run["best_step"]:
         return f"{done}. No state was better than the start, so the start was kept."
     if None in (quality["before"], quality["after"]):
@@ -144,11 +144,11 @@ def _notes(report: Report) -> Iterable[str]:
         return
     quality, calibration, contribution = report["quality"], report["calibration"], report["mixer_contribution"]
     if calibration:
-        yield f"Fitted on {calibration['tokens']:,} tokens of {printable(calibration['data'])}."
+        yield f"Fitted on {calibration['tokens']:,} tokens of {calibration['data']}."
     if quality["metric"] is None:
         yield "Quality was not measured: there was no data to measure it on."
     else:
-        yield f"Measured on {printable(str(quality['data']))} (held out)."
+        yield f"Measured on {quality['data']} (held out)."
         yield from describe_intervals(figures_of(quality))
     if quality["divergence"] is not None:
         yield describe_divergence(quality)
@@ -179,8 +179,7 @@ def _notes(report: Report) -> Iterable[str]:
 
 def _samples(samples: dict[str, str] | None) -> str:
     return "\n".join(
-        f"{name.capitalize():<8}{printable(json.dumps(text, ensure_ascii=False))}"
-        for name, text in (samples or {}).items()
+        f"{name.capitalize():<8}{json.dumps(text, ensure_ascii=False)}" for name, text in (samples or {}).items()
     )
 
 
@@ -211,8 +210,3 @@ def show_bytes(number: int) -> str:
 
 def show_milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.1f} ms"
-
-
-def printable(text: str) -> str:
-    """A model's output or a file's name must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from structsurgeon.data.tasks import CausalTask, Figure, Task
-from structsurgeon.measure import metrics
 from structsurgeon.measure.intervals import estimate
 from structsurgeon.measure.quality import RUINED, quality_of, quality_warnings
 from structsurgeon.measure.scores import Scores, divergence
@@ -31,16 +30,15 @@ def test_accuracy_is_that_of_one_example_at_a_time(run, labelled_file, text_file
     model.save_pretrained("model")
     tokenizer.save_pretrained("model")
     rows = [line.split("\t") for line in labelled_file.read_text().splitlines()[1:]]
-    right = [model(**tokenizer(text, return_tensors="pt")).logits.argmax() == int(label) for label, text in rows]
+    pairs = [(int(model(**tokenizer(text, return_tensors="pt")).logits.argmax()), int(label)) for label, text in rows]
+    right, classes = [given == true for given, true in pairs], {each for pair in pairs for each in pair}
+    f1 = sum(2 * pairs.count((each, each)) / sum(pair.count(each) for pair in pairs) for each in classes) / len(classes)
     result = run("evaluate", "model", "--data", labelled_file, "--against", "model", "--json")
     assert result["value"] == pytest.approx(float(sum(right)) / len(rows))
+    assert result["metrics"]["f1"] == result["against"]["metrics"]["f1"] == pytest.approx(f1)
     assert result["against"]["interval"] == [0, 0] and result["against"]["agreement"] == 1
     assert "no labels" in run("evaluate", "model", "--data", text_file, status=2)
     assert "differ in task" in run("evaluate", "model", "--data", text_file, "--against", source, status=2)
-
-
-def test_f1_is_the_mean_over_classes():
-    assert metrics.f1([0, 0, 0, 1, 2], [0, 0, 1, 1, 1]) == pytest.approx({"f1": (4 / 5 + 2 / 4 + 0) / 3})
 
 
 def test_the_bootstrap_is_paired_and_as_wide_as_the_normal_interval():

@@ -1,23 +1,19 @@
 """Open text files and archives, within limits."""
 
 import atexit
-import bz2
-import gzip
 import io
 import logging
-import lzma
 import shutil
 import stat
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
 
-import pyarrow
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
 from ...errors import UserError, explained
 
@@ -28,17 +24,15 @@ LONGEST_ROW = 64_000_000  # characters; SQuAD 2.0 is one line of 42 million
 _ALWAYS_UNPACKED, _MOST_EXPANSION = 256_000_000, 100  # Text expands about 4 times, and images and sounds less.
 _BLOCK = 4096  # the bytes of disk that even an empty file takes
 _NAMED_IN_UTF8 = 0x800
-_OPENERS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda file, mode: pyarrow.input_stream(file, "zstd"),
-}
 
 
 def suffix(file: Path) -> str:
     """That of the contents, under any compression."""
-    return (Path(file.stem) if file.suffix.lower() in _OPENERS else file).suffix.lower()
+    return (Path(file.stem) if _compression(file) else file).suffix.lower()
+
+
+def _compression(file: Path) -> str | None:
+    return None if file.suffix.lower() == ".zip" else infer_compression(file.suffix)
 
 
 class Text(io.TextIOWrapper):
@@ -68,12 +62,13 @@ def _without_nul(text: str) -> str:
 def open_text(file: Path) -> Iterator[Text]:
     """Decompressed, with no byte-order mark, and with every line end as a newline."""
     try:
-        stream: IO[bytes] = _OPENERS.get(file.suffix.lower(), open)(file, "rb")
-        with Text(stream, "utf-8-sig") as text:
+        with file.open("rb") as packed, Text(compr[_compression(file)](packed, mode="rb"), "utf-8-sig") as text:
             yield text
+    except UserError:
+        raise
     except UnicodeError:
         raise UserError(f"{file} is not UTF-8 text, or holds NUL bytes. Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except Exception as error:  # Each decompressor has errors of its own.
         raise UserError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
 
 
