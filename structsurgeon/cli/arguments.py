@@ -93,12 +93,7 @@ def _reading_options(parser: argparse.ArgumentParser, *, held_out: bool = True) 
 
 def _output_options(parser: argparse.ArgumentParser, default: str | None) -> None:
     add = parser.add_argument
-    add(
-        "--out",
-        metavar="DIR",
-        required=not default,
-        help="where to save" + (f" (default: {default})" if default else ""),
-    )
+    add("--out", metavar="DIR", required=not default, help="where to save" + f" (default: {default})" * bool(default))
     add("--overwrite", action="store_true", help="replace an earlier checkpoint in --out")
     add("--push-to-hub", metavar="REPO", help="then upload the result")
     add("--private", action="store_true", help="create that repository as private")

@@ -31,10 +31,8 @@ def evaluation_table(result: dict[str, Any]) -> str:
     lines += describe_intervals(result["figures"])
     if against:
         interval = against["interval"]
-        spread = "too little data for an interval" if interval is None else "95% interval {:+.4f} to {:+.4f}"
-        lines.append(
-            f"Difference in {result['metric']}: {against['difference']:+.4f} ({spread.format(*interval or ())})."
-        )
+        spread = "95% interval {:+.4f} to {:+.4f}".format(*interval) if interval else "too little data for an interval"
+        lines.append(f"Difference in {result['metric']}: {against['difference']:+.4f} ({spread}).")
         if against["divergence"] is not None:
             lines.append(describe_divergence(against))
         lines += [f"Warning: {warning}" for warning in result["warnings"]]
@@ -49,15 +47,8 @@ def layer_table(report: Report) -> str:
     rows = [("Layer", "count", "shape", "values each", "bits")]
     for (pattern, height, width), layers in groups.items():
         name = pattern if len(layers) > 1 else layers[0]["name"]
-        rows.append(
-            (
-                name,
-                str(len(layers)),
-                f"{height} x {width}",
-                show_count(layers[0]["values"]),
-                f"{layers[0]['bits']:.2f}" if "bits" in layers[0] else "",
-            )
-        )
+        bits = f"{layers[0]['bits']:.2f}" if "bits" in layers[0] else ""
+        rows.append((name, str(len(layers)), f"{height} x {width}", show_count(layers[0]["values"]), bits))
     return table(rows)
 
 
@@ -86,9 +77,8 @@ def bench_table(result: dict[str, Any]) -> str:
     if limit:
         rate = limit["bytes_per_second"]
         floor = {moment: size / rate for moment, size in limit["bytes"].items()}
-        rows.append(
-            (*change_row(f"Limit per token, at {rate / 1e9:.0f} GB/s", floor, show_milliseconds)[:3], _verdict(floor))
-        )
+        label = f"Limit per token, at {rate / 1e9:.0f} GB/s"
+        rows.append((*change_row(label, floor, show_milliseconds)[:3], _verdict(floor)))
     return table(rows + [change_row(labels[name], figure, show_bytes) for name, figure in result["memory"].items()])
 
 

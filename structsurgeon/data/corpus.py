@@ -44,11 +44,9 @@ class Example(NamedTuple):
         if self.size + len(self.label or "") <= LONGEST_TEXT:
             return self
         if self.answers is not None or self.words:
-            if self.size > _LONGEST_LABELLED:
-                raise UserError(
-                    f"A text with answers or tags is too long: the limit is {_LONGEST_LABELLED:,} characters."
-                )
-            return self
+            if self.size <= _LONGEST_LABELLED:
+                return self
+            raise UserError(f"A text with answers or tags is too long: the limit is {_LONGEST_LABELLED:,} characters.")
         others = tuple((name, text[:LONGEST_TEXT]) for name, text in self.other_texts)
         label = self.label and self.label[:LONGEST_TEXT]
         return self._replace(text=self.text[:LONGEST_TEXT], label=label, other_texts=others)
@@ -64,20 +62,6 @@ class Corpus(NamedTuple):
     labels_are_of_pairs: bool = False  # such as scores, which say nothing of one text
     main_text: str | None = None  # Of a pair that was found by name, the half that can stand alone.
     is_plain: bool = False  # Each row is a whole text file.
-
-    def unpaired(self) -> "Corpus":
-        """For a model that reads one text: a pair's main text or, where it has none, both on a line each."""
-        if not (self.rows and self.rows[0].other_texts):
-            return self
-        rows = [
-            Example(
-                row.texts[self.main_text].strip() if self.main_text else "\n".join(row.texts.values()),
-                None if self.labels_are_of_pairs else row.label,
-                row.media,
-            )
-            for row in self.rows
-        ]
-        return self._replace(rows=rows)
 
     def without(self, other: "Corpus") -> "Corpus":
         taken = {row._replace(label=None) for row in other.rows}

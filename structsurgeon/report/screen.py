@@ -24,12 +24,11 @@ def summarize(report: Report) -> str:
     change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {cores}"
     title = f"--mixer {mixers} {change}, in {len(report['layers'])} of the model's layers"
     quality: Any = report.get("quality") or {}
+    targeted = "added" if recipe["insert"] else "replaced layers"
     rows = [
         ("", "before", "after", ""),
         change_row("Values, whole model", report["values"], show_count),
-        change_row(
-            "Values, added" if recipe["insert"] else "Values, replaced layers", report["targeted_values"], show_count
-        ),
+        change_row(f"Values, {targeted}", report["targeted_values"], show_count),
         change_row("Bytes on disk", report["bytes"], show_bytes),
     ]
     if low_bit and "bits" in report:
@@ -38,7 +37,7 @@ def summarize(report: Report) -> str:
         if None not in (figure.get("before"), figure.get("after")) and figure.get("samples", 1):
             rows.append(change_row(_capitalized(metric_name(figure["metric"])), figure, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
-    parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples")), _skipped(report)]
+    parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples") or {}), _skipped(report)]
     parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
     if "low_bit_bytes" in report and not report.get("exported"):
         parts.append(f"--bits {DEFAULT_BITS:g} in place of --keep would give {show_bytes(report['low_bit_bytes'])}.")
@@ -115,11 +114,8 @@ def speed_rows(speed: dict[str, Any] | None) -> list[tuple[str, str, str, str]]:
     prompt = f"Time for {speed['prompt_tokens']} tokens in" if speed["prompt_tokens"] else "Time for one input"
     batch = f"Time {'per new token, ' if 'token' in speed else 'for a '}batch of 8"
     labels = prompt, "Time per new token", batch, "Time per new token, compiled"
-    return [
-        change_row(label, speed[key], show_milliseconds)
-        for key, label in zip(TIMED, labels, strict=True)
-        if key in speed
-    ]
+    labelled = zip(TIMED, labels, strict=True)
+    return [change_row(label, speed[key], show_milliseconds) for key, label in labelled if key in speed]
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -177,10 +173,8 @@ def _notes(report: Report) -> Iterable[str]:
         yield f"Timed on {describe_machine(speed)}."
 
 
-def _samples(samples: dict[str, str] | None) -> str:
-    return "\n".join(
-        f"{name.capitalize():<8}{json.dumps(text, ensure_ascii=False)}" for name, text in (samples or {}).items()
-    )
+def _samples(samples: dict[str, str]) -> str:
+    return "\n".join(f"{name.title():<8}{json.dumps(text, ensure_ascii=False)}" for name, text in samples.items())
 
 
 def _skipped(report: Report) -> str:

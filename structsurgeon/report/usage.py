@@ -26,10 +26,8 @@ def usage_of(report: Report, folder: Path, name: str) -> Usage:
     arguments = repr(name) + ", trust_remote_code=True" * bool(own)
     if wrapper := _sentence_class(report, folder, model_class):
         return Usage(SENTENCE_TRANSFORMERS, f"from sentence_transformers import {wrapper}", f"{wrapper}({arguments})")
-    model_class = own or model_class
-    return Usage(
-        "transformers", f"from transformers import {model_class}", f"{model_class}.from_pretrained({arguments})"
-    )
+    loader = own or model_class
+    return Usage("transformers", f"from transformers import {loader}", f"{loader}.from_pretrained({arguments})")
 
 
 def _sentence_class(report: Report, folder: Path, model_class: str) -> str | None:

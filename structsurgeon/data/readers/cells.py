@@ -23,11 +23,9 @@ def is_empty(cell: Any) -> bool:
 
 
 def text(cell: Any) -> str:
-    return (
-        ""
-        if is_empty(cell)
-        else (cell.decode(errors="surrogateescape") if isinstance(cell, bytes) else str(cell)).strip()
-    )
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="surrogateescape")
+    return "" if is_empty(cell) else str(cell).strip()
 
 
 def nested(cell: Any) -> Any:
@@ -66,10 +64,9 @@ def conversation(turns: Any, place: str, arguments: dict[str, Any] | None = None
         messages.append({"role": _ROLES.get(role, role), "content": content, **more})
     if not any(message["content"] or "tool_calls" in message for message in messages):
         raise UserError(f"{place} is a conversation in which no message has any `content`.")
-    has_more = arguments or any(len(message) > 2 for message in messages)
-    chat = (
-        json.dumps({**(arguments or {}), "conversation": messages}, ensure_ascii=False, default=str) if has_more else ""
-    )
+    chat = ""
+    if arguments or any(len(message) > 2 for message in messages):
+        chat = json.dumps({**(arguments or {}), "conversation": messages}, ensure_ascii=False, default=str)
     return Example(messages=tuple((message["role"], message["content"]) for message in messages), chat=chat)
 
 

@@ -91,7 +91,6 @@ def read_examples(table: Table, columns: Columns) -> Reading:
         advice = f"To read the text alone, pass --text-column {chosen[PAIR]}."
         logger.warning("%s is read as pairs of %s. %s", table.name, [chosen["text"], chosen[PAIR]], advice)
     label, media = chosen.get("label", ""), chosen.get("media")
-    usual = [role for role in ("text", PAIR) if any(_plain(chosen.get(role, "")) in names for names in _TEXTS)]
     corpus = Corpus(
         table.name,
         [],
@@ -99,7 +98,7 @@ def read_examples(table: Table, columns: Columns) -> Reading:
         tuple((table.classes or {}).get(chosen.get("tags", label), ())),
         labels_are_answers=_plain(label) in _ANSWERS,
         labels_are_of_pairs=PAIR in chosen and columns.label is None and _plain(label) in _PAIR_LABELS[0],
-        main_text=_main_text(chosen, usual) if PAIR in chosen and columns.pair is None else None,
+        main_text=_main_text(chosen) if PAIR in chosen and columns.pair is None else None,
     )
     optional = {"input", "context", "answers", "answer_start", *_OF_CHATS}
     optional |= {"text", PAIR} - {corpus.main_text} if corpus.main_text else set()
@@ -153,8 +152,9 @@ def _warn_of_unread(table: Table, cells: dict[str, Any], chosen: dict[str, str])
         logger.warning("From %s only the columns %s are read, and not %s.%s", table.name, read, unread[:8], advice)
 
 
-def _main_text(chosen: dict[str, str], usual: list[str]) -> str | None:
+def _main_text(chosen: dict[str, str]) -> str | None:
     """The half of a pair that has a text's usual name, where only one has, or one has the better name."""
+    usual = [role for role in ("text", PAIR) if any(_plain(chosen[role]) in names for names in _TEXTS)]
     best = [role for role in usual if _plain(chosen[role]) == "text"] or usual
     return best[0] if len(best) == 1 else None
 

@@ -55,10 +55,8 @@ def _rows(sentences: Iterator[Sentence], name: str, column: str | None) -> Itera
                 raise UserError(f"Line {number} of {name} has {len(fields)} fields, and the first word has {width}.")
         # CoNLL-U's contractions (1-2) and empty nodes (1.1) are no words.
         words = [fields for _, fields in sentence if not word or fields[0].isdigit()]
-        yield (
-            f"Line {sentence[0][0]}",
-            {"tokens": [each[word] for each in words], "tags": [each[tag] for each in words]},
-        )
+        cells = {"tokens": [each[word] for each in words], "tags": [each[tag] for each in words]}
+        yield f"Line {sentence[0][0]}", cells
 
 
 def _sentences(lines: Iterable[str]) -> Iterator[Sentence]:

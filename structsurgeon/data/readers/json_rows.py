@@ -43,6 +43,8 @@ def as_cells(value: Any) -> dict[str, Any]:
 
 
 class _Values:
+    """Hands a window of the file to `json`. Streaming parsers refuse NaN or a lone surrogate, and name no line."""
+
     def __init__(self, text: Text, name: str) -> None:
         self.text, self.name, self.buffer, self.at, self.line = text, name, "", 0, 1
 

@@ -164,11 +164,7 @@ class Task:
 
 def _closest(name: str, names: Iterable[str]) -> str:
     """`pos` for `positive`, and the reverse."""
-    near = [
-        other
-        for other in names
-        if len(min(name, other, key=len)) > 2 and (other.startswith(name) or name.startswith(other))
-    ]
+    near = [each for each in names if min(len(name), len(each)) > 2 and each[: len(name)] == name[: len(each)]]
     return near[0] if len(near) == 1 else name
 
 

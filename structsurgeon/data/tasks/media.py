@@ -136,9 +136,8 @@ class DescribingTask(MediaTask):
             end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
             ids = torch.cat([ids[:start], torch.tensor(text + end)[: max(1, limit - start)]])
         labels = pad(ids[start:], (start - 1, 0), value=IGNORED)
-        return Batch(
-            {"decoder_input_ids" if self.has_decoder else "input_ids": ids[None, :-1]}, labels[None], (example,)
-        )
+        name = "decoder_input_ids" if self.has_decoder else "input_ids"
+        return Batch({name: ids[None, :-1]}, labels[None], (example,))
 
     def _prepared(self, batch: Batch) -> dict[str, Tensor]:
         inputs = self._processed(batch.media, self.prompt)

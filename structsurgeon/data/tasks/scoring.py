@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -102,9 +103,7 @@ def _same_best(places: list[int], ours: list[float], theirs: list[float]) -> flo
 
 
 def _number(label: str) -> float:
-    try:
+    with suppress(ValueError):
         if math.isfinite(score := float({"true": "1", "false": "0"}.get(label.lower(), label))):
             return score
-    except ValueError:
-        pass
     raise UserError(f"This model gives a score, and the label {label[:50]!r} is not a number.")

@@ -68,9 +68,7 @@ class TextTask(Task):
     def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[Encoded]:
         for example in examples:
             encoded = self.tokenizer(**example.texts, truncation=True, max_length=self.window)
-            names = (
-                ("input_ids", "token_type_ids") if example.other_texts else ("input_ids",)
-            )  # Types tell texts apart.
+            names = ("input_ids", "token_type_ids") if example.other_texts else ("input_ids",)
             if encoded.input_ids:
                 yield {name: encoded[name] for name in names if name in encoded}, example
 
@@ -152,17 +150,25 @@ class MaskedTask(RunningText):
 
 
 def unpaired(corpus: Corpus) -> Corpus:
-    if corpus.main_text and corpus.rows and corpus.rows[0].other_texts:
-        half = "first" if corpus.main_text == "text" else "second"
+    """For a model that reads one text: a pair's main text or, where it has none, both on a line each."""
+    if not (corpus.rows and corpus.rows[0].other_texts):
+        return corpus
+    if main := corpus.main_text:
+        half = "first" if main == "text" else "second"
         advice = "To read other columns, name one or two with --text-column."
         logger.warning("This model reads one text: the %s of each pair in %s. %s", half, corpus.name, advice)
-    return corpus.unpaired()
+
+    def single(row: Example) -> Example:
+        text = row.texts[main].strip() if main else "\n".join(row.texts.values())
+        return Example(text, None if corpus.labels_are_of_pairs else row.label, row.media)
+
+    return corpus._replace(rows=[*map(single, corpus.rows)])
 
 
 def _positions(model: PreTrainedModel) -> int:
     """The longest input. RoBERTa and its kin start counting after their padding index."""
     config = model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
-    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
-    padding = getattr(next(tables, None), "padding_idx", None)
+    embeddings = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    padding = getattr(next(embeddings, None), "padding_idx", None)
     return WINDOW if limit <= 0 else limit if padding is None else limit - padding - 1
