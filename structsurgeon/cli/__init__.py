@@ -1,1 +1,1 @@
-"""Arguments in, tables out."""
+"""The command line: its arguments, and what it prints."""

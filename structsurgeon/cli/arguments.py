@@ -34,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
             added.add_argument("--device", default=device, help=f"such as cuda (default: {device or 'the fastest'})")
         return added
 
-    convert = command("convert", "replace a model's projections, and save the result")
+    convert = command("convert", "quantize a model or replace its projections, and save the result")
     _conversion_options(convert)
     least = "in place of --keep or --bits: find the smallest model"
     convert.add_argument("--max-perplexity-ratio", type=float, metavar="R", help=f"{least} within this, such as 1.1")
@@ -52,10 +52,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "time a converted model, or its ONNX export, against the original")
     bench.add_argument("--against", metavar="MODEL", help="the original (default: the one it was converted from)")
-    bench.add_argument("--compile", action="store_true", help="also time each new token compiled, with a static cache")
+    bench.add_argument("--compile", action="store_true", help="also time compiled decoding, with a static cache")
     export = command("export", "save a converted model as a plain dense checkpoint, or as ONNX")
     export.add_argument("--format", default="dense", help="dense or onnx (default: dense)")
-    export.add_argument("--products", help="for onnx: low-bit (default), or int8, which is faster for many tokens")
+    export.add_argument(
+        "--products", help="the matmuls for onnx: low-bit (default), or int8, which is faster at prefill"
+    )
     _output_options(export, default=None)
     command("add-loader", "let tools that take only a name open a checkpoint folder")
     push = command("push", "upload a checkpoint folder to the Hub")
@@ -129,10 +131,10 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     add("--patch", metavar="NAME_OR_FILE", help="a recipe, which the other options override")
     add("--mixer", help=f"{', '.join([*MIXERS, NO_MIXER])} (default: {Recipe.mixer})")
     add("--core", help=f"{', '.join(CORES)} (default: {Recipe.core})")
-    add("--keep", type=float, help=f"the fraction of the targeted layers' values that remains (default: {Recipe.keep})")
-    add("--bits", type=float, metavar="B", help="in place of --keep: the mean bits for each weight, up to 8, such as 4")
+    add("--keep", type=float, help=f"the share of the targeted parameters that remains (default: {Recipe.keep})")
+    add("--bits", type=float, metavar="B", help="in place of --keep: quantize to a mean of B bits per weight, up to 8")
     add("--size", metavar="SIZE", help="in place of --keep: the most that the weight files may take, such as 60MB")
-    add("--runtime", help="with --bits or --size: use only the widths of code that this runtime has: onnx")
+    add("--runtime", help="with --bits or --size: use only the bit widths that this runtime has: onnx")
     add("--depth", type=int, metavar="N", help="the most factors in one mixer (default: set by --effort)")
     add(
         "--targets",
@@ -153,4 +155,4 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     add("--stream", action="store_true", help="hold one block on the device at a time (default: if the model is large)")
     _output_options(parser, default="<model name>-<mixer>")
     add("--seed", type=int, metavar="N", help=f"for the choice of calibration data (default: {Recipe.seed})")
-    add("--cache", metavar="DIR", help="keep the calibration statistics here, and reuse them for the same data")
+    add("--cache", metavar="DIR", help="keep the Hessians and Fisher factors here, and reuse them for the same data")

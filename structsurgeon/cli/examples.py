@@ -2,9 +2,9 @@
 
 _EXAMPLES = {
     "convert": {
-        "gpt2 --bits 4 --out gpt2-4bit": "about an eighth of the bytes, fitted on the model's own samples",
-        "gpt2 --size 60MB --data notes.txt --out gpt2-60mb": "to a size, fitted on your text",
-        "gpt2 --keep 0.5 --data notes.txt": "half of the projections' values",
+        "gpt2 --bits 4 --out gpt2-4bit": "quantize to 4 bits, calibrated on the model's own samples",
+        "gpt2 --size 60MB --data notes.txt --out gpt2-60mb": "quantize to a size, calibrated on your text",
+        "gpt2 --keep 0.5 --data notes.txt": "half of the projections' parameters",
     },
     "inspect": {
         "gpt2 --bits 4": "the layers and the size that this would give",

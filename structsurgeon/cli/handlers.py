@@ -26,7 +26,7 @@ from ..report.schema import Report
 from ..report.screen import describe_onnx, describe_training, summarize
 from ..report.usage import usage_of
 from .arguments import given
-from .tables import bench_table, diagnosis_table, evaluation_table, layer_table
+from .screens import bench_table, diagnosis_table, evaluation_table, layer_table
 
 
 class Outcome(NamedTuple):

@@ -76,7 +76,7 @@ def read_corpus(
     else:
         name, reading = path.name, _read_file(path, columns, limit)
 
-    name, rows, size = _printable(name), [], 0
+    name, rows, size = _normalized(name), [], 0
     for example in reading.examples:
         rows.append(example)
         size += example.size + len(example.label or "") * reading.corpus.labels_are_answers
@@ -96,7 +96,7 @@ def read_corpus(
     return reading.corpus._replace(name=name, rows=rows, media=media)
 
 
-def _printable(name: str) -> str:
+def _normalized(name: str) -> str:
     """A file's name need not be UTF-8, and macOS stores its accents apart."""
     return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
 
@@ -177,7 +177,7 @@ def _read_files(files: list[Path], name: str, columns: Columns, limit: int) -> R
     if is_media(chosen[0]) and not metadata:
         labelled = len({file.parent.name for file in chosen}) > 1
         texts = (_plain_text(txt, limit) if (txt := file.with_suffix(".txt")) in captions else "" for file in chosen)
-        labels = (_printable(file.parent.name) if labelled else None for file in chosen)
+        labels = (_normalized(file.parent.name) if labelled else None for file in chosen)
         corpus = Corpus("", [], KINDS[suffix(chosen[0])], labels_are_folders=True)
         return Reading(map(Example, texts, labels, map(str, chosen)), corpus)
     readings = ((file, _read_file(file, columns, limit)) for file in metadata or chosen)

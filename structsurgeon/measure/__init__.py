@@ -1,1 +1,1 @@
-"""Quality, divergence and time."""
+"""Quality, KL divergence and time."""

@@ -1,9 +1,9 @@
-"""A figure's value with its 95% intervals, by a bootstrap that draws the same samples for both models."""
+"""A metric's 95% intervals, by the paired bootstrap (Efron, 1979; Koehn, 2004): both models get the same samples."""
 
 import torch
 from torch import Tensor
 
-from ..data.tasks import Figure
+from ..data.tasks import Metric
 from ..report.schema import Estimate
 
 _RESAMPLES = 2000
@@ -12,30 +12,30 @@ _FEW_CHANGES = 10  # With fewer samples on which the models differ, the bootstra
 _DRAWS_AT_ONCE = 2**20
 
 
-def estimate(figure: Figure, *, identical: bool = False) -> Estimate:
+def estimate(metric: Metric, *, identical: bool = False) -> Estimate:
     """`identical` says that the two models gave the very same outputs."""
-    sides = torch.stack([each.double() for each in (figure.own, figure.reference) if each is not None])
+    sides = torch.stack([each.double() for each in (metric.own, metric.reference) if each is not None])
     count = sides.shape[1]
-    after, *before = figure.of_totals(sides.sum(1)).tolist() if count else [torch.nan] * len(sides)
-    result = Estimate(metric=figure.metric, before=before[0] if before else None, after=after, samples=count)
+    after, *before = metric.of_totals(sides.sum(1)).tolist() if count else [torch.nan] * len(sides)
+    result = Estimate(metric=metric.name, before=before[0] if before else None, after=after, samples=count)
     result |= {"interval": None, "difference_interval": None}
-    if figure.lower_is_better:
+    if metric.lower_is_better:
         result["lower_is_better"] = True
-    if figure.chance:
-        result["chance"] = figure.chance
+    if metric.chance:
+        result["chance"] = metric.chance
     if count < 2:
         return result
-    values = figure.of_totals(_resampled_totals(sides))
-    lowest, highest = figure.bounds
+    values = metric.of_totals(_resampled_totals(sides))
+    lowest, highest = metric.bounds
     low, high = (min(max(each, lowest), highest) for each in _middle(values[0], after, count))
     # A bootstrap cannot draw what never happened, yet the samples can miss what happens this often (Clopper-Pearson).
-    unseen = 0 if identical or figure.metric == "perplexity" else 1 - _TAIL ** (1 / count)
+    unseen = 0 if identical or metric.name == "perplexity" else 1 - _TAIL ** (1 / count)
     result["interval"] = [low * (1 - unseen), high + (1 - high) * unseen] if low == high in (0, 1) else [low, high]
     if before:
         low, high = _middle(values[0] - values[1], after - before[0], count)
         if low == high or (sides[0] != sides[1]).any(1).sum() < min(_FEW_CHANGES, count):
             low, high = min(low, after - before[0] - unseen), max(high, after - before[0] + unseen)
-            low, high = (max(low, -before[0]), high) if figure.lower_is_better else (low, min(high, 1 - before[0]))
+            low, high = (max(low, -before[0]), high) if metric.lower_is_better else (low, min(high, 1 - before[0]))
         result["difference_interval"] = [low, high]
     return result
 

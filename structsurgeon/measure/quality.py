@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..data.calibration import Split
 from ..data.sampling import generate
-from ..data.tasks import CausalTask, Figure, Task
-from ..data.tasks.figures import ratio
+from ..data.tasks import CausalTask, Metric, Task
+from ..data.tasks.metrics import ratio
 from ..errors import UserError
 from ..report.schema import Estimate, Quality, figures_of
 from .intervals import estimate
@@ -22,7 +22,7 @@ _SAMPLE_TOKENS = 32
 _PREDICTIONS = "prediction", "reference_prediction"
 _RUINOUS_NATS, _RUINOUS_LIKENESS, _RUINOUS_ERROR = math.log(3), 0.6, 0.4
 RUINED = "This model is too damaged to use without training."
-_NOISE = 0.25  # A figure that starts below this can lose most of itself by luck.
+_NOISE = 0.25  # A metric that starts below this can lose most of itself by luck.
 
 
 def compare_quality(original: Variant, converted: Variant, task: Task, held_out: Split) -> Quality:
@@ -30,32 +30,32 @@ def compare_quality(original: Variant, converted: Variant, task: Task, held_out:
 
 
 def quality_of(scores: Scores, task: Task, data: str) -> Quality:
-    """The task's figures for the reference and the model, the mean KL divergence, and their top-1 agreement."""
+    """The task's metrics for the reference and the model, the mean KL divergence, and their top-1 agreement."""
     identical = "distance" in scores and not scores["distance"].any()
-    headline, *others = (estimate(figure, identical=identical) for figure in _figures(scores, task))
+    headline, *others = (estimate(metric, identical=identical) for metric in _metrics(scores, task))
     divergence, agreement = mean(scores, "divergence"), mean(scores, "agreement")
     return {**headline, "data": data, "divergence": divergence, "agreement": agreement, "figures": others}
 
 
-def _figures(scores: Scores, task: Task) -> list[Figure]:
+def _metrics(scores: Scores, task: Task) -> list[Metric]:
     """The headline comes first."""
-    figures = [*scores.figures]
+    metrics = [*scores.metrics]
     if task.predicts_tokens and "loss" in scores:
         losses = _grouped("perplexity", scores, scores["loss"], scores.get("reference_loss"))
-        figures.insert(0, losses._replace(of_totals=lambda totals: ratio(totals).exp(), lower_is_better=True))
-    elif not figures and "prediction" in scores:
+        metrics.insert(0, losses._replace(of_totals=lambda totals: ratio(totals).exp(), lower_is_better=True))
+    elif not metrics and "prediction" in scores:
         truth = scores["label"] if "label" in scores else scores["reference_prediction"]
         own, other = (scores[name] == truth if name in scores else None for name in _PREDICTIONS)
         matches = _grouped("accuracy" if "label" in scores else "agreement", scores, own, other)
-        figures.append(matches._replace(chance=int(truth.bincount().max()) / len(truth)))
+        metrics.append(matches._replace(chance=int(truth.bincount().max()) / len(truth)))
     # A large offset that all outputs share keeps them similar, whatever happens to the part that varies.
-    for name in ("explained_variance",) if figures else ("similarity", "explained_variance"):
+    for name in ("explained_variance",) if metrics else ("similarity", "explained_variance"):
         if name in scores:
-            figures.append(_grouped(name, scores, scores[name], torch.ones_like(scores[name])))
-    return figures
+            metrics.append(_grouped(name, scores, scores[name], torch.ones_like(scores[name])))
+    return metrics
 
 
-def _grouped(metric: str, scores: Scores, own: Tensor | None, other: Tensor | None) -> Figure:
+def _grouped(name: str, scores: Scores, own: Tensor | None, other: Tensor | None) -> Metric:
     """A mean over the predictions, with their groups as the samples."""
     groups, places = scores["group"].unique(return_inverse=True)
 
@@ -64,7 +64,7 @@ def _grouped(metric: str, scores: Scores, own: Tensor | None, other: Tensor | No
         return counted.new_zeros(len(groups), 2).index_add_(0, places, counted)
 
     assert own is not None
-    return Figure(metric, sums(own), None if other is None else sums(other))
+    return Metric(name, sums(own), None if other is None else sums(other))
 
 
 def quality_warnings(quality: Quality, layer_errors: Sequence[float] = ()) -> list[str]:
@@ -85,15 +85,15 @@ def _beats_the_original(quality: Quality) -> bool:
     return not quality.get("lower_is_better") and gain[0] > 0 and own[0] > quality.get("chance", 0)
 
 
-def _is_usable(figure: Estimate) -> bool:
+def _is_usable(score: Estimate) -> bool:
     """Whether it keeps enough of the original's score and, if the loss is beyond doubt, of its lead over chance."""
-    before, after, chance = figure["before"] or 0, figure["after"], figure.get("chance", 0)
+    before, after, chance = score["before"] or 0, score["after"], score.get("chance", 0)
     if after is None or not math.isfinite(after):
         return False
-    if figure["metric"] == "perplexity":
+    if score["metric"] == "perplexity":
         return math.log(after / before) < _RUINOUS_NATS
-    low, high = figure.get("difference_interval") or (0, 0)
-    if figure.get("lower_is_better"):
+    low, high = score.get("difference_interval") or (0, 0)
+    if score.get("lower_is_better"):
         before, after, high = 1 - before, 1 - after, -low
     if before > _NOISE and after <= _RUINOUS_LIKENESS * before:
         return False

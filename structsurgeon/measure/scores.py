@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..data.tasks import IGNORED, Batch, Figure, Outputs, Task
+from ..data.tasks import IGNORED, Batch, Metric, Outputs, Task
 from ..progress import progress
 
 _CHUNK = 64  # predictions that are scored together
@@ -28,7 +28,7 @@ class Scores(dict[str, Tensor]):
     `similarity` and `explained_variance`.
     """
 
-    figures: Sequence[Figure] = ()  # the task's own
+    metrics: Sequence[Metric] = ()  # the task's own
 
 
 def as_is(model: nn.Module) -> Variant:
@@ -74,7 +74,7 @@ def collect(
                 with variant() as module:
                     made += task.generations(module, batches)
     scores = Scores({name: torch.cat(chunks) for name, chunks in parts.items()})
-    scores.figures = task.figures(predicted, None if reference is None else wanted)
+    scores.metrics = task.metrics(predicted, None if reference is None else wanted)
     if (errors := scores.pop("squared_error", None)) is not None:
         squares, centre = moments[2] / moments[0], moments[1] / moments[0]
         if (variance := (squares - centre**2).sum()) > 1e-12 * squares.sum():
@@ -86,7 +86,7 @@ def mean(scores: Scores, name: str) -> float | None:
     return float(scores[name].double().mean()) if name in scores else None
 
 
-def divergence(log_p: Tensor, reference_log_p: Tensor) -> Tensor:
+def kl_divergence(log_p: Tensor, reference_log_p: Tensor) -> Tensor:
     """KL(reference, p) along the last axis. A class that the reference rules out adds nothing."""
     p = reference_log_p.exp()
     gaps = (reference_log_p - log_p).masked_fill(p == 0, 0)
@@ -108,9 +108,9 @@ def comparable(rows: Tensor, are_logits: bool) -> Tensor:
 
 
 def distance(rows: Tensor, reference: Tensor, are_logits: bool) -> Tensor:
-    """Between `comparable` rows: the divergence, the squared error of a single score, or else the dissimilarity."""
+    """Between `comparable` rows: the KL divergence, the squared error of a single score, or the dissimilarity."""
     if are_logits:
-        return divergence(rows, reference)
+        return kl_divergence(rows, reference)
     return (rows - reference).square().sum(-1) if rows.shape[-1] == 1 else 1 - similarity(rows, reference)
 
 

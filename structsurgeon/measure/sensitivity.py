@@ -15,7 +15,7 @@ from .scores import comparable, distance
 def costs_alone(
     model: nn.Module, parts: Sequence[Mapping[str, nn.Module]], task: Task, batches: Sequence[Batch]
 ) -> Tensor:
-    """For each part's layers, the mean divergence from the original or, with no logits, the mean dissimilarity."""
+    """For each part's layers, the mean KL divergence from the original or, with no logits, the dissimilarity."""
     sums, count = torch.zeros(len(parts), dtype=torch.float64), 0
     with progress("Weighing", len(parts) * sum(batch.tokens for batch in batches)) as bar:
         for batch in batches:

@@ -30,7 +30,7 @@ Workloads = dict[str, tuple[Callable[[PreTrainedModel], Any], int]]
 def compare_speed(
     original: Variant, converted: Variant, task: Task, rounds: int, *, batch: bool = False, compiled: bool = False
 ) -> dict[str, Any]:
-    """Median seconds for a long prompt and, where the model is causal, for each new token."""
+    """Median seconds to prefill a long prompt and, where the model is causal, to decode each token."""
     tokens, workloads = workloads_for(task, batch)
     if compiled:  # The first round compiles, and the median leaves it out.
         work, steps = workloads["token"]

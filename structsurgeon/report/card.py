@@ -31,7 +31,10 @@ def model_card(report: Report, folder: Path, name: str) -> str:
     original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
     paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", "# A model converted by structsurgeon"]
     if "layers" in report:
-        paragraphs += [_fenced(f"{original}\n{summarize(report)}", "text"), "`report.json` has each layer's figures."]
+        paragraphs += [
+            _fenced(f"{original}\n{summarize(report)}", "text"),
+            "`report.json` has each layer's size and error.",
+        ]
     else:
         paragraphs += [_fenced(original, "text"), "It was saved without its report, so its quality is not known."]
     if _has_errors(report):

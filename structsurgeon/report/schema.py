@@ -13,7 +13,7 @@ class Change(TypedDict):
 
 
 class Estimate(TypedDict):
-    """One figure of quality. None stands for what was not measured."""
+    """One metric's score. None stands for what was not measured."""
 
     metric: str | None
     before: float | None
@@ -26,7 +26,7 @@ class Estimate(TypedDict):
 
 
 class Quality(Estimate):
-    """The headline figure, and any others."""
+    """The headline metric, and any others."""
 
     data: str | None
     divergence: float | None
@@ -104,11 +104,11 @@ def figures_of(quality: Quality) -> list[Estimate]:
 
 
 def set_bytes(report: Report, before: float, after: float) -> None:
-    """And the bits for each of the original's values, which follow from them."""
-    report["bytes"], values = {"before": before, "after": after}, report["values"]["before"]
-    report["bits"] = {"before": round(8 * before / values, 4), "after": round(8 * after / values, 4)}
+    """And the bits per parameter of the original, which follow from them."""
+    report["bytes"], count = {"before": before, "after": after}, report["values"]["before"]
+    report["bits"] = {"before": round(8 * before / count, 4), "after": round(8 * after / count, 4)}
 
 
 def to_json(result: Mapping[str, Any], indent: int | None = None) -> str:
-    """Strict JSON, in which a figure that is not finite becomes null."""
+    """Strict JSON, in which a number that is not finite becomes null."""
     return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=indent)

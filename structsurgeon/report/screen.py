@@ -27,15 +27,15 @@ def summarize(report: Report) -> str:
     targeted = "added" if recipe["insert"] else "replaced layers"
     rows = [
         ("", "before", "after", ""),
-        change_row("Values, whole model", report["values"], show_count),
-        change_row(f"Values, {targeted}", report["targeted_values"], show_count),
+        change_row("Parameters, whole model", report["values"], show_count),
+        change_row(f"Parameters, {targeted}", report["targeted_values"], show_count),
         change_row("Bytes on disk", report["bytes"], show_bytes),
     ]
     if low_bit and "bits" in report:
-        rows[1:3] = [change_row("Bits for each value", report["bits"], "{:.2f}".format)]
-    for figure in figures_of(quality):
-        if None not in (figure.get("before"), figure.get("after")) and figure.get("samples", 1):
-            rows.append(change_row(_capitalized(metric_name(figure["metric"])), figure, "{:.4g}".format))
+        rows[1:3] = [change_row("Bits per parameter", report["bits"], "{:.2f}".format)]
+    for score in figures_of(quality):
+        if None not in (score.get("before"), score.get("after")) and score.get("samples", 1):
+            rows.append(change_row(_capitalized(metric_name(score["metric"])), score, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
     parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples") or {}), _skipped(report)]
     parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
@@ -69,29 +69,29 @@ def describe_onnx(onnx: Onnx) -> str:
     return "\n\n".join([sizes, "\n".join(lines), *onnx["notes"]])
 
 
-def describe_divergence(figures: Mapping[str, Any]) -> str:
-    """Where a task has figures of its own, most top predictions are easy ones, such as the tag for no entity."""
-    said = f"Divergence: {figures['divergence']:.3f} nats"
-    if figures.get("metric", "agreement") not in ("perplexity", "accuracy", "agreement"):
+def describe_kl_divergence(quality: Mapping[str, Any]) -> str:
+    """Where a task has scores of its own, most top predictions are easy ones, such as the tag for no entity."""
+    said = f"KL divergence: {quality['divergence']:.3f} nats"
+    if quality.get("metric", "agreement") not in ("perplexity", "accuracy", "agreement"):
         return f"{said}."
-    return f"{said}, with the same top prediction {figures['agreement']:.1%} of the time."
+    return f"{said}, with the same top prediction {quality['agreement']:.1%} of the time."
 
 
-def describe_intervals(figures: Iterable[Mapping[str, Any]]) -> Iterator[str]:
-    """A line for each figure. Reports of earlier releases have no intervals."""
-    for figure in figures:
-        name, interval, change = metric_name(figure["metric"]), *map(figure.get, ("interval", "difference_interval"))
+def describe_intervals(scores: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """A line for each score. Reports of earlier releases have no intervals."""
+    for score in scores:
+        name, interval, change = metric_name(score["metric"]), *map(score.get, ("interval", "difference_interval"))
         if interval and None not in interval:
             line = f"95% interval of {name}: {interval[0]:.4g} to {interval[1]:.4g}"
-            if change and None not in change and figure["before"] != 1:
+            if change and None not in change and score["before"] != 1:
                 line += f", and of its change: {change[0]:+.3g} to {change[1]:+.3g}"
-            few = ", too few to rely on" * (figure["samples"] < _FEW and name != "perplexity")
-            yield f"{line} ({figure['samples']:,} samples{few})."
-        elif figure.get("samples") == 0:
+            few = ", too few to rely on" * (score["samples"] < _FEW and name != "perplexity")
+            yield f"{line} ({score['samples']:,} samples{few})."
+        elif score.get("samples") == 0:
             yield f"The data holds nothing to measure {name} on, so that is not known."
-        elif figure.get("samples") == 1:
-            yield f"Too little data for an interval of {name}: do not rely on that figure."
-        if figure["metric"] == "similarity":
+        elif score.get("samples") == 1:
+            yield f"Too little data for an interval of {name}: do not rely on that score."
+        if score["metric"] == "similarity":
             yield NOT_QUALITY
 
 
@@ -111,9 +111,9 @@ def describe_machine(speed: dict[str, Any]) -> str:
 def speed_rows(speed: dict[str, Any] | None) -> list[tuple[str, str, str, str]]:
     if speed is None:
         return []
-    prompt = f"Time for {speed['prompt_tokens']} tokens in" if speed["prompt_tokens"] else "Time for one input"
-    batch = f"Time {'per new token, ' if 'token' in speed else 'for a '}batch of 8"
-    labels = prompt, "Time per new token", batch, "Time per new token, compiled"
+    prompt = f"Prefill, {speed['prompt_tokens']} tokens" if speed["prompt_tokens"] else "Time for one input"
+    batch = "Decode, per token, batch of 8" if "token" in speed else "Time for a batch of 8"
+    labels = prompt, "Decode, per token", batch, "Decode, per token, compiled"
     labelled = zip(TIMED, labels, strict=True)
     return [change_row(label, speed[key], show_milliseconds) for key, label in labelled if key in speed]
 
@@ -128,9 +128,9 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def _doubts(search: Mapping[str, Any], quality: Any) -> Iterator[str]:
     if quality["metric"] == "similarity":
         yield "That limit held for the similarity, so the task's accuracy may have dropped by much more."
-    figure = next((each for each in figures_of(quality) if each["metric"] != "perplexity"), None)
-    if search["option"] == "--max-accuracy-drop" and figure and (change := figure.get("difference_interval")):
-        worst = 100 * (change[1] if figure.get("lower_is_better") else -change[0])
+    score = next((each for each in figures_of(quality) if each["metric"] != "perplexity"), None)
+    if search["option"] == "--max-accuracy-drop" and score and (change := score.get("difference_interval")):
+        worst = 100 * (change[1] if score.get("lower_is_better") else -change[0])
         if worst > search["limit"]:
             yield f"Within its interval the drop may be {worst:.2g} points. Confirm it on more data, with `evaluate`."
 
@@ -147,7 +147,7 @@ def _notes(report: Report) -> Iterable[str]:
         yield f"Measured on {quality['data']} (held out)."
         yield from describe_intervals(figures_of(quality))
     if quality["divergence"] is not None:
-        yield describe_divergence(quality)
+        yield describe_kl_divergence(quality)
     if search := report.get("search"):
         found = f"--bits {search['bits']}" if "bits" in search else f"--keep {search['keep']}"
         yield (
@@ -162,13 +162,13 @@ def _notes(report: Report) -> Iterable[str]:
     if contribution:
         gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
         change = f"{abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone"
-        values = "at equal values" if contribution.get("equal_values", True) else "which has fewer values"
+        size = "at equal parameters" if contribution.get("equal_values", True) else "which has fewer parameters"
         if report["recipe"]["core"] in FORMATS:
-            values = "at equal bytes"
+            size = "at equal bytes"
             mixed = sum(layer["depth"] > 0 for layer in report["layers"])
             yield f"A mixer was worth its bytes in {mixed} of the {len(report['layers'])} layers."
         verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
-        yield f"{verdict}: {change}, {values} ({count} layers fitted both ways)."
+        yield f"{verdict}: {change}, {size} ({count} layers fitted both ways)."
     if speed := report["speed"]:
         yield f"Timed on {describe_machine(speed)}."
 
@@ -189,8 +189,8 @@ def _skipped(report: Report) -> str:
     return "\n".join(lines)
 
 
-def change_row(label: str, figure: Mapping[str, Any], show: Any) -> tuple[str, str, str, str]:
-    before, after = figure["before"], figure["after"]
+def change_row(label: str, change: Mapping[str, Any], show: Any) -> tuple[str, str, str, str]:
+    before, after = change["before"], change["after"]
     return label, show(before), show(after), f"x{after / before:.3f}" if before else ""
 
 

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from structsurgeon.checkpoint import save
-from structsurgeon.cli.tables import bench_table
+from structsurgeon.cli.screens import bench_table
 from structsurgeon.models.source import Source
 from structsurgeon.report.card import model_card
 
@@ -53,7 +53,7 @@ def test_bench_shows_times_memory_and_the_limit(run, checkpoint, source):
 
 def test_the_next_command_generates_text(run, source, text_file):
     screen = run("convert", source, "--data", text_file, "--out", "it's $HOME")
-    assert all(word in screen for word in ("Perplexity", "Divergence", "Before", "After", "The mixer", "Skipped"))
+    assert all(word in screen for word in ("Perplexity", "KL divergence", "Before", "After", "The mixer", "Skipped"))
     command = screen.splitlines()[-1]
     assert shlex.split(command)[1] == "-c"
     assert b"generated_text" in subprocess.run(command, shell=True, capture_output=True, check=True).stdout

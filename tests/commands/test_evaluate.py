@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from structsurgeon.data.tasks import CausalTask, Figure, Task
+from structsurgeon.data.tasks import CausalTask, Metric, Task
 from structsurgeon.measure.intervals import estimate
 from structsurgeon.measure.quality import RUINED, quality_of, quality_warnings
-from structsurgeon.measure.scores import Scores, divergence
+from structsurgeon.measure.scores import Scores, kl_divergence
 from structsurgeon.models.source import Source
 
 from ..tiny import build
@@ -17,8 +17,8 @@ def test_perplexity_is_that_of_transformers_own_loss(run, checkpoint, source, te
     result = run("evaluate", checkpoint, "--data", text_file, "--against", source, "--max-tokens", 2048, "--json")
     ids = tokenizer(text, return_tensors="pt").input_ids[0, :2048].view(-1, 64)
     assert (result["metric"], result["predictions"]) == ("perplexity", 32 * 63)
-    for figures, folder in ((result, checkpoint), (result["against"], source)):
-        assert figures["value"] == pytest.approx(math.exp(Source(str(folder)).model()(ids, labels=ids).loss), 1e-5)
+    for side, folder in ((result, checkpoint), (result["against"], source)):
+        assert side["value"] == pytest.approx(math.exp(Source(str(folder)).model()(ids, labels=ids).loss), 1e-5)
     low, high = result["against"]["interval"]
     assert low < result["against"]["difference"] < high and result["against"]["divergence"] > 0
     assert "95% interval" in run("evaluate", checkpoint, "--data", text_file, "--against", source)
@@ -53,19 +53,19 @@ def test_the_bootstrap_is_paired_and_as_wide_as_the_normal_interval():
 
 def test_an_interval_from_four_samples_covers_the_truth():
     samples = 0.5 + 0.05 * torch.randn(300, 4)
-    intervals = [estimate(Figure.mean("chrf", each, None))["interval"] for each in samples]
+    intervals = [estimate(Metric.mean("chrf", each, None))["interval"] for each in samples]
     assert sum(low <= 0.5 <= high for low, high in intervals) / 300 > 0.91  # The plain bootstrap covers 0.8.
 
 
 def test_fifty_agreements_do_not_prove_that_all_agree():
-    found = estimate(Figure.mean("agreement", [1.0] * 50, 1))
+    found = estimate(Metric.mean("agreement", [1.0] * 50, 1))
     assert found["interval"] == pytest.approx([0.9289, 1], abs=1e-4)  # From a table of exact binomial intervals.
     assert found["difference_interval"] == pytest.approx([-0.0711, 0], abs=1e-4)
 
 
 def test_one_lucky_answer_does_not_prove_that_nothing_was_lost():
     before = [1.0] * 70 + [0.0] * 30
-    low, high = estimate(Figure.mean("accuracy", [*before[:-1], 1.0], before))["difference_interval"]
+    low, high = estimate(Metric.mean("accuracy", [*before[:-1], 1.0], before))["difference_interval"]
     assert low < -0.02 and 0.03 < high < 0.06
 
 
@@ -80,13 +80,13 @@ def test_a_classifier_that_ignores_its_input_is_ruined_however_rare_the_other_cl
 
 
 @pytest.mark.parametrize("size", [1e-5, 1e-3, 1e-2, 1, 30])
-def test_the_divergence_is_positive_and_that_of_float64(size):
+def test_the_kl_divergence_is_positive_and_that_of_float64(size):
     logits = torch.randn(200, 120)
     logits[:, 0] = -math.inf
     changed = logits + size * torch.randn_like(logits)
     exact = [each[:, 1:].double().log_softmax(-1) for each in (changed, logits)]
     wanted = torch.nn.functional.kl_div(*exact, log_target=True, reduction="none").sum(-1)
     torch.testing.assert_close(
-        divergence(changed.log_softmax(-1), logits.log_softmax(-1)), wanted.float(), atol=0, rtol=0.05
+        kl_divergence(changed.log_softmax(-1), logits.log_softmax(-1)), wanted.float(), atol=0, rtol=0.05
     )
-    assert not divergence(logits.log_softmax(-1), logits.log_softmax(-1)).any()
+    assert not kl_divergence(logits.log_softmax(-1), logits.log_softmax(-1)).any()

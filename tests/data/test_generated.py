@@ -96,10 +96,10 @@ def test_a_translator_that_stops_at_once_is_ruined_whatever_its_perplexity(run, 
 def test_a_limit_rests_on_the_chrf(tokenizer, lines):
     options = {"max_accuracy_drop": 60, "effort": "fast", "mixer": "none", "targets": "fc2"}
     report = structsurgeon.convert(lively("bart"), data=lines, tokenizer=tokenizer, **options)
-    [figure] = report["quality"]["figures"]
-    assert figure["metric"] == "chrf_against_original" and figure["before"] == 1 and figure["after"] >= 0.4
+    [score] = report["quality"]["figures"]
+    assert score["metric"] == "chrf_against_original" and score["before"] == 1 and score["after"] >= 0.4
     [chosen] = (each for each in report["search"]["tries"] if each["keep"] == report["search"]["keep"])
-    assert chosen["spent"] == pytest.approx(100 * (1 - figure["after"]))
+    assert chosen["spent"] == pytest.approx(100 * (1 - score["after"]))
 
 
 @pytest.mark.usefixtures("fresh_accelerate")

@@ -260,7 +260,7 @@ def test_an_answer_anywhere_in_a_long_context_is_labelled_and_read_back(seed, pa
         certain = torch.nn.functional.one_hot(batch.labels.flatten(), length).float()
         certain[:, 1:] *= 2
         found += task.predictions(model, batch, Outputs(certain, True))
-    assert len(found) > 8 and [figure.own[:, 0].tolist() for figure in task.figures(found, None)] == [[1, 1]] * 2
+    assert len(found) > 8 and [metric.own[:, 0].tolist() for metric in task.metrics(found, None)] == [[1, 1]] * 2
 
 
 @pytest.mark.parametrize("model_names_them", [True, False])
@@ -278,7 +278,7 @@ def test_entity_f1_is_seqevals_whoever_names_the_tags(model_names_them, paired, 
     assert quality["before"] == 1 > quality["after"] == pytest.approx(wanted) == quality["figures"][0]["after"]
 
 
-def test_text_with_no_entities_gives_no_figure(paired, text):
+def test_text_with_no_entities_gives_no_score(paired, text):
     model = model_for("tagging")
     model.classifier.bias.data[0] += 20
     report = structsurgeon.convert(model, "none", data=text.splitlines()[:30], tokenizer=paired)

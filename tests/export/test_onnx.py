@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import structsurgeon
 from structsurgeon.cli.main import main
-from structsurgeon.cli.tables import bench_table
+from structsurgeon.cli.screens import bench_table
 from structsurgeon.data.sampling import generate
 from structsurgeon.export.onnx.runtime import Exported
 from structsurgeon.models.convolutions import LoweredConvolution
@@ -127,7 +127,7 @@ def test_bench_times_the_file(run, decoder, monkeypatch):
     result = run("bench", folder, "--against", folder.parent / "gpt2", "--json")
     assert all(result["speed"][name]["after"] > 0 for name in ("prompt", "token", "batch"))
     assert result["memory"]["weights"]["after"] == (folder / "model.onnx").stat().st_size
-    assert "Time per new token" in bench_table(result)
+    assert "Decode, per token" in bench_table(result)
     assert "Leave out --compile" in run("bench", folder, "--compile", status=2)
 
 

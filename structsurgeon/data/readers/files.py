@@ -32,7 +32,7 @@ def suffix(file: Path) -> str:
 
 
 def _compression(file: Path) -> str | None:
-    return None if file.suffix.lower() == ".zip" else infer_compression(file.suffix)
+    return None if file.suffix.lower() == ".zip" else infer_compression(file.name)
 
 
 class Text(io.TextIOWrapper):

@@ -16,8 +16,8 @@ from ..corpus import AUDIO, IMAGE, Corpus
 from .answering import AnsweringTask
 from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task
 from .embedding import EmbeddingTask
-from .figures import Figure
 from .media import DescribingTask, MediaTask, SpellingTask
+from .metrics import Metric
 from .scoring import ScoringTask
 from .tagging import TaggingTask
 from .text import CausalTask, MaskedTask, TextTask
@@ -29,7 +29,7 @@ __all__ = [
     "WINDOW",
     "Batch",
     "CausalTask",
-    "Figure",
+    "Metric",
     "Outputs",
     "Task",
     "TextTask",

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..corpus import PAIR, Corpus, Example
 from .base import Batch, Outputs
-from .figures import Figure
+from .metrics import Metric
 from .text import Encoded, TextTask
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class AnsweringTask(TextTask):
     def examples(self, corpus: Corpus) -> list[Example]:
         examples = [*dict.fromkeys(example._replace(label=None) for example in super().examples(corpus))]
         if examples and not examples[0].other_texts:
-            logger.warning("%s has no questions with contexts, so the figures say little of answers.", corpus.name)
+            logger.warning("%s has no questions with contexts, so the metrics say little of answers.", corpus.name)
         self.may_abstain |= any(example.answers == () for example in examples)
         return examples
 
@@ -66,18 +66,18 @@ class AnsweringTask(TextTask):
             found.append((example, float(score), answer, float(starts[0] + ends[0])))
         return found
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         ours, theirs = self._answers(own), None if reference is None else self._answers(reference)
-        figures = []
+        metrics = []
         if own[0][0].answers is not None:
             truths = [[text for _, text in example.answers or ()] or [""] for example in ours]
             after, before = (_squad([*side.values()], truths) if side else {} for side in (ours, theirs))
             for name, key in (("answer_f1", "f1"), ("exact_match", "exact_match")):
-                figures.append(Figure.mean(name, after[key], before.get(key)))
+                metrics.append(Metric.mean(name, after[key], before.get(key)))
         if theirs is not None:
             same = _squad([*ours.values()], [[answer] for answer in theirs.values()])["exact_match"]
-            figures.append(Figure.mean("answer_agreement", same, 1))
-        return figures
+            metrics.append(Metric.mean("answer_agreement", same, 1))
+        return metrics
 
     def _answers(self, windows: list[Any]) -> dict[Example, str]:
         best: dict[Example, tuple[float, str]] = {}
@@ -99,7 +99,7 @@ def _span(characters: list[tuple[int, int]], example: Example) -> list[int]:
 
 
 def _squad(answers: list[str], truths: list[list[str]]) -> dict[str, list[float]]:
-    """SQuAD's own scores, for each question."""
+    """SQuAD's own scores (Rajpurkar et al., 2016, arXiv:1606.05250), for each question."""
     from torchmetrics.functional.text import squad  # It takes seconds to import.
 
     scores = [

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ...errors import UserError, explained, suggest
 from ..corpus import Corpus, Example
-from .figures import Figure
+from .metrics import Metric
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Task:
     one_at_a_time = False
     needs_labels = True  # Otherwise labels that are not the model's are set aside, with a warning.
     media: str | None = None
-    measuring = 1  # how many times the usual amount of held-out data its figures need
+    measuring = 1  # how many times the usual amount of held-out data its metrics need
     original: Callable[[], PreTrainedModel] | None = None  # It writes the texts that the data does not give.
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -108,15 +108,15 @@ class Task:
         return nn.functional.nll_loss(rows, labels, reduction="none")
 
     def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
-        """What `figures` needs to know of one model on one batch, for which `run` gave `outputs`."""
+        """What `metrics` needs to know of one model on one batch, for which `run` gave `outputs`."""
         return []
 
     def generations(self, model: nn.Module, batches: Sequence[Batch]) -> list[Any]:
         """In place of `predictions`, where the model writes freely."""
         return []
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
-        """The task's own figures, from each model's `predictions` on all the batches, in the same order.
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
+        """The task's own metrics, from each model's `predictions` on all the batches, in the same order.
 
         The first is the headline, but for a task that predicts tokens, where they follow perplexity.
         """

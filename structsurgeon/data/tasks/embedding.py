@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..corpus import PAIR, Corpus, Example
 from .base import Batch, Outputs, failing_as
-from .figures import Figure
+from .metrics import Metric
 from .text import Encoded, TextTask
 
 _NEIGHBOURS = 10
@@ -71,7 +71,7 @@ class EmbeddingTask(TextTask):
         assert batch.marks is not None
         return [*zip(batch.marks[:, 0].tolist(), outputs.rows.cpu(), strict=True)]
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         """The share of each query's nearest documents, or of each text's nearest others, that are the original's."""
         if reference is None:
             return []
@@ -82,14 +82,14 @@ class EmbeddingTask(TextTask):
             queries = documents = torch.ones_like(queries)
         candidates = int(documents.sum()) - among_themselves
         if candidates < 2:
-            return [Figure.mean("neighbour_overlap", [], 1)]
+            return [Metric.mean("neighbour_overlap", [], 1)]
         count = min(_NEIGHBOURS, max(1, round(candidates / _NEIGHBOURS)))
         ours, theirs = (
             self._nearest(rows[queries], rows[documents], count, among_themselves)
             for rows in (torch.stack([row for _, row in side]) for side in (own, reference))
         )
         overlaps = (ours[:, :, None] == theirs[:, None]).sum((1, 2)) / count
-        return [Figure.mean("neighbour_overlap", overlaps, 1, chance=count / candidates)]
+        return [Metric.mean("neighbour_overlap", overlaps, 1, chance=count / candidates)]
 
     def _nearest(self, queries: Tensor, documents: Tensor, count: int, among_themselves: bool) -> Tensor:
         """By the model's own measure of similarity."""

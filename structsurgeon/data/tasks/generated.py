@@ -1,4 +1,4 @@
-"""Text that a model writes freely, and its score: chrF, or the word error rate."""
+"""Text that a model writes freely, and its score: chrF (Popović, 2015), or the word error rate."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.utils import logging
 
 from .base import failing_as
-from .figures import Figure
+from .metrics import Metric
 
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese
 
@@ -55,7 +55,7 @@ def room_for(tokens: int) -> int:
     return 16 + 2 * tokens
 
 
-def chrf(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Figure]:
+def chrf(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Metric]:
     """Of the whole corpus, from the counts that sacreBLEU's own bootstrap resamples."""
     from sacrebleu.metrics import CHRF
 
@@ -69,10 +69,10 @@ def chrf(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Fi
     def counts(text: str, truth: str) -> Any:
         return metric._extract_corpus_statistics([text], [[truth]])[0]
 
-    return _figures("chrf", own, reference, counts, of_totals=of_totals)
+    return _metrics("chrf", own, reference, counts, of_totals=of_totals)
 
 
-def word_error_rate(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Figure]:
+def word_error_rate(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Metric]:
     import jiwer
 
     def counts(text: str, truth: str) -> Any:
@@ -83,7 +83,7 @@ def word_error_rate(own: Sequence[Written], reference: Sequence[Written] | None)
     def of_totals(totals: Tensor) -> Tensor:
         return totals[..., 0] / totals[..., 1].clamp_min(1)
 
-    return _figures("word_error_rate", own, reference, counts, of_totals=of_totals, lower_is_better=True)
+    return _metrics("word_error_rate", own, reference, counts, of_totals=of_totals, lower_is_better=True)
 
 
 def _spoken(text: str) -> str:
@@ -93,19 +93,19 @@ def _spoken(text: str) -> str:
     return " ".join(_UNSPACED.sub(r" \g<0> ", text).split())
 
 
-def _figures(
-    metric: str,
+def _metrics(
+    name: str,
     own: Sequence[Written],
     reference: Sequence[Written] | None,
     counts: Callable[[str, str], Sequence[int]],
     **options: Any,
-) -> list[Figure]:
+) -> list[Metric]:
     """Against the data's texts or, where it has none, against the original's."""
     truths = {at: each.truth for at, each in enumerate(own) if each.truth}
     if not truths:
-        metric, truths = f"{metric}_against_original", dict(enumerate(each.text for each in reference or ()))
+        name, truths = f"{name}_against_original", dict(enumerate(each.text for each in reference or ()))
 
     def sums(side: Sequence[Written]) -> Tensor:
         return torch.tensor([counts(side[at].text, truth) for at, truth in truths.items()], dtype=torch.float64)
 
-    return [Figure(metric, sums(own), None if reference is None else sums(reference), **options)] if truths else []
+    return [Metric(name, sums(own), None if reference is None else sums(reference), **options)] if truths else []

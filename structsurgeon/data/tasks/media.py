@@ -22,8 +22,8 @@ from ...errors import explained
 from ...progress import progress
 from ..corpus import AUDIO, HUB, Example
 from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task, failing_as, labelled_outputs
-from .figures import Figure
 from .generated import Written, chrf, generate_greedily, room_for, word_error_rate
+from .metrics import Metric
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class SpellingTask(MediaTask):
         text = self.processor.tokenizer.decode(outputs.rows.argmax(-1).tolist())
         return [Written(text, self._truth(batch.media[0]))]
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         return word_error_rate(own, reference)
 
 
@@ -118,7 +118,7 @@ class DescribingTask(MediaTask):
             written.append(Written(text, self._truth(batch.media[0])))
         return written
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         return (word_error_rate if self.media == AUDIO else chrf)(own, reference)
 
     def _written(self, model: nn.Module, example: Example, tokens: int) -> tuple[Tensor, int]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...errors import UserError
 from ..corpus import PAIR, Corpus, Example
 from .base import Batch, Outputs
-from .figures import Figure, rank_correlation
+from .metrics import Metric, rank_correlation
 from .text import Encoded, TextTask
 
 _CANDIDATES = 5
@@ -59,24 +59,24 @@ class ScoringTask(TextTask):
     def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
         return [*zip(batch.examples, outputs.rows[:, 0].tolist(), strict=True)]
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         examples, places = [example for example, _ in own], defaultdict(list)
         for at, example in enumerate(examples):
             places[example.text].append(at)
         queries, ours = [*places.values()], [score for _, score in own]
         theirs = None if reference is None else [score for _, score in reference]
-        figures = []
+        metrics = []
         if (truth := self._classes(examples)) is not None:
-            figures.append(rank_correlation("rank_correlation", truth.tolist(), ours, theirs, queries))
+            metrics.append(rank_correlation("rank_correlation", truth.tolist(), ours, theirs, queries))
         if theirs is None:
-            return figures
+            return metrics
         if contests := [each for each in queries if len({examples[at].other_texts for at in each}) > 1]:
             same = [_same_best(each, ours, theirs) for each in contests]
             chance = sum(1 / len(each) for each in contests) / len(contests)
-            figures.append(Figure.mean("best_passage_agreement", same, 1, chance=chance))
+            metrics.append(Metric.mean("best_passage_agreement", same, 1, chance=chance))
         if len({*theirs}) < 2:
-            return [*figures, Figure.mean("rank_agreement", [], 1)]
-        return [*figures, rank_correlation("rank_agreement", theirs, ours, theirs, queries)]
+            return [*metrics, Metric.mean("rank_agreement", [], 1)]
+        return [*metrics, rank_correlation("rank_agreement", theirs, ours, theirs, queries)]
 
 
 def _with_rivals(queries: list[list[Example]]) -> Iterator[list[Example]]:

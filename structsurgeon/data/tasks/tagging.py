@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...errors import UserError
 from ..corpus import Corpus, Example
 from .base import IGNORED, Batch, Outputs
-from .figures import Figure
+from .metrics import Metric
 from .text import Encoded, TextTask, unpaired
 
 logger = logging.getLogger(__name__)
@@ -77,16 +77,16 @@ class TaggingTask(TextTask):
             for at, firsts in enumerate(batch.marks)
         ]
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         if not own:
             return []
-        (ours, truths), figures = zip(*own, strict=True), []
+        (ours, truths), metrics = zip(*own, strict=True), []
         theirs = None if reference is None else [found for found, _ in reference]
         if truths[0] is not None:
-            figures.append(_f1("entity_f1", truths, ours, theirs))
+            metrics.append(_f1("entity_f1", truths, ours, theirs))
         if theirs is not None:
-            figures.append(_f1("entity_agreement", theirs, ours, theirs))
-        return figures
+            metrics.append(_f1("entity_agreement", theirs, ours, theirs))
+        return metrics
 
     def _entities(self, tags: list[int]) -> set[tuple[str, int, int]]:
         from seqeval.metrics.sequence_labeling import get_entities  # It takes seconds to import.
@@ -102,11 +102,11 @@ def _first_token(encoded: Any, start: int) -> int | None:
     return encoded.char_to_token(start) if with_space is None else with_space
 
 
-def _f1(metric: str, truths: Sequence[set], ours: Sequence[set], theirs: Sequence[set] | None) -> Figure:
+def _f1(name: str, truths: Sequence[set], ours: Sequence[set], theirs: Sequence[set] | None) -> Metric:
     """Over all entities. A sentence in which there is none, and none is found, is no evidence."""
     own, other = (
         torch.tensor([[2 * len(a & b), len(a) + len(b)] for a, b in zip(side, truths, strict=True)])
         for side in (ours, theirs or ours)
     )
     counted = own[:, 1] + other[:, 1] > 0
-    return Figure(metric, own[counted], None if theirs is None else other[counted])
+    return Metric(name, own[counted], None if theirs is None else other[counted])

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...progress import progress
 from ..corpus import Corpus, Example
 from .base import IGNORED, WINDOW, Batch, cut_last
-from .figures import Figure
 from .generated import Written, chrf, generate_greedily, room_for
+from .metrics import Metric
 from .text import Encoded, RunningText, TextTask, unpaired
 
 _LONGEST_COPY = 96  # t5-small copies this many tokens at 0.3 nats each, but 128 at 1.9 and 511 at over 10.
@@ -78,7 +78,7 @@ class Seq2SeqTask(RunningText):
         outputs = self._outputs(model, expected, None)
         return [Written(self._text(outputs[ids]), truth) for ids, truth in truths]
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         return chrf(own, reference) if own else []
 
     def _text(self, ids: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""A figure of quality, in a form that can be resampled: a function of sums over independent samples."""
+"""A quality metric, in a form that can be resampled: a function of sums over independent samples."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,10 +12,10 @@ def ratio(totals: Tensor) -> Tensor:
     return torch.where(totals[..., 1] == 0, 1, totals[..., 0] / totals[..., 1])
 
 
-class Figure(NamedTuple):
+class Metric(NamedTuple):
     """But for perplexity, the scale is 0 to 1, so that a point means the same in all."""
 
-    metric: str  # its name in the report, such as `answer_f1`
+    name: str  # as the report has it, such as `answer_f1`
     own: Tensor  # (samples, sums): what each sample adds
     reference: Tensor | None  # the same for the original, if there is one
     of_totals: Callable[[Tensor], Tensor] = ratio  # (..., sums) to (...)
@@ -24,22 +24,22 @@ class Figure(NamedTuple):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        lowest = {"perplexity": 1, "explained_variance": -torch.inf, "similarity": -1}.get(self.metric, 0)
+        lowest = {"perplexity": 1, "explained_variance": -torch.inf, "similarity": -1}.get(self.name, 0)
         return -1 if self.of_totals is _correlation else lowest, torch.inf if self.lower_is_better else 1
 
     @classmethod
-    def mean(cls, metric: str, own: Sequence[float] | Tensor, reference: Any, **options: Any) -> Self:
+    def mean(cls, name: str, own: Sequence[float] | Tensor, reference: Any, **options: Any) -> Self:
         """The mean of one score for each sample. `reference` holds the original's scores, or one for all, or None."""
         scores = torch.as_tensor(own, dtype=torch.float64)
         counts = torch.ones_like(scores)
         if reference is not None:
             reference = torch.stack([torch.as_tensor(reference, dtype=torch.float64) * counts, counts], 1)
-        return cls(metric, torch.stack([scores, counts], 1), reference, **options)
+        return cls(name, torch.stack([scores, counts], 1), reference, **options)
 
 
 def rank_correlation(
-    metric: str, truth: list[float], own: list[float], reference: list[float] | None, samples: list[list[int]]
-) -> Figure:
+    name: str, truth: list[float], own: list[float], reference: list[float] | None, samples: list[list[int]]
+) -> Metric:
     """Spearman's, which is Pearson's on the ranks. `samples` has the places of the scores that belong together."""
     from scipy.stats import rankdata
 
@@ -48,7 +48,7 @@ def rank_correlation(
         terms = torch.stack([torch.ones_like(x), x, y, x * x, y * y, x * y], 1)
         return torch.stack([terms[places].sum(0) for places in samples])
 
-    return Figure(metric, sums(own), None if reference is None else sums(reference), _correlation)
+    return Metric(name, sums(own), None if reference is None else sums(reference), _correlation)
 
 
 def _correlation(totals: Tensor) -> Tensor:

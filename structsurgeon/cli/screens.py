@@ -11,8 +11,8 @@ from ..report.schema import Layer, Report
 from ..report.screen import (
     TIMED,
     change_row,
-    describe_divergence,
     describe_intervals,
+    describe_kl_divergence,
     describe_machine,
     show_bytes,
     show_count,
@@ -34,7 +34,7 @@ def evaluation_table(result: dict[str, Any]) -> str:
         spread = "95% interval {:+.4f} to {:+.4f}".format(*interval) if interval else "too little data for an interval"
         lines.append(f"Difference in {result['metric']}: {against['difference']:+.4f} ({spread}).")
         if against["divergence"] is not None:
-            lines.append(describe_divergence(against))
+            lines.append(describe_kl_divergence(against))
         lines += [f"Warning: {warning}" for warning in result["warnings"]]
     return "\n".join(lines)
 
@@ -44,11 +44,11 @@ def layer_table(report: Report) -> str:
     groups: dict[tuple, list[Layer]] = defaultdict(list)
     for layer in report["layers"]:
         groups[re.sub(r"(?<![^.])\d+(?=\.)", "*", layer["name"]), *layer["shape"]].append(layer)
-    rows = [("Layer", "count", "shape", "values each", "bits")]
-    for (pattern, height, width), layers in groups.items():
+    rows = [("Layer", "count", "shape", "parameters each", "bits")]
+    for (pattern, out_features, in_features), layers in groups.items():
         name = pattern if len(layers) > 1 else layers[0]["name"]
         bits = f"{layers[0]['bits']:.2f}" if "bits" in layers[0] else ""
-        rows.append((name, str(len(layers)), f"{height} x {width}", show_count(layers[0]["values"]), bits))
+        rows.append((name, str(len(layers)), f"{out_features} x {in_features}", show_count(layers[0]["values"]), bits))
     return table(rows)
 
 
@@ -58,8 +58,8 @@ def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:
     wrapped = [textwrap.wrap(heading, 11) for heading in ("Layer", "side", "depth", *headings)]
     rows: list[Sequence[str]] = list(itertools.zip_longest(*wrapped, fillvalue=""))
     for mixer in mixers:
-        figures = (f"{mixer['figures'][name]:.4g}" if name in mixer["figures"] else "" for name in headings)
-        rows.append((mixer["name"], mixer["side"], str(mixer.get("depth", 1)), *figures))
+        cells = (f"{mixer['figures'][name]:.4g}" if name in mixer["figures"] else "" for name in headings)
+        rows.append((mixer["name"], mixer["side"], str(mixer.get("depth", 1)), *cells))
     return table(rows)
 
 
@@ -79,7 +79,7 @@ def bench_table(result: dict[str, Any]) -> str:
         floor = {moment: size / rate for moment, size in limit["bytes"].items()}
         label = f"Limit per token, at {rate / 1e9:.0f} GB/s"
         rows.append((*change_row(label, floor, show_milliseconds)[:3], _verdict(floor)))
-    return table(rows + [change_row(labels[name], figure, show_bytes) for name, figure in result["memory"].items()])
+    return table(rows + [change_row(labels[name], change, show_bytes) for name, change in result["memory"].items()])
 
 
 def _verdict(times: dict[str, float]) -> str:
