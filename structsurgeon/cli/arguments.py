@@ -55,9 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument("--compile", action="store_true", help="also time compiled decoding, with a static cache")
     export = command("export", "save a converted model as a plain dense checkpoint, or as ONNX")
     export.add_argument("--format", default="dense", help="dense or onnx (default: dense)")
-    export.add_argument(
-        "--products", help="the matmuls for onnx: low-bit (default), or int8, which is faster at prefill"
-    )
+    export.add_argument("--products", help="onnx's matmuls: low-bit (default), or int8, which is faster at prefill")
     _output_options(export, default=None)
     command("add-loader", "let tools that take only a name open a checkpoint folder")
     push = command("push", "upload a checkpoint folder to the Hub")

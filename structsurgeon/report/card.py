@@ -33,7 +33,7 @@ def model_card(report: Report, folder: Path, name: str) -> str:
     if "layers" in report:
         paragraphs += [
             _fenced(f"{original}\n{summarize(report)}", "text"),
-            "`report.json` has each layer's size and error.",
+            "`report.json` has each layer's details.",
         ]
     else:
         paragraphs += [_fenced(original, "text"), "It was saved without its report, so its quality is not known."]

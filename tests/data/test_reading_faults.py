@@ -1,10 +1,12 @@
 """Data that is easily misread, and data that is damaged or has no bounds."""
 
+import bz2
 import copy
 import gzip
 import importlib.util
 import io
 import json
+import lzma
 import os
 import random
 import shutil
@@ -158,6 +160,23 @@ def test_a_zip_files_names_are_kept(read):
 )
 def test_tables_in_disguise(read, name, content):
     assert read(name, content).examples() == [Example("a, b", "1"), Example("c", "0")]
+
+
+PACKERS = {
+    "GZ": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_compressed_files_may_be_joined_but_not_damaged(read, ending):
+    first, second = (PACKERS[ending](part) for part in (b"text\na\n", b"b\n"))
+    assert texts(read(f"a [1].csv.{ending}", first + second)) == ["a", "b"]
+    for damaged in (first[:-4], b"text\nnot compressed at all\n"):
+        with pytest.raises(UserError, match=f"Cannot read .*a.csv.{ending}"):
+            read(f"a.csv.{ending}", damaged)
 
 
 def test_prose_is_no_table_and_a_pipe_loses_nothing(read, tmp_path):
