@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...errors import UserError
 from ..corpus import PAIR, Corpus, Example
 from .base import Batch, Outputs
-from .figures import Figure, rank_correlation
+from .metrics import Metric, rank_correlation
 from .text import Encoded, TextTask
 
 _CANDIDATES = 5
@@ -58,24 +59,24 @@ class ScoringTask(TextTask):
     def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
         return [*zip(batch.examples, outputs.rows[:, 0].tolist(), strict=True)]
 
-    def figures(self, own: list[Any], reference: list[Any] | None) -> list[Figure]:
+    def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         examples, places = [example for example, _ in own], defaultdict(list)
         for at, example in enumerate(examples):
             places[example.text].append(at)
         queries, ours = [*places.values()], [score for _, score in own]
         theirs = None if reference is None else [score for _, score in reference]
-        figures = []
+        metrics = []
         if (truth := self._classes(examples)) is not None:
-            figures.append(rank_correlation("rank_correlation", truth.tolist(), ours, theirs, queries))
+            metrics.append(rank_correlation("rank_correlation", truth.tolist(), ours, theirs, queries))
         if theirs is None:
-            return figures
+            return metrics
         if contests := [each for each in queries if len({examples[at].other_texts for at in each}) > 1]:
             same = [_same_best(each, ours, theirs) for each in contests]
             chance = sum(1 / len(each) for each in contests) / len(contests)
-            figures.append(Figure.mean("best_passage_agreement", same, 1, chance=chance))
+            metrics.append(Metric.mean("best_passage_agreement", same, 1, chance=chance))
         if len({*theirs}) < 2:
-            return [*figures, Figure.mean("rank_agreement", [], 1)]
-        return [*figures, rank_correlation("rank_agreement", theirs, ours, theirs, queries)]
+            return [*metrics, Metric.mean("rank_agreement", [], 1)]
+        return [*metrics, rank_correlation("rank_agreement", theirs, ours, theirs, queries)]
 
 
 def _with_rivals(queries: list[list[Example]]) -> Iterator[list[Example]]:
@@ -102,9 +103,7 @@ def _same_best(places: list[int], ours: list[float], theirs: list[float]) -> flo
 
 
 def _number(label: str) -> float:
-    try:
+    with suppress(ValueError):
         if math.isfinite(score := float({"true": "1", "false": "0"}.get(label.lower(), label))):
             return score
-    except ValueError:
-        pass
     raise UserError(f"This model gives a score, and the label {label[:50]!r} is not a number.")
