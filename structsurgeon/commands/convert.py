@@ -22,6 +22,7 @@ from ..models.sentence import open_encoder
 from ..models.source import Source
 from ..pipeline.cache import Cache, Processes
 from ..pipeline.conversion import convert_model
+from ..pipeline.job import Setup
 from ..pipeline.search import Limit
 from ..recipes.recipe import Recipe
 from ..report.schema import Report
@@ -63,7 +64,7 @@ def convert_to_folder(
         model, leftovers = source.model_and_leftovers()
         work, placement = Cache(folder, reusable, processes), Placement(own_device, stream).suited_to(model)
         encoder = open_encoder(source) if any(corpora) else None
-        if (report := convert_model(model, recipe, processor, corpora, work, placement, limit, encoder)) is None:
+        if (report := convert_model(Setup(model, processor, encoder, corpora, work, placement), recipe, limit)) is None:
             return None
         note_unused_tensors(report, model, leftovers)
         # Neither unused tensors in the original's files nor a wider dtype in memory may count as a saving.

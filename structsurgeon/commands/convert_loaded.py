@@ -18,6 +18,7 @@ from ..models.source import Source
 from ..nn.linear import StructuredLinear
 from ..pipeline.cache import Cache
 from ..pipeline.conversion import convert_model
+from ..pipeline.job import Setup
 from ..pipeline.search import Limit
 from ..recipes.file import read_recipe
 from ..report.schema import Report
@@ -95,7 +96,7 @@ def convert(
         encoder = open_encoder(source) if (own or other) and model.base_model is model else None
     with tempfile.TemporaryDirectory(prefix="structsurgeon-") as scratch:
         work = Cache(Path(cache or scratch))
-        report = convert_model(model, recipe, tokenizer, (own, other), work, Placement(), limit, encoder)
+        report = convert_model(Setup(model, tokenizer, encoder, (own, other), work, Placement()), recipe, limit)
         assert report is not None
         with torch.inference_mode(False):
             for layer in (module for module in model.modules() if isinstance(module, StructuredLinear)):

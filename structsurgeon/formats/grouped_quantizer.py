@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels import cpu
-from ..kernels.cpu import grouped as compiled
-from ..kernels.packing import BITS, GROUP, decode_scales
+from ..kernels.cpu.grouped import estimate_group, quantize_group
+from ..kernels.packing import BITS, GROUP
 from . import base
 from .base import Quantizer, Tile, in_halves, panels, typical_sizes
 from .ldl import LDL
 
 _SIZE_POWER, _PIVOT_POWER = 0.625, -0.125  # of a column's scale
 _THRESHOLDS = (math.inf, 12.0, 7.0, 5.0)  # times a row's typical weight
-_TRIALS, _HEADROOM = 16, 1.5  # The scales tried span two octaves, down from this times the least that clips nothing.
 
 
 class GroupedQuantizer(Quantizer):
@@ -60,12 +58,9 @@ class GroupedQuantizer(Quantizer):
         return scaled
 
     def quantize_tile(self, tile: Tile) -> Tensor:
-        """Where nothing was compiled, errors pass only between tiles, which leaves a somewhat larger error."""
-        group = tile.targets, self.bits[tile.rows], tile.pivots, tile.column_feedback
-        if cpu.supports(tile.targets) if tile.row_feedback is None else cpu.instruction_set():
-            codes, scales, errors = compiled.quantize_group(*group, tile.row_feedback)
-        else:
-            codes, scales, errors = quantize_group(*group)
+        codes, scales, errors = quantize_group(
+            tile.targets, self.bits[tile.rows], tile.pivots, tile.column_feedback, tile.row_feedback
+        )
         self.codes[tile.rows[:, None], tile.columns], self.scales[tile.rows, tile.columns[0] // GROUP] = codes, scales
         return errors
 
@@ -84,59 +79,18 @@ def _grouped_order(costs: Tensor) -> Tensor:
 
 def _estimate(weight: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For each row its typical weight, (thresholds,) counts of outliers, and (thresholds, bit widths) errors."""
-    typical, estimate = typical_sizes(weight), compiled.estimate_group if cpu.supports(weight) else estimate_group
+    typical = typical_sizes(weight)
     limits = typical[:, None] * weight.new_tensor(_THRESHOLDS)
     counts = torch.zeros_like(limits, dtype=torch.int64)
     errors = weight.new_zeros(*limits.shape, len(BITS))
     for group, costs in zip(weight.split(GROUP, 1), pivots.split(GROUP), strict=True):
         group = group.contiguous()
-        largest, found = group.abs().amax(1), estimate(group, costs)
+        largest, found = group.abs().amax(1), estimate_group(group, costs)
         errors[:, 0] += found
         for level in range(1, len(_THRESHOLDS)):
             rows = (largest > limits[:, level]).nonzero()[:, 0]
             apart = group[rows].abs() > limits[rows, level, None]
-            found[rows] = estimate(group[rows] - apart * in_halves(group[rows]), costs)
+            found[rows] = estimate_group(group[rows] - apart * in_halves(group[rows]), costs)
             counts[rows, level] += apart.sum(1)
             errors[:, level] += found
     return typical, counts, errors
-
-
-def estimate_group(targets: Tensor, pivots: Tensor) -> Tensor:
-    """(rows, len(BITS)): the least `sum(pivots * error²)` that a scale leaves, when no error is fed on."""
-    found = []
-    for bits in BITS:
-        half = targets.new_tensor(2 ** (bits - 1))
-        costs = [
-            (targets - scale[:, None] * _nearest(targets / scale[:, None], half)).square_() @ pivots
-            for scale in decode_scales(_trial_scales(targets, half)).T
-        ]
-        found.append(torch.stack(costs).amin(0))
-    return torch.stack(found, 1)
-
-
-def quantize_group(targets: Tensor, bits: Tensor, pivots: Tensor, feedback: Tensor) -> tuple[Tensor, ...]:
-    """The codes, the scales and the errors. Each row is quantized with every scale on trial, and keeps the cheapest."""
-    halves = 2 ** (bits.to(targets)[:, None] - 1)
-    stored = _trial_scales(targets, halves)
-    scales = decode_scales(stored).to(targets)
-    levels, errors = (targets.new_empty(targets.shape[1], *scales.shape) for _ in range(2))  # (columns, rows, trials)
-    for column, target in enumerate(targets.T[:, :, None]):
-        moved = target + torch.tensordot(feedback[:column, column], errors[:column], 1)
-        levels[column] = _nearest(moved / scales, halves)
-        errors[column] = target - scales * levels[column]
-    best = torch.tensordot(pivots, torch.tensordot(feedback.T, errors, 1).square_(), 1).argmin(1)
-    rows = torch.arange(len(targets), device=targets.device)
-    return (levels[:, rows, best].T + halves - 0.5).to(torch.uint8), stored[rows, best], errors[:, rows, best].T
-
-
-def _trial_scales(targets: Tensor, halves: Tensor) -> Tensor:
-    """(rows, trials) uint8."""
-    every = torch.arange(256, device=targets.device).to(torch.uint8)
-    tops = _HEADROOM * targets.abs().amax(1, keepdim=True) / halves
-    first = (torch.searchsorted(decode_scales(every).to(tops), tops, right=True) - _TRIALS).clamp_min(0)
-    return every[first + torch.arange(_TRIALS, device=targets.device)]
-
-
-def _nearest(values: Tensor, halves: Tensor) -> Tensor:
-    """The nearest half-integers between -halves and halves."""
-    return (values.floor() + 0.5).clamp(0.5 - halves, halves - 0.5)

@@ -4,16 +4,13 @@ import copy
 import functools
 import logging
 import time
-from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from ..checkpoint.loader import mark_converted
-from ..data.reading import Corpora
 from ..errors import UserError
+from ..kernels import cpu
 from ..models.health import require_finite
-from ..models.placement import Placement
 from ..models.source import require_no_adapter, require_unconverted
 from ..recipes.recipe import Recipe
 from ..report.schema import Report
@@ -23,10 +20,9 @@ from ..surgery.sites import Sites, plan_insertions
 from ..surgery.swap import swap, swapped
 from ..surgery.ties import release_ties
 from .allocate import allocate
-from .cache import Cache
 from .calibrate import calibrate
 from .fit import Fitted, fit
-from .job import Job, start_job
+from .job import Job, Setup, start_job
 from .measure import measure, metric_of
 from .planning import plan_conversion
 from .reporting import NO_DATA, add_results, data_warnings, report_insertions, report_layers
@@ -36,48 +32,31 @@ from .trials import run_trials
 logger = logging.getLogger(__name__)
 
 
-def convert_model(
-    model: PreTrainedModel,
-    recipe: Recipe,
-    processor: Any,
-    corpora: Corpora,
-    cache: Cache,
-    placement: Placement,
-    limit: Limit | None,
-    encoder: Any = None,
-) -> Report | None:
+def convert_model(setup: Setup, recipe: Recipe, limit: Limit | None) -> Report | None:
     """Convert in place. In all processes but the main one the report is None, and the model stays as it is."""
-    start = time.monotonic()
+    start, model = time.monotonic(), setup.model
     require_unconverted(model.config)
     require_no_adapter(model)
+    if recipe.quantizes and not cpu.instruction_set():
+        raise UserError("Quantizing needs the compiled kernels. Install gcc or clang, and then structsurgeon again.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("Some of the model's weights are offloaded. `structsurgeon convert --stream` needs no room.")
     require_finite(model, f"The original, in {model.dtype},")
     with torch.inference_mode(False), torch.random.fork_rng():
         # A tokenizer keeps the truncation of its last call, and would be saved with it.
-        own = copy.deepcopy(processor)
-        stages = functools.partial(_run, model, recipe, own, corpora, cache, placement, limit, encoder)
-        report = cache.remaking_what_is_lost(stages)
+        own = setup._replace(processor=copy.deepcopy(setup.processor))
+        report = setup.cache.remaking_what_is_lost(functools.partial(_run, own, recipe, limit))
     if report is not None:
         report["seconds"] = round(time.monotonic() - start, 1)
-        mark_converted(model, report, processor)
+        mark_converted(model, report, setup.processor)
     return report
 
 
-def _run(
-    model: PreTrainedModel,
-    recipe: Recipe,
-    processor: Any,
-    corpora: Corpora,
-    cache: Cache,
-    placement: Placement,
-    limit: Limit | None,
-    encoder: Any,
-) -> Report | None:
+def _run(setup: Setup, recipe: Recipe, limit: Limit | None) -> Report | None:
     torch.manual_seed(recipe.seed)
     largest = limit.largest(recipe) if limit and not recipe.insert else recipe
-    plan = plan_insertions(model, recipe) if recipe.insert else plan_conversion(model, largest)
-    job = start_job(model, recipe, processor, corpora, cache, placement, encoder=encoder, for_a_limit=bool(limit))
+    plan = plan_insertions(setup.model, recipe) if recipe.insert else plan_conversion(setup.model, largest)
+    job = start_job(setup, recipe, for_a_limit=bool(limit))
     return _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
 
 

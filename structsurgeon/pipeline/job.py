@@ -25,6 +25,17 @@ from .cache import WORK_VERSION, Cache
 logger = logging.getLogger(__name__)
 
 
+class Setup(NamedTuple):
+    """What a conversion starts from."""
+
+    model: PreTrainedModel
+    processor: Any
+    encoder: Any  # the SentenceTransformer around the model, if it has one
+    corpora: Corpora
+    cache: Cache
+    placement: Placement
+
+
 class Job(NamedTuple):
     model: PreTrainedModel  # the original, which no stage changes
     placement: Placement
@@ -43,18 +54,9 @@ class Job(NamedTuple):
         return list(dict.fromkeys(target.block for target in plan.targets))[index::count]
 
 
-def start_job(
-    model: PreTrainedModel,
-    recipe: Recipe,
-    processor: Any,
-    corpora: Corpora,
-    cache: Cache,
-    placement: Placement,
-    *,
-    encoder: Any = None,
-    for_a_limit: bool = False,
-) -> Job:
+def start_job(setup: Setup, recipe: Recipe, *, for_a_limit: bool) -> Job:
     """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
+    model, processor, encoder, corpora, cache, placement = setup
     device, effort = placement.device and placement.device.type, recipe.resolved_effort
     choices = {"encoder": encoder, "for_a_limit": for_a_limit, "sample_share": effort.sample_share}
     batches = functools.partial(prepare, model, processor, *corpora, effort.tokens, **choices)

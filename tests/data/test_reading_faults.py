@@ -213,14 +213,14 @@ def test_labels_that_are_not_read_are_named(read, caplog, name, content, said):
     assert read(name, content).rows[0].label is None and said in caplog.text
 
 
-def test_json_is_read_alike_wherever_its_chunks_end(read, monkeypatch):
+def test_json_is_read_alike_however_it_is_laid_out(read):
     rng = random.Random(0)
     rows = [{"text": "a" + "".join(rng.choices('a"\\],😀', k=rng.randrange(99))), "label": 10**at} for at in range(40)]
     expected = [Example(row["text"], str(row["label"])) for row in rows]
-    for chunk in (1, 7, 64):
-        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-        for content in (json.dumps(rows), json.dumps(rows, indent=9), json.dumps({"data": rows}), jsonl(rows)):
-            assert read("a.json", content).rows == expected
+    for content in (json.dumps(rows), json.dumps(rows, indent=9), json.dumps({"data": rows}), jsonl(rows)):
+        assert read("a.json", content).rows == expected
+    spread = jsonl(rows[:9]) + "\n" + "\n".join(json.dumps(row, indent=1) for row in rows[9:])
+    assert read("a.jsonl", spread).rows == expected
 
 
 @pytest.mark.parametrize(
@@ -231,8 +231,8 @@ def test_json_is_read_alike_wherever_its_chunks_end(read, monkeypatch):
         ("a.jsonl", '{"text": "a", "label": "\\ud83d"}', "surrogate"),
         ("a.json", "[" * 99_999, "a.json .* nested too deeply"),
         ("a.jsonl", '{"text": ' + "9" * 9999 + "}", "Line 1 of a.jsonl"),
-        ("a.json", '[{"text": "a"},\n{"text": "b"}', "Line 2 .* Expecting"),
-        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "Line 2 .* Expecting ','"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "Expecting .* on line 2"),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "Expecting ',' .* on line 2"),
         ("a.jsonl", '{"text": "a"\n{"text": "b"}', "Line 1 .* on line 2"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b", "label": 1}', "Line 1 .* column label"),
         ("a.jsonl", '{"tokens": ["a", NaN], "ner_tags": [0, 0]}', "Line 1 .* words"),
@@ -285,11 +285,17 @@ def test_an_archive_that_expands_without_bound_is_refused(read, monkeypatch):
 
 @pytest.mark.parametrize(("name", "start"), [("a.csv", "text\n"), ("a.jsonl", '\n{"text": "'), ("a.conll", "a O\n")])
 def test_a_row_has_a_limit_and_a_file_has_none(read, monkeypatch, name, start):
-    for module in (files, json_rows):
-        monkeypatch.setattr(module, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(files, "LONGEST_ROW", 1000)
     with pytest.raises(UserError, match=f"ine 2 of {name} is too long"):
         read(name, start + "a" * 10**5)
     assert len(read("a.json", json.dumps(["a" * 900] * 200)).rows) == 200
+
+
+def test_a_json_file_that_is_read_whole_has_a_limit(read, monkeypatch):
+    monkeypatch.setattr(json_rows, "_LONGEST", 1000)
+    with pytest.raises(UserError, match=r"Save it as \.jsonl"):
+        read("a.json", json.dumps(["a" * 90] * 20))
+    assert len(read("a.jsonl", jsonl([{"text": "a" * 90}] * 20)).rows) == 20
 
 
 def test_a_tokenizer_gets_only_the_start_of_a_very_long_text(read):

@@ -29,12 +29,13 @@ def reloading_kernels():
 
 @pytest.mark.usefixtures("reloading_kernels")
 @pytest.mark.parametrize("found", [None, ModuleSpec("_library", None, origin=__file__)], ids=["absent", "broken"])
-def test_convert_says_at_once_that_the_kernels_are_missing(run, monkeypatch, found):
+def test_convert_says_at_once_that_the_kernels_are_missing(run, monkeypatch, found, source):
     find_spec = library.importlib.util.find_spec
     monkeypatch.setattr(
         library.importlib.util, "find_spec", lambda name: found if "._library" in name else find_spec(name)
     )
     assert "several times slower" in run("convert", "./absent", status=2)
+    assert "needs the compiled kernels" in run("convert", source, "--bits", 6, status=2)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("clang"), reason="Needs Linux and clang.")

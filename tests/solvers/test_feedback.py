@@ -21,7 +21,7 @@ from structsurgeon.solvers.budget import Budget, count_bytes
 from structsurgeon.solvers.decorrelation import peel_mixers
 from structsurgeon.solvers.problem import Problem
 
-compiled = pytest.mark.skipif(not cpu.instruction_set(), reason="Nothing was compiled.")
+from ..kernels import grouped_reference
 
 
 @pytest.fixture(autouse=True)
@@ -99,10 +99,10 @@ def test_the_compiled_routines_equal_the_reference(level, columns):
     widths = torch.tensor(BITS, dtype=torch.uint8).repeat(50)
     order, values, feedback = LDL.dearest_first(curvature(columns), torch.ones(columns))
     pivots, energy = values[order], targets.square() @ values[order]
-    estimates = kernel.estimate_group(targets, pivots), grouped_quantizer.estimate_group(targets, pivots)
+    estimates = kernel.estimate_group(targets, pivots), grouped_reference.estimate_group(targets, pivots)
     assert ((estimates[0] - estimates[1]).abs() <= 1e-3 * estimates[1] + 1e-9 * energy[:, None]).all()
     codes, scales, errors = kernel.quantize_group(targets, widths, pivots, feedback, None)
-    expected = grouped_quantizer.quantize_group(targets, widths, pivots, feedback)
+    expected = grouped_reference.quantize_group(targets, widths, pivots, feedback)
     assert (codes == expected[0]).all(1).logical_and(scales == expected[1]).float().mean() > 0.97
     levels = codes - (2.0 ** widths[:, None] - 1) / 2
     assert_close(errors, targets - decode_scales(scales)[:, None] * levels)
@@ -117,7 +117,6 @@ def test_the_scales_on_trial_hold_the_best_of_all():
         assert_close(found, ((targets - rounded).square() @ pivots).amin(0), atol=0, rtol=1e-3)
 
 
-@compiled
 @pytest.mark.parametrize("itemsize", [2, 4])
 def test_the_curve_foretells_bytes_and_errors(itemsize):
     problem = random_problem(200, 140)
@@ -134,7 +133,7 @@ def test_the_curve_foretells_bytes_and_errors(itemsize):
         quantize(problem, int(sizes[0]) - 1, itemsize)
 
 
-def test_feedback_along_both_axes_lowers_the_error(monkeypatch):
+def test_feedback_along_both_axes_lowers_the_error():
     problem = random_problem(300, 70)
     weight, outputs, inputs = problem
 
@@ -143,9 +142,7 @@ def test_feedback_along_both_axes_lowers_the_error(monkeypatch):
 
     plain, one_sided = error(outputs.diagonal(), inputs.diagonal().diag()), error(outputs.diagonal(), inputs)
     assert one_sided < 0.8 * plain
-    assert not cpu.instruction_set() or error(outputs, inputs) < 0.7 * one_sided
-    monkeypatch.setattr(library, "_is_built", lambda: False)
-    assert error(outputs, inputs) < 0.9 * one_sided
+    assert error(outputs, inputs) < 0.7 * one_sided
 
 
 def test_huge_entries_become_outliers_and_halves_hold_the_floats():

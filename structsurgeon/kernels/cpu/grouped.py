@@ -1,4 +1,4 @@
-"""c/rounding.c: quantize one group of columns. formats/grouped_quantizer.py defines both routines in plain torch."""
+"""c/rounding.c: quantize one group of columns. It goes row by row, which is too slow for torch on any device."""
 
 import struct
 
@@ -12,15 +12,16 @@ _TILE = struct.Struct("4q8Pq")  # `Tile` in c/rounding.c
 
 
 def estimate_group(targets: Tensor, pivots: Tensor) -> Tensor:
+    """(rows, len(BITS)): the least `sum(pivots * error²)` that a scale leaves, when no error is fed on."""
     errors = torch.empty(len(targets), len(BITS), dtype=torch.float32)
     _launch("estimate_group", targets, pivots, torch.tensor(BITS, dtype=torch.uint8), None, None, None, None, errors)
-    return errors
+    return errors.to(targets.device)
 
 
 def quantize_group(
     targets: Tensor, bits: Tensor, pivots: Tensor, column_feedback: Tensor, row_feedback: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """Row by row, which is too slow for torch. So tensors of other devices come here too."""
+    """The codes, the scales and the errors. Each row is quantized with 16 scales on trial, and keeps the cheapest."""
     rows, columns = targets.shape
     if bits.shape != (rows,) or column_feedback.shape != (columns, columns):
         raise ValueError(f"The bits or the feedback do not fit {rows} rows of {columns} columns.")
