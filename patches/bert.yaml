@@ -1,4 +1,4 @@
-# BERT at half of its blocks' values, with more of them in the later blocks.
+# BERT at half of its blocks' parameters, with more of them in the later blocks.
 # Tuned on bert-base-uncased's 12 blocks, for masked tokens. The gain there is slight.
 version: 1
 keep: 0.553  # from block 9 on

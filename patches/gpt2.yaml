@@ -1,4 +1,4 @@
-# GPT-2 at half of its blocks' values, with more of them in the later blocks.
+# GPT-2 at half of its blocks' parameters, with more of them in the later blocks.
 # Tuned on gpt2's 12 blocks. A model with fewer keeps less than half, and one with more keeps more.
 version: 1
 keep: 0.556  # from block 9 on

@@ -1,4 +1,4 @@
-# Llama at half of its blocks' values, with fewer of them in the middle blocks.
+# Llama at half of its blocks' parameters, with fewer of them in the middle blocks.
 # Tuned on the 30 blocks of SmolLM2-135M-Instruct, and not on a larger model.
 version: 1
 keep: 0.535  # from block 20 on

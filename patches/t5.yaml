@@ -1,4 +1,4 @@
-# T5 at half of its blocks' values, with more of them in the decoder.
+# T5 at half of its blocks' parameters, with more of them in the decoder.
 # Tuned on t5-small, calibrated on English text and measured on translation.
 version: 1
 keep: 0.53  # the decoder

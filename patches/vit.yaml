@@ -1,4 +1,4 @@
-# ViT at half of its blocks' values, shared between the layers by their measured cost. It is slow to fit.
+# ViT at half of its blocks' parameters, allocated across the layers by their measured cost. It is slow to fit.
 # Tuned on vit-base-patch16-224. A fixed `keep` for each block did worse there than an even one.
 version: 1
 effort: best
