@@ -169,14 +169,14 @@ def dense_equivalent(original, converted):
     dense = copy.deepcopy(original)
     for name, layer in converted.named_modules():
         if isinstance(layer, StructuredLinear):
-            weight, bias = _place_of(dense, name)
+            weight, bias = place_of(dense, name)
             weight.copy_(layer.to_dense().view(weight.shape))
             if layer.bias is not None:
                 bias.copy_(layer.bias)
     return dense
 
 
-def _place_of(dense, name):
+def place_of(dense, name):
     """Views of the weight, with its outputs first and its input channels last, and of the bias."""
     if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate_up|up|down)", name):
         experts, at, projection = dense.get_submodule(expert[1]), int(expert[2]), f"{expert[3]}_proj"

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import structsurgeon
 
+from ..baselines import error_ratio, inputs_from, magnitude_pruned
 from ..tiny import FAMILIES, build, dense_equivalent, example, outputs, processor_for, reads, run
 
 FIXTURES = {"text": "text_file", "image": "image_folder", "audio": "audio_folder"}
@@ -23,13 +24,15 @@ def test_converts_on_its_own_data_equals_its_dense_equivalent_reloads_and_trains
     original = build(family)
     model, data = copy.deepcopy(original), request.getfixturevalue(FIXTURES[reads(original)])
     everything = "*" if family == "siglip" else None  # This takes in nn.MultiheadAttention's output projection.
-    report = structsurgeon.convert(model, targets=everything, data=data, tokenizer=processor_for(model, tokenizer))
+    processor = processor_for(model, tokenizer)
+    report = structsurgeon.convert(model, keep=0.5, targets=everything, data=data, tokenizer=processor)
     assert (
         report["values"]["before"] - report["values"]["after"] == original.num_parameters() - model.num_parameters() > 0
     )
-    quality = report["quality"]  # Random weights are small, so half of them give nearly the same outputs.
-    change = 1 - quality["after"] if quality["metric"] == "similarity" else quality["divergence"]
-    assert 0 < change < 0.7
+    quality = report["quality"]
+    assert 0 < (1 - quality["after"] if quality["metric"] == "similarity" else quality["divergence"]) < 0.7
+    pruned = magnitude_pruned(original, model, 0.5)
+    assert error_ratio(original, model, pruned, inputs_from(data, original, tokenizer)) < 1
     assert report["speed"]["prompt"]["after"] > 0
     if family not in ("siglip", "wavlm", "deberta", "switch"):  # These read weights, or have an idle expert.
         assert not any("never reached" in warning for warning in report["warnings"])
@@ -67,7 +70,7 @@ def test_a_narrow_but_sensitive_layer_is_not_starved(text, tokenizer, tmp_path):
         model = build("llama", num_key_value_heads=1, hidden_size=64, initializer_range=0.05)
         recipe = tmp_path / "recipe.yaml"
         recipe.write_text(f"targets: attention\n{rules}")
-        report = structsurgeon.convert(model, data=[text], tokenizer=tokenizer, patch=recipe)
+        report = structsurgeon.convert(model, keep=0.5, data=[text], tokenizer=tokenizer, patch=recipe)
         kept = {layer["name"][-6]: layer["values"] / (layer["shape"][0] * 64) for layer in report["layers"]}
         assert kept["v"] == 0.5 if rules else kept["v"] > 0.7 > 0.5 > kept["q"]
         assert report["targeted_values"]["after"] * 2 == report["targeted_values"]["before"]
@@ -77,7 +80,7 @@ def test_a_narrow_but_sensitive_layer_is_not_starved(text, tokenizer, tmp_path):
 
 def test_a_model_that_changes_its_own_weights_is_refused(text, tokenizer):
     with pytest.raises(structsurgeon.UserError, match="rescale_every"):
-        structsurgeon.convert(build("rwkv", rescale_every=1))
+        structsurgeon.convert(build("rwkv", rescale_every=1), keep=0.5)
     model = build("gpt2")
     model.transformer.ln_f.register_forward_pre_hook(lambda module, _: module.weight.mul_(1).shape and None)
     with pytest.raises(structsurgeon.UserError, match="changes its own weights"):
@@ -86,7 +89,7 @@ def test_a_model_that_changes_its_own_weights_is_refused(text, tokenizer):
 
 def test_a_layer_that_two_blocks_share_stays_shared(tmp_path):
     model = build("albert", num_hidden_layers=3)
-    report = structsurgeon.convert(model)
+    report = structsurgeon.convert(model, keep=0.5)
     model.save_pretrained(tmp_path)
     assert (
         len(report["layers"]) == 6 and type(model).from_pretrained(tmp_path).num_parameters() == model.num_parameters()

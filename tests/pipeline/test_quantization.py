@@ -25,6 +25,7 @@ from structsurgeon.nn.embedding import EmbeddingMatrix
 from structsurgeon.registry import MIXERS
 from structsurgeon.surgery.densify import densify
 
+from ..baselines import error_ratio, inputs_from, rounded_to_nearest
 from ..tiny import FAMILIES, build, dense_equivalent, outputs, processor_for, reads, same_weights
 from .test_families import FIXTURES, continuation
 
@@ -59,7 +60,9 @@ def load(folder, **options):
 def test_every_family_converts_equals_its_dense_equivalent_reloads_and_exports(family, request, tokenizer, tmp_path):
     original = build(family)
     model, data = copy.deepcopy(original), request.getfixturevalue(FIXTURES[reads(original)])
-    report = structsurgeon.convert(model, bits=4, data=data, tokenizer=processor_for(model, tokenizer))
+    report = structsurgeon.convert(model, core="low-bit", bits=4, data=data, tokenizer=processor_for(model, tokenizer))
+    rounded = rounded_to_nearest(original, model, 4)
+    assert error_ratio(original, model, rounded, inputs_from(data, original, tokenizer)) < 1
     sizes = [math.prod(layer["shape"]) for layer in report["layers"]]
     assert (
         3.92 < sum(size * layer["bits"] for size, layer in zip(sizes, report["layers"], strict=True)) / sum(sizes) <= 4
@@ -268,8 +271,8 @@ def test_a_rule_gives_its_layers_their_own_bits_and_flags_override_a_recipes_siz
 
 
 def test_a_report_on_kept_values_ends_with_the_size_at_four_bits(run, wide, low_bit):
-    assert run("inspect", wide, "--json")["low_bit_bytes"] == pytest.approx(file_size(low_bit), 0.02)
-    assert re.search(r"--bits 4 in place of --keep would give \S+ kB.\n\nSaved", run("convert", wide))
+    assert run("inspect", wide, "--keep=0.5", "--json")["low_bit_bytes"] == pytest.approx(file_size(low_bit), 0.02)
+    assert re.search(r"--bits 4 in place of --keep would give \S+ kB.\n\nSaved", run("convert", wide, "--keep=0.5"))
 
 
 @pytest.mark.parametrize(
@@ -284,7 +287,7 @@ def test_a_report_on_kept_values_ends_with_the_size_at_four_bits(run, wide, low_
         ("--size large", "such as 60MB"),
         ("--bits 4 --insert before-mlp", "replaces nothing"),
         ("--bits 4 --max-perplexity-ratio 1.1", "leave out --bits, and give --core low-bit"),
-        ("--targets embeddings", "needs --bits or --size"),
+        ("--keep 0.5 --targets embeddings", "needs --bits or --size"),
     ],
 )
 def test_mistakes(run, source, options, message):
@@ -348,5 +351,5 @@ def test_a_runtime_holds_the_rows_to_its_widths(run, wide, low_bit, text_file):
     assert file_size("held") == pytest.approx(file_size(low_bit), rel=0.02)
     assert run("inspect", wide, "--patch=held", "--json")["recipe"] == report["recipe"]
     assert "runtime" not in run("inspect", wide, "--patch=held", "--keep=0.5", "--json")["recipe"]
-    assert "needs --bits or --size" in run("inspect", wide, "--runtime=onnx", status=2)
+    assert "needs --bits or --size" in run("inspect", wide, "--keep=0.5", "--runtime=onnx", status=2)
     assert "onnx" in run("inspect", wide, "--bits=4", "--runtime=tflite", status=2)

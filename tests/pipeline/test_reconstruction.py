@@ -1,4 +1,4 @@
-"""What `--effort best` adds: replaying blocks, taking back their drift, and training them."""
+"""What `--effort best` adds: block reconstruction, which replays blocks, corrects their drift and trains them."""
 
 import copy
 import functools
@@ -20,13 +20,14 @@ from structsurgeon.pipeline import reconstruct as learn
 from structsurgeon.recipes.effort import EFFORTS
 from structsurgeon.solvers import descent, drift
 
+from ..baselines import error_ratio, inputs_from, rounded_to_nearest
 from ..tiny import FAMILIES, build, example, outputs, processor_for, reads, same_weights
 
 FIXTURES = {"text": "text_file", "image": "image_folder", "audio": "audio_folder"}
 
 
 @pytest.fixture
-def learning(monkeypatch):
+def set_best(monkeypatch):
     """Sets `best` to enough batches to train on, and to no trials."""
 
     def choose(**changes):
@@ -58,8 +59,8 @@ def test_the_correction_is_the_ridge_regression(has_bias):
         assert_close(found.bias, expected[6])
 
 
-@pytest.mark.parametrize(("budget", "expected"), [({"keep": 0.5}, 1), ({"bits": 4}, 0)])
-def test_only_layers_that_trade_values_are_tried_alone(budget, expected, text, tokenizer, monkeypatch):
+@pytest.mark.parametrize(("budget", "expected"), [({"keep": 0.5}, 1), ({"core": "low-bit", "bits": 4}, 0)])
+def test_only_layers_that_trade_parameters_are_tried_alone(budget, expected, text, tokenizer, monkeypatch):
     calls, costs_alone = [], trials.costs_alone
     monkeypatch.setattr(trials, "costs_alone", lambda *given: calls.append(given) or costs_alone(*given))
     structsurgeon.convert(build("gpt2"), data=[text], tokenizer=tokenizer, effort="best", **budget)
@@ -100,11 +101,11 @@ def test_only_large_whole_tensors_leave_the_heap(dtype):
     assert all(kept[name] is value for name, value in others.items())
 
 
-def test_learning_gives_the_same_weights_off_the_heap(learning, text, tokenizer, monkeypatch):
+def test_reconstruction_gives_the_same_weights_off_the_heap(set_best, text, tokenizer, monkeypatch):
     models = [build("gpt2"), build("gpt2")]
     for model, large in zip(models, (2**40, 1), strict=True):
         monkeypatch.setattr("structsurgeon.models.replay._LARGE", large)
-        structsurgeon.convert(model, data=[text], tokenizer=tokenizer, effort="best")
+        structsurgeon.convert(model, keep=0.5, data=[text], tokenizer=tokenizer, effort="best")
     assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
 
 
@@ -131,18 +132,23 @@ def test_a_replay_ends_where_it_would_be_wrong():
 def test_the_drift_is_taken_where_the_last_layer_adds_to_it(family, point, text, tokenizer, monkeypatch):
     found, sum_after = [], learn.BlockPair._sum_after
     monkeypatch.setattr(learn.BlockPair, "_sum_after", lambda *given: found.append(sum_after(*given)) or found[-1])
-    structsurgeon.convert(build(family), data=[text], tokenizer=tokenizer, effort="best")
+    structsurgeon.convert(build(family), keep=0.5, data=[text], tokenizer=tokenizer, effort="best")
     assert found == [point] * 2
 
 
 @pytest.mark.parametrize(
     ("family", "size"),
-    [("gpt2", {"keep": 0.3}), ("gpt2", {"bits": 4}), ("llama", {"keep": 0.3}), ("bert", {"keep": 0.3})],
+    [
+        ("gpt2", {"keep": 0.3}),
+        ("gpt2", {"core": "low-bit", "bits": 4}),
+        ("llama", {"keep": 0.3}),
+        ("bert", {"keep": 0.3}),
+    ],
 )
-def test_learning_brings_a_model_closer_at_the_same_size(family, size, text, tokenizer, learning):
+def test_reconstruction_brings_a_model_closer_at_the_same_size(family, size, text, tokenizer, set_best):
     reports = []
     for learns in (False, True):
-        learning(learns=learns, sample_share=0)
+        set_best(learns=learns, sample_share=0)
         model = build(family, initializer_range=0.1)
         reports.append(structsurgeon.convert(model, data=[text], tokenizer=tokenizer, effort="best", **size))
     plain, learned = reports
@@ -151,12 +157,16 @@ def test_learning_brings_a_model_closer_at_the_same_size(family, size, text, tok
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_converts_at_best_and_reloads(family, request, tokenizer, tmp_path, learning):
-    learning(tokens=3072, sample_share=0)
-    model = build(family)
+def test_every_family_converts_at_best_and_reloads(family, request, tokenizer, tmp_path, set_best):
+    set_best(tokens=3072, sample_share=0)
+    original, model = build(family), build(family)
     data, processor = request.getfixturevalue(FIXTURES[reads(model)]), processor_for(model, tokenizer)
-    quality = structsurgeon.convert(model, bits=7, data=data, tokenizer=processor, effort="best")["quality"]
+    quality = structsurgeon.convert(model, core="low-bit", bits=7, data=data, tokenizer=processor, effort="best")[
+        "quality"
+    ]
     assert (1 - quality["after"] if quality["metric"] == "similarity" else quality["divergence"]) < 0.1
+    rounded = rounded_to_nearest(original, model, 7)
+    assert error_ratio(original, model, rounded, inputs_from(data, original, tokenizer)) < 1
     model.save_pretrained(tmp_path)
     assert torch.equal(outputs(type(model).from_pretrained(tmp_path)), outputs(model))
 
@@ -174,7 +184,7 @@ def test_training_that_does_harm_is_undone():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_norms_learn_only_in_converted_blocks_and_the_original_is_untouched(dtype, text, tokenizer, learning):
+def test_norms_train_only_in_converted_blocks_and_the_original_is_untouched(dtype, text, tokenizer, set_best):
     model = build("gpt2", initializer_range=0.1, num_hidden_layers=3).to(dtype)
     before, held = copy.deepcopy(model.state_dict()), model.state_dict()
     structsurgeon.convert(model, keep=0.3, exclude="*.h.1.*", data=[text], tokenizer=tokenizer, effort="best")
@@ -190,8 +200,8 @@ def test_norms_learn_only_in_converted_blocks_and_the_original_is_untouched(dtyp
 
 
 @pytest.mark.parametrize(("family", "norm"), [("gpt2", "transformer.ln_f"), ("llama", "model.norm")])
-def test_the_final_norm_brings_the_predictions_closer(family, norm, text, tokenizer, learning, monkeypatch):
-    learning(tokens=12288, sample_share=0)
+def test_the_final_norm_brings_the_predictions_closer(family, norm, text, tokenizer, set_best, monkeypatch):
+    set_best(tokens=12288, sample_share=0)
     original = build(family, initializer_range=0.1)
     trained, untrained = copy.deepcopy(original), copy.deepcopy(original)
     convert = functools.partial(structsurgeon.convert, keep=0.2, data=[text], tokenizer=tokenizer, effort="best")
@@ -203,8 +213,8 @@ def test_the_final_norm_brings_the_predictions_closer(family, norm, text, tokeni
     assert {name.rpartition(".")[0] for name in changed} == {norm}
 
 
-@pytest.mark.parametrize("size", ["--keep=0.3", "--bits=4"])
-def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monkeypatch, learning, size):
+@pytest.mark.parametrize("size", ["--keep=0.3", "--core=low-bit"])
+def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monkeypatch, set_best, size):
     command = ("convert", source, "--data", text_file, size, "--effort", "best", "--json")
     run(*command, "--out", "unbroken")
     learn_block, blocks = learn._learn_block, []
@@ -225,12 +235,12 @@ def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monke
 @pytest.mark.parametrize(
     ("options", "share"),
     [
-        (["--bits", 4], 1 / 3),
-        (["--effort", "best"], 1 / 2),
-        (["--sample-share", 0.5], 1 / 2),
-        ([], 0),
-        (["--bits", 4, "--effort", "fast"], 0),
-        (["--bits", 4, "--sample-share", 0], 0),
+        (["--core", "low-bit", "--bits", 4], 1 / 3),
+        (["--keep", 0.5, "--effort", "best"], 1 / 2),
+        (["--keep", 0.5, "--sample-share", 0.5], 1 / 2),
+        (["--keep", 0.5], 0),
+        (["--core", "low-bit", "--bits", 4, "--effort", "fast"], 0),
+        (["--core", "low-bit", "--bits", 4, "--sample-share", 0], 0),
     ],
 )
 def test_the_share_of_samples_in_calibration(run, source, text_file, options, share):
