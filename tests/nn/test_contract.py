@@ -40,11 +40,12 @@ def half(core, shape):
     return Budget(shape[0] * shape[1], "bytes") if core in FORMATS else Budget(shape[0] * shape[1] // 2)
 
 
-def baseline(core, weight):
+def baseline(core, weight, bits):
     """What the plainest method of the core's kind gives, with a little less than `half` for the mixers' sake."""
     if core in FORMATS:  # Round to nearest. At these sizes the scales take much of the budget.
-        scales = weight.abs().amax(1, keepdim=True) / 15.5
-        return ((weight / scales).floor().clamp_max(15) + 0.5) * scales
+        top = 2 ** min(4, int(bits) - 1) - 0.5
+        scales = weight.abs().amax(1, keepdim=True) / top
+        return ((weight / scales).floor() + 0.5).clamp(-top, top) * scales
     if core == "lu":
         left, values, right = torch.linalg.svd(weight, full_matrices=False)
         rank = max(r for r in range(min(weight.shape)) if r * (sum(weight.shape) - r) <= 0.4 * weight.numel())
@@ -71,7 +72,7 @@ class TestEveryLayer:
         problem, layer = fitted(mixer, core, shape)
         budget = half(core, shape)
         with torch.no_grad():
-            assert problem.error(layer.to_dense()) < problem.error(baseline(core, problem.weight))
+            assert problem.error(layer.to_dense()) < problem.error(baseline(core, problem.weight, layer.bits))
         assert budget.cost(layer) <= budget.amount or core == "2:4"
         assert (layer.in_mixer is None) == (layer.out_mixer is None) == (mixer == "none") or core in FORMATS
         skeleton = CORES[core].skeleton(shape, MIXERS.get(mixer), budget, Effort(0, 3, 6))
