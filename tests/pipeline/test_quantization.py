@@ -62,7 +62,7 @@ def test_every_family_converts_equals_its_dense_equivalent_reloads_and_exports(f
     model, data = copy.deepcopy(original), request.getfixturevalue(FIXTURES[reads(original)])
     report = structsurgeon.convert(model, core="low-bit", bits=4, data=data, tokenizer=processor_for(model, tokenizer))
     rounded = rounded_to_nearest(original, model, 4)
-    assert error_ratio(original, model, rounded, inputs_from(data, original, tokenizer)) < 1
+    assert error_ratio(original, model, rounded, inputs_from(data, original, tokenizer)) < 0.5
     sizes = [math.prod(layer["shape"]) for layer in report["layers"]]
     assert (
         3.92 < sum(size * layer["bits"] for size, layer in zip(sizes, report["layers"], strict=True)) / sum(sizes) <= 4

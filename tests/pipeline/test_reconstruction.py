@@ -166,7 +166,7 @@ def test_every_family_converts_at_best_and_reloads(family, request, tokenizer, t
     ]
     assert (1 - quality["after"] if quality["metric"] == "similarity" else quality["divergence"]) < 0.1
     rounded = rounded_to_nearest(original, model, 7)
-    assert error_ratio(original, model, rounded, inputs_from(data, original, tokenizer)) < 1
+    assert error_ratio(original, model, rounded, inputs_from(data, original, tokenizer)) < 0.5
     model.save_pretrained(tmp_path)
     assert torch.equal(outputs(type(model).from_pretrained(tmp_path)), outputs(model))
 
