@@ -1,4 +1,4 @@
-/* What the entry points and the routines of each instruction set share. ../cpu.py packs `Call`. */
+/* What the entry points and the routines of each instruction set share. ../call.py packs `Call`. */
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -12,16 +12,16 @@
 #define SHARED static inline __attribute__((always_inline))
 #define HIDDEN __attribute__((visibility("hidden")))
 
-enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY, BAD_WIDTHS, BAD_OUTLIERS, BAD_ROW };
+enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY, BAD_WIDTHS, BAD_OUTLIERS, BAD_ROW, BAD_RATES };
 enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { NO_CORE, SPARSE, LOW_BIT };
+enum { NO_CORE, SPARSE, LOW_BIT, TRELLIS };
 enum { PRODUCT, SOLVE, LOWER_SERIES, UPPER_SERIES };
 enum {
     STRIP = 16,     /* tokens that are mixed together: one cache line for each channel */
-    FEW_TOKENS = 8, /* up to here the product runs along the core's rows, and not across tokens */
+    FEW_TOKENS = 8, /* up to here the matmul runs along the core's rows, and not across tokens */
     ROW_BLOCK = 96, /* rows of the core in one job */
     TAPS = 128,     /* the longest Sprugnoli series */
-    GROUP = 64,     /* columns that share a step, among a row's weights and among a token's activations */
+    GROUP = 64,     /* columns that share a scale, among a row's weights and among a token's activations */
     PANEL = 1024,   /* bytes of each row in a panel, so that the strip that meets it stays in the first-level cache */
     READ_AHEAD = 6144, /* bytes of codes that are asked for before their turn: about what arrives during one wait */
 };
@@ -43,10 +43,10 @@ typedef struct {
     int64_t kept, bfloat16;
     const void *values;   /* float32, or bfloat16 */
     const uint8_t *mask;  /* [outputs][ceil(inputs / 8)] */
-    int64_t unpack_from;  /* the tokens from which a dense product with unpacked panels is the faster */
+    int64_t unpack_from;  /* the tokens from which a dense matmul with unpacked panels is the faster */
 } Sparse;
 
-/* ../low_bit.py defines the format. */
+/* formats/grouped.py defines the format. */
 typedef struct {
     int64_t code_bytes, outliers;
     const uint8_t *codes, *widths, *scales;
@@ -54,9 +54,17 @@ typedef struct {
     Floats column_scales, values;
 } LowBit;
 
+/* trellis_codes.h describes the format. */
+typedef struct {
+    int64_t code_bytes, tail_columns;
+    int64_t refined; /* whether what quantizing leaves of the activations is quantized and multiplied too */
+    const uint8_t *codes, *rates, *scales, *tail, *tables;
+    Floats column_scales;
+} Trellis;
+
 typedef struct {
     int64_t tokens, threads, level;
-    int64_t rounded; /* whether a low-bit core rounds the activations to 8 bits */
+    int64_t rounded; /* whether a grouped or trellis core quantizes the activations to 8 bits */
     int64_t type;    /* of x and y */
     const void *x;
     void *y;
@@ -65,6 +73,7 @@ typedef struct {
     Mixer in_mixer, out_mixer;
     Sparse sparse;
     LowBit low_bit;
+    Trellis trellis;
 } Call;
 
 /* Some of a call's tokens, for the packed sparse core. More than FEW_TOKENS lie as [channel][lane], one token to a
@@ -78,23 +87,23 @@ typedef struct {
     float *in, *out;
 } Tile;
 
-/* One of a few tokens, for the low-bit core. Its arrays are padded with zeros, to whole groups and to whole vectors.
+/* One of a few tokens, for the grouped core. Its arrays are padded with zeros, to whole groups and to whole vectors.
  * A group is steps * codes, plus steps * FINER * fine_codes if it is among the refined. */
 typedef struct {
     float *x, *out; /* x is after the mixer and the column scales */
     int8_t *codes, *fine_codes;
-    float *steps, *sums; /* a sum is that of the group as rounded */
+    float *steps, *sums; /* a sum is that of the group as quantized */
     int32_t *refined;
     int64_t refined_count;
 } Token;
 
-/* A group of a strip, rounded: each word holds four consecutive columns of one token. */
+/* A group of a strip, quantized: each word holds four consecutive columns of one token. */
 typedef struct {
     int32_t codes[GROUP / 4][STRIP];
     float steps[STRIP], sums[STRIP]; /* a sum is that of the codes */
 } Block;
 
-/* STRIP tokens, for a product with unpacked panels. */
+/* STRIP tokens, for a matmul with unpacked panels. */
 typedef struct {
     int64_t first_token;
     float *x, *out; /* [channel][lane]; there is no `out` without an output mixer */
@@ -102,12 +111,14 @@ typedef struct {
     uint8_t *refined; /* for each group, whether `fine` adds to it */
 } Strip;
 
-/* Rows [first, last) of the core. The rest is for a low-bit one: the first row's codes, and the rows' outliers. */
+/* Rows [first, last) of the core. The rest is for a grouped one: the first row's codes, and the rows' outliers. */
 typedef struct {
     int64_t first, last;
     const uint8_t *codes;
     int64_t first_outlier, last_outlier;
 } Rows;
+
+#include "trellis.h"
 
 /* A `part` of a tile is a strip, or one of a few tokens. `own` is the calling thread's scratch space. */
 typedef struct {
@@ -131,6 +142,16 @@ typedef struct {
     void (*enter_strip)(const Call *, const Strip *, float *own);
     void (*strip_product)(const Call *, const Strip *, int64_t count, const Rows *, const int64_t *starts, float *own);
     void (*leave_strip)(const Call *, float *out, int64_t first_token);
+
+    void (*hash_channels)(uint32_t *hashes, int64_t n);
+    float *(*butterfly)(float *x, float *spare, const uint32_t *hashes, int64_t n, int transposed);
+    void (*write_floats)(void *to, const float *from, int64_t first, int64_t count, int64_t type);
+    int (*find_tiles)(const Call *, Layout *);
+    void (*find_order)(const Call *, Layout *);
+    void (*decode_trellis_row)(const Call *, const Layout *, int64_t row, int64_t to, int mixed, float *own);
+    void (*enter_batch)(const Call *, const Layout *, const Batch *, int64_t first, int64_t last, float *own);
+    void (*batch_product)(const Call *, const Layout *, const Batch *, int64_t first, int64_t last, float *own);
+    void (*restore_order)(const Call *, const Layout *, int64_t token, float *own);
 } Routines;
 
 extern HIDDEN const Routines PORTABLE, WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_NEON;

@@ -1,11 +1,11 @@
-/* The way in: which instruction set, which product, and the checks that they share.
- * ../reference.py and ../low_bit.py define each step in plain torch. */
+/* The way in: which instruction set, which matmul, and the checks that they share.
+ * kernels/reference.py and formats/grouped.py define each step in plain torch. */
 #include "work.h"
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
-enum { PLAIN, AVX2, AVX512, VNNI, NEON }; /* INSTRUCTION_SETS in ../cpu.py */
+enum { PLAIN, AVX2, AVX512, VNNI, NEON }; /* INSTRUCTION_SETS in ../library.py */
 
 int supports(int level) {
 #ifdef __x86_64__
@@ -57,6 +57,7 @@ static void prepare(Work *work, Space *space, LayOut *lay_out) {
     Call *call = &work->call;
     prepare_floats(work, space, &call->bias, call->outputs);
     prepare_floats(work, space, &call->low_bit.column_scales, call->inputs);
+    prepare_floats(work, space, &call->trellis.column_scales, call->inputs);
     prepare_mixer(work, space, &call->in_mixer, call->inputs);
     prepare_mixer(work, space, &call->out_mixer, call->outputs);
     int64_t starts = call->core == SPARSE ? call->outputs : DIVIDE_UP(call->outputs, ROW_BLOCK);
@@ -65,7 +66,7 @@ static void prepare(Work *work, Space *space, LayOut *lay_out) {
     work->own = take_floats(space, call->threads * ROUND_UP(work->own_floats, STRIP));
 }
 
-/* Orders and widths are checked on every call, so that damage to them cannot cause a stray read. */
+/* Orders and bit widths are checked on every call, so that damage to them cannot cause a stray read. */
 int perform(Work *work, const Call *call, LayOut *lay_out, Steps *steps) {
     const Routines *run = work->run = routines_for(call->level);
     if (!run->in_range(&call->in_mixer, call->inputs) || !run->in_range(&call->out_mixer, call->outputs))
@@ -129,6 +130,7 @@ int find_rows(Work *work, Rows *rows, int64_t first, int64_t last) {
 
 /* y = out_mixer(core(in_mixer(x))) + bias. With no core it is the input mixer alone. */
 int structured_linear(const Call *call) {
+    if (call->core == TRELLIS) return by_batches(call);
     if (call->core == LOW_BIT) return call->tokens <= FEW_TOKENS ? by_tokens(call) : by_strips(call);
     return call->core == SPARSE && call->tokens >= call->sparse.unpack_from ? by_strips(call) : by_tiles(call);
 }
