@@ -23,7 +23,7 @@ MIXERS = _Registry(
         "sprugnoli": "mixers.sprugnoli:Sprugnoli",
     }
 )
-FORMATS = _Registry({"low-bit": "formats.grouped:Grouped"})
+FORMATS = _Registry({"trellis": "formats.trellis:Trellis", "low-bit": "formats.grouped:Grouped"})
 CORES = _Cores(
     {
         "sparse": "nn.cores.sparse:Sparse",

@@ -34,8 +34,8 @@ from .stub import forget_stub
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
 
-# Version 2 adds the low-bit core and quantized embeddings, and version 3 adds convolutions and experts.
-FORMAT_VERSION = 3
+# Version 2 adds the low-bit core and quantized embeddings, 3 convolutions and experts, and 4 the trellis core.
+FORMAT_VERSION = 4
 
 
 @register_quantization_config(METHOD)

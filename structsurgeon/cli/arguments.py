@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import __version__
 from ..recipes.effort import EFFORTS
-from ..recipes.recipe import DTYPES, INSERTIONS, NO_MIXER, Recipe
+from ..recipes.recipe import DTYPES, INSERTIONS, NO_MIXER, PRUNING_CORE, Recipe
 from ..recipes.training import LEARNING_RATES, PRECISIONS, Options
 from ..registry import CORES, MIXERS
 from .examples import examples_of
@@ -36,7 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     convert = command("convert", "quantize a model or replace its projections, and save the result")
     _conversion_options(convert)
-    least = "in place of --keep or --bits: find the smallest model"
+    least = "in place of --bits: find the smallest model"
     convert.add_argument("--max-perplexity-ratio", type=float, metavar="R", help=f"{least} within this, such as 1.1")
     convert.add_argument("--max-accuracy-drop", type=float, metavar="P", help=f"{least} that loses at most P points")
     inspect = command("inspect", "show what convert would replace and save, without reading weights")
@@ -128,18 +128,18 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--patch", metavar="NAME_OR_FILE", help="a recipe, which the other options override")
     add("--mixer", help=f"{', '.join([*MIXERS, NO_MIXER])} (default: {Recipe.mixer})")
-    add("--core", help=f"{', '.join(CORES)} (default: {Recipe.core})")
-    add("--keep", type=float, help=f"the share of the targeted parameters that remains (default: {Recipe.keep})")
-    add("--bits", type=float, metavar="B", help="in place of --keep: quantize to a mean of B bits per weight, up to 8")
-    add("--size", metavar="SIZE", help="in place of --keep: the most that the weight files may take, such as 60MB")
-    add("--runtime", help="with --bits or --size: use only the bit widths that this runtime has: onnx")
+    add("--core", help=f"{', '.join(CORES)} (default: {Recipe.core}, or with --keep {PRUNING_CORE})")
+    add("--bits", type=float, metavar="B", help=f"the mean bits per weight, up to 8 (default: {Recipe.bits:g})")
+    add("--keep", type=float, help="in place of --bits: prune, and keep this share of the parameters, such as 0.5")
+    add("--size", metavar="SIZE", help="in place of --bits: the most that the weight files may take, such as 60MB")
+    add("--runtime", help="onnx: use only the codes that ONNX Runtime multiplies by")
     add("--depth", type=int, metavar="N", help="the most factors in one mixer (default: set by --effort)")
     add(
         "--targets",
         action="append",
         metavar="PATTERN",
         help="a name suffix, a glob, attention, attention-output, mlp, experts, convolutions, embeddings or head; "
-        "may be repeated (default: the projections in the blocks, and with --bits or --size the last four too)",
+        "may be repeated (default: the projections in the blocks, and except with --keep the last four too)",
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
     add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")

@@ -2,12 +2,12 @@
 
 _EXAMPLES = {
     "convert": {
-        "gpt2 --bits 4 --out gpt2-4bit": "quantize to 4 bits, calibrated on the model's own samples",
+        "gpt2 --out gpt2-4bit": "quantize to 4 bits, calibrated on the model's own samples",
         "gpt2 --size 60MB --data notes.txt --out gpt2-60mb": "quantize to a size, calibrated on your text",
         "gpt2 --keep 0.5 --data notes.txt": "half of the projections' parameters",
     },
     "inspect": {
-        "gpt2 --bits 4": "the layers and the size that this would give",
+        "gpt2 --bits 3": "the layers and the size that this would give",
         "gpt2-bidiag --diagnose --targets 'h.0.*'": "the mixers of the first block",
     },
     "finetune": {

@@ -69,6 +69,7 @@ class Format(ABC):
 
     kind: ClassVar[str]  # its key in FORMATS
     quantizer: ClassVar[type[Quantizer]]
+    has_own_mixer: ClassVar[bool] = False  # Then `--mixer none` rules it out, and fitted factors stand only ahead.
 
     @property
     @abstractmethod
@@ -80,6 +81,11 @@ class Format(ABC):
     def settings(self) -> dict[str, Any]:
         """What `empty` needs beside the shape, as JSON values."""
         return {}
+
+    @classmethod
+    def suits(cls, rows: int, columns: int) -> bool:
+        """A matrix that it does not suit takes grouped integers."""
+        return True
 
     @classmethod
     @abstractmethod

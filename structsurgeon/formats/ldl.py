@@ -25,7 +25,8 @@ class LDL(NamedTuple):
             return cls(order, matrix, None)
         backwards = order.flip(0)
         roots = matrix.diagonal()[backwards].clamp_min(1e-30).sqrt()
-        for damping in (1e-6, 1e-4, 1e-2, 1.0):  # Rounding may have left the matrix short of definite.
+        least = 1e-13 if matrix.dtype == torch.float64 else 1e-6
+        for damping in (least, 1e2 * least, 1e-2, 1.0):  # Rounding may have left the matrix short of definite.
             lower = matrix[backwards[:, None], backwards].div_(roots).div_(roots[:, None])
             lower.diagonal().fill_(1 + damping)
             if cholesky_(lower):

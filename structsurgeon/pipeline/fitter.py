@@ -15,7 +15,8 @@ from ..errors import UserError
 from ..models.slots import EmbeddingSlot
 from ..nn.embedding import EmbeddingMatrix
 from ..nn.fitting import centred, corrected_bias, fit_matrix
-from ..registry import CORES, MIXERS
+from ..recipes.recipe import NO_MIXER
+from ..registry import CORES, FORMATS, MIXERS
 from ..report.schema import Contribution
 from ..solvers.budget import Budget
 from ..solvers.drift import Correction
@@ -43,7 +44,13 @@ class Fitter:
         mixed = [target for target in self.plan.targets if self.ablate and target.recipe.mixer in MIXERS]
         middle = [target for target in mixed if target.block == mixed[len(mixed) // 2].block][:_MOST_ABLATED]
         embeddings = [target for target in mixed if isinstance(target.slot, EmbeddingSlot)]
-        return {target.slot.name: target for target in (*middle, *embeddings)}
+        return {target.slot.name: target for target in (*middle, *embeddings) if self._fits_without_mixer(target)}
+
+    def _fits_without_mixer(self, target: Target) -> bool:
+        """A format with a mixer of its own can be smaller than any without."""
+        budget, bare = self.budgets[target.slot.name], target.recipe.overridden(mixer=NO_MIXER)
+        shape = target.slot.weight.shape
+        return not bare.quantizes or FORMATS[bare.core].least_bytes(*shape, budget.dtype.itemsize) <= budget.amount
 
     def work(self, target: Target) -> int:
         return work_of(target) * (1 + (target.slot.name in self.ablated))
@@ -53,8 +60,7 @@ class Fitter:
         slot, recipe, budget = target.slot, target.recipe, self.budgets[target.slot.name]
         torch.manual_seed(int(digest(recipe.seed, slot.name), 16))  # The same in any process, and after any resume.
         problem, mean = problem_of(self.job, target, self.statistics, correction)
-        choices = CORES[recipe.core], budget, recipe.resolved_effort
-        layer = fit_matrix(problem, MIXERS.get(recipe.mixer), *choices)
+        layer = fit_matrix(problem, MIXERS.get(recipe.mixer), CORES[recipe.core], budget, recipe.resolved_effort)
         residual, whole = problem.weight - layer.to_dense(), float(problem.energy(problem.weight)) or 1.0
         if isinstance(slot, EmbeddingSlot) and mean is not None:
             layer = EmbeddingMatrix(layer.core, layer.in_mixer, mean, slot.zero_row)
@@ -67,7 +73,9 @@ class Fitter:
         notes: dict[str, Any] = {"layer": layer.describe(), "error": float(problem.energy(residual)) / whole}
         del residual
         if slot.name in self.ablated:
-            bare = problem.error(fit_matrix(problem, None, *choices).to_dense()) / whole if any(layer.depths) else 0
+            core = CORES[recipe.overridden(mixer=NO_MIXER).core]
+            differs = any(layer.depths) or core is not type(layer.core)
+            bare = problem.error(core.fit(problem, budget, recipe.resolved_effort).to_dense()) / whole if differs else 0
             notes["ratio"] = notes["error"] / bare if bare > 1e-12 else 1.0
         self.bar.update(self.work(target))
         return {f"{slot.name}.{key}": tensor.clone() for key, tensor in state.items()}, {slot.name: notes}

@@ -13,7 +13,7 @@ from ..checkpoint.folder import digest
 from ..errors import UserError
 from ..measure.quality import compare_quality
 from ..measure.scores import as_is
-from ..recipes.recipe import Recipe
+from ..recipes.recipe import PRUNING_CORE, Recipe
 from ..registry import CORES
 from ..report.schema import Search, figures_of
 from ..report.screen import metric_name
@@ -29,7 +29,7 @@ from .trials import run_trials
 
 logger = logging.getLogger(__name__)
 
-_STEPS = 50  # `keep` goes in fiftieths up to 0.98, and `bits` in eighths up to 8.
+_STEPS = 50  # `keep` goes in fiftieths up to 0.98, and `bits` in eighths from 1.25 to 8.
 _SLOPE = 8.0  # Until two tries say otherwise, the cost falls as exp(-_SLOPE * step / _STEPS).
 _GUESSES = 5  # After these many tries, bisection bounds the rest.
 
@@ -55,8 +55,8 @@ class Limit(NamedTuple):
         if given := ["insert"] * bool(recipe.insert) or [
             name for name in ("keep", "bits", "size") if flags.get(name) is not None
         ]:
-            advice = f", and give --core {recipe.core}" * recipe.quantizes
-            raise UserError(f"{limit.option} chooses --{limit.searched}, so leave out --{given[0]}{advice}.")
+            advice = f", and give --core {PRUNING_CORE} to search for --keep" * (given[0] == "keep")
+            raise UserError(f"{limit.option} chooses the size, so leave out --{given[0]}{advice}.")
         for core in (recipe.for_rule(rule).core for rule in (None, *recipe.rules)):
             if CORES[core].resolve_keep(None):
                 raise UserError(f"{limit.option} chooses --keep, which is fixed for --core {core}.")
@@ -93,7 +93,7 @@ class Limit(NamedTuple):
     def search(self, quality: Callable[[float], tuple[float, float] | None]) -> Search:
         """`quality` gives the metric before and after, or None for a `keep` or `bits` that is too small to try."""
         cost = math.log if self.on_perplexity else float
-        fails, passes, step = 0, _STEPS, _STEPS // 2
+        fails, passes, step = 0 if self.searched == "keep" else -6, _STEPS, _STEPS // 2
         tries: list[dict[str, Any]] = []
         points: list[tuple[float, float]] = []
         while passes - fails > 1:

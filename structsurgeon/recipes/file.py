@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from ..errors import UserError, suggest
-from .recipe import Recipe, Rule, check_value, parse_size
+from .recipe import PLAIN_FORMAT, PRUNING_CORE, Recipe, Rule, check_value, parse_size
 
 RECIPE = "recipe.yaml"
-RECIPE_VERSION = 2
+RECIPE_VERSION = 3
 _LARGEST, _DEEPEST = 2**16, 4  # bytes, and levels of lists and mappings
 _NUMBERS: dict[str, Any] = {
     "keep": float,
@@ -69,7 +69,8 @@ def _parse(content: str | bytes, name: str) -> Recipe:
         if root is None:
             raise UserError("it is empty.")
         choices = _mapping(root, Recipe)
-        choices.pop("version", None)
+        if choices.pop("version", 1) < 3:  # These have other defaults.
+            choices.setdefault("core", PLAIN_FORMAT if choices.keys() & {"bits", "size"} else PRUNING_CORE)
         return Recipe.of(**choices)
     except yaml.MarkedYAMLError as error:
         line = 1 + getattr(error.problem_mark, "line", 0)

@@ -15,7 +15,9 @@ BEFORE_MLP = "before-mlp"
 INSERTIONS = (BEFORE_MLP, "sequence")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 PER_LAYER = ("mixer", "core", "keep", "depth", "bits")
-DEFAULT_FORMAT, DEFAULT_BITS = "low-bit", 4.0
+DEFAULT_FORMAT, DEFAULT_BITS = "trellis", 4.0
+PLAIN_FORMAT = "low-bit"  # It needs no mixer, suits any shape, and runs in other runtimes.
+PRUNING_CORE = "sparse"  # what `keep` chooses
 RUNTIME_BITS: dict[str | None, tuple[int, ...]] = {"onnx": (2, 4, 8)}  # the bit widths that each runtime multiplies by
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -56,7 +58,7 @@ class Pruning:
 class Quantization:
     """The options of the weight formats."""
 
-    bits: float | None = None
+    bits: float | None = DEFAULT_BITS
     size: int | None = None  # bytes
     runtime: str | None = None
 
@@ -74,7 +76,7 @@ class Recipe(Pruning, Quantization, Calibration):
     """Its fields are flat, as the flags and the YAML's keys are."""
 
     mixer: str = "bidiag"
-    core: str = "sparse"
+    core: str = DEFAULT_FORMAT
     depth: int | None = None
     targets: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -90,10 +92,13 @@ class Recipe(Pruning, Quantization, Calibration):
         CORES[self.core].resolve_keep(self.keep)
         if self.runtime is not None and not self.quantizes:
             raise UserError("--runtime chooses the bit widths of a quantized core, so it needs --bits or --size.")
+        if self.quantizes and FORMATS[self.core].has_own_mixer and (self.mixer == NO_MIXER or self.runtime):
+            other = "--mixer none" if self.mixer == NO_MIXER else f"--runtime {self.runtime}"
+            raise UserError(f"--core {self.core} has a mixer built in, so {other} needs --core {PLAIN_FORMAT}.")
         if self.insert is not None:
             able = [name for name, mixer in MIXERS.items() if self.insert == BEFORE_MLP or mixer.along_sequence]
             require_choice(f"With --insert {self.insert}, --mixer", self.mixer, able)
-            if (self.core, self.keep, self.rules) != (Recipe.core, Recipe.keep, ()):
+            if (self.core, self.keep, self.rules) != (PRUNING_CORE, Recipe.keep, ()):
                 raise UserError("--insert replaces nothing, so --core, --keep, --bits, --size and rules do not apply.")
         for rule in self.rules:
             if self.for_rule(rule).quantizes != self.quantizes:  # This checks its other choices too.
@@ -120,6 +125,8 @@ class Recipe(Pruning, Quantization, Calibration):
     def overridden(self, **flags: Any) -> Self:
         """A flag that is not None stands in place of the recipe's value, in every rule too."""
         flags = _completed(flags)
+        if flags.keys() & {"bits", "size"} and not self.quantizes:
+            flags.setdefault("core", self._format_for(flags))
         cleared: dict[str, Any] = {name: None for name in PER_LAYER if name in flags}
         if flags.keys() & {"keep", "bits", "size"} or (flags.get("core", self.core) in FORMATS) != self.quantizes:
             cleared |= {"bits": None} | ({"keep": None} if flags.get("core") in FORMATS else {})
@@ -128,7 +135,7 @@ class Recipe(Pruning, Quantization, Calibration):
         if flags.get("core") in CORES and CORES[flags["core"]].resolve_keep(None):
             cleared["keep"] = None
         for rule in self.rules if "keep" in flags and "core" not in cleared else ():
-            Recipe(core=rule.core or Recipe.core, keep=flags["keep"])  # The rule's core may refuse it.
+            Recipe.of(core=rule.core, keep=flags["keep"])  # The rule's core may refuse it.
         base = self
         if self.data and located(flags.get("data")) not in (None, located(self.data)):  # These describe the old data.
             stale: dict[str, Any] = dict.fromkeys(("data_config", "split", "eval_split", "text_column", "label_column"))
@@ -138,7 +145,7 @@ class Recipe(Pruning, Quantization, Calibration):
     def _with(self, choices: dict[str, Any], rules: tuple[Rule, ...]) -> Self:
         """A choice of size, in any unit, stands in place of this recipe's."""
         choices = _completed(choices)
-        core = choices.get("core", Recipe.core if self.quantizes and "keep" in choices else self.core)
+        core = choices.get("core") or self._core_for(choices)
         sizes: dict[str, Any] = {"bits": None, "size": None}
         if core in FORMATS and not choices.keys() & sizes.keys():
             sizes = {} if self.quantizes else {"bits": DEFAULT_BITS}
@@ -148,8 +155,26 @@ class Recipe(Pruning, Quantization, Calibration):
             choices.setdefault("keep", fixed)
         return dataclasses.replace(self, **{**sizes, **choices, "core": core, "rules": rules})
 
+    def _core_for(self, choices: dict[str, Any]) -> str:
+        """Where the choices name none."""
+        if choices.keys() & {"bits", "size"}:
+            return self._format_for(choices)
+        is_default = self.bits == DEFAULT_BITS and self.core in (DEFAULT_FORMAT, PLAIN_FORMAT)
+        if self.quantizes and ("keep" in choices or ("insert" in choices and is_default)):
+            return PRUNING_CORE
+        return self._format_for(choices) if self.quantizes else self.core
+
+    def _format_for(self, choices: dict[str, Any]) -> str:
+        format = self.core if self.quantizes else DEFAULT_FORMAT
+        is_plain = choices.get("mixer", self.mixer) == NO_MIXER or choices.get("runtime")
+        return PLAIN_FORMAT if is_plain and FORMATS[format].has_own_mixer else format
+
     @classmethod
     def of(cls, rules: tuple[Rule, ...] = (), **choices: Any) -> Self:
+        """Rules that keep parameters choose the sparse core, as `keep` does."""
+        prunes = any(rule.keep or rule.core not in (None, *FORMATS) for rule in rules)
+        if prunes and not choices.keys() & {"core", "bits", "size"}:
+            choices["core"] = PRUNING_CORE
         return cls()._with(choices, rules)
 
     def to_json(self) -> dict[str, Any]:
@@ -168,7 +193,7 @@ class Recipe(Pruning, Quantization, Calibration):
 
 
 def _completed(choices: dict[str, Any]) -> dict[str, Any]:
-    """Those that were made, with `size` in bytes, and with the core that `bits` and `size` imply."""
+    """Those that were made, with `size` in bytes."""
     choices = {name: value for name, value in choices.items() if value is not None}
     if len(sizes := [name for name in ("bits", "size", "keep") if name in choices]) > 1:
         raise UserError(f"Give --{sizes[0]} or --{sizes[1]}, not both.")
@@ -176,7 +201,7 @@ def _completed(choices: dict[str, Any]) -> dict[str, Any]:
         choices["size"] = parse_size(choices["size"])
     if sizes == ["keep"] and choices.get("core") in FORMATS:
         raise UserError(f"--core {choices['core']} keeps every parameter. Give --bits or --size in place of --keep.")
-    if sizes and sizes != ["keep"] and choices.setdefault("core", DEFAULT_FORMAT) not in FORMATS:
+    if sizes and sizes != ["keep"] and choices.get("core", DEFAULT_FORMAT) not in FORMATS:
         raise UserError(f"--{sizes[0]} quantizes. Leave out --core {choices['core']}, or give --keep.")
     return choices
 
@@ -196,14 +221,14 @@ def check_value(name: str, value: Any, label: str) -> None:
     choices = {"mixer": [*MIXERS, NO_MIXER], "core": CORES, "effort": EFFORTS, "insert": INSERTIONS, "dtype": DTYPES}
     choices["runtime"] = RUNTIME_BITS
     ranges = {"depth": (1, DEEPEST), "calibration_tokens": (64, 2**22), "seed": (0, 2**63 - 1)}
-    if value is None and getattr(Recipe, name) is None:
+    if value is None and (name == "bits" or getattr(Recipe, name) is None):
         return
     if name in choices:
         require_choice(label, value, choices[name])
     elif name == "keep" and not (isinstance(value, int | float) and 0 < value <= 1):
         raise UserError(f"{label} is a fraction above 0 and at most 1, such as 0.5, not {value!r}.")
     elif name == "bits" and not (isinstance(value, int | float) and 0 < value <= 8):
-        raise UserError(f"{label} is a number above 2 and at most 8, such as 4 or 3.5, not {value!r}.")
+        raise UserError(f"{label} is a number above 1 and at most 8, such as 4 or 3.5, not {value!r}.")
     elif name == "sample_share" and not (isinstance(value, int | float) and 0 <= value < 1):
         raise UserError(f"{label} is a fraction from 0 to below 1, such as 0.5, not {value!r}.")
     elif name == "size" and not isinstance(value, int):

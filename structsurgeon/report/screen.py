@@ -161,12 +161,12 @@ def _notes(report: Report) -> Iterable[str]:
         yield "The inserted mixers change no output until they are trained."
     if contribution:
         gain, count = 1 - contribution["error_ratio"], len(contribution["layers"])
-        change = f"{abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than the core alone"
+        change = f"{abs(gain):.1%} {'less' if gain >= 0 else 'more'} layer error than --mixer none"
         size = "at equal parameters" if contribution.get("equal_values", True) else "which has fewer parameters"
         if report["recipe"]["core"] in FORMATS:
             size = "at equal bytes"
             mixed = sum(layer["depth"] > 0 for layer in report["layers"])
-            yield f"A mixer was worth its bytes in {mixed} of the {len(report['layers'])} layers."
+            yield f"Fitted factors were worth their bytes in {mixed} of the {len(report['layers'])} layers."
         verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
         yield f"{verdict}: {change}, {size} ({count} layers fitted both ways)."
     if speed := report["speed"]:

@@ -34,7 +34,8 @@ def peel_mixers(
     out_mixer, mixers = None, []
     if in_mixer := _peel_side(weight, family, spare, most_depth):
         (weight, hessian), mixers = _moved_out(in_mixer, weight, hessian), [in_mixer]
-    if fisher.ndim == 2 and (out_transpose := _peel_side(weight.T, family, spare.less(*mixers), most_depth)):
+    has_two_sides = fisher.ndim == 2 and not format.has_own_mixer
+    if has_two_sides and (out_transpose := _peel_side(weight.T, family, spare.less(*mixers), most_depth)):
         transposed, fisher = _moved_out(out_transpose, weight.T, fisher)
         weight, out_mixer, mixers = transposed.T, out_transpose.transposed(), [*mixers, out_transpose]
     inner = Problem(weight.contiguous(), fisher, hessian)

@@ -15,8 +15,8 @@ from ..models.walk import ATTENTION_OUTPUT, EMBEDDINGS, HEAD, PATTERNS, ROLES, f
 from ..nn.cores.base import Factorization
 from ..nn.embedding import EmbeddingMatrix
 from ..nn.linear import StructuredLinear
-from ..recipes.recipe import RUNTIME_BITS, Recipe, Rule
-from ..registry import CORES, MIXERS, WIDEST
+from ..recipes.recipe import PLAIN_FORMAT, RUNTIME_BITS, Recipe, Rule
+from ..registry import CORES, FORMATS, MIXERS, WIDEST
 from ..solvers.budget import Budget
 
 _LEAST_WIDTH, _LEAST_EMBEDDING_WIDTH = 8, 16
@@ -110,6 +110,8 @@ def _listed(skipped: Sequence[tuple[Slot, str]]) -> list[Skipped]:
 def make_target(slot: Slot, rule: Rule | None, recipe: Recipe) -> Target | None:
     """None if the budget leaves no room for the mixer and the core."""
     own, weight = recipe.for_rule(rule), slot.weight
+    if own.quantizes and not FORMATS[own.core].suits(*weight.shape):
+        own = own.overridden(core=PLAIN_FORMAT)
     core, mixer = CORES[own.core], MIXERS.get(own.mixer)
     budget = Budget(int(own.keep * weight.numel()), "parameters", weight.dtype)
     with torch.device("meta"):

@@ -1,0 +1,127 @@
+"""Quantize to trellis codes. A unit is a tile of 16 rows, and its choices are the rates."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.butterfly import butterfly
+from ..kernels.cpu.viterbi import encode
+from ..kernels.packing import decode_scales
+from ..kernels.trellis_code import LEVELS, RATES, TILE
+from ..kernels.trellis_tables import CODES
+from .base import Quantizer, Tile, in_halves
+from .ldl import LDL
+
+_SIZE_POWER, _HESSIAN_POWER = 0.875, -0.0625  # of a column's scale
+_DOMINANT = 6.0  # times the median pivot
+_ROWS_FOR_A_THREAD = 384  # Tiles that are encoded side by side pass no error on, which costs with their share of rows.
+_INT8_NOISE = (3.3 / 127) ** 2 / 12  # of normal activations, whose largest is about 3.3 deviations
+_MOST_INT8_NOISE = 0.02  # of the weights' error
+_PROBES = 32
+
+
+def longest_tail(columns: int) -> int:
+    return min(8, columns // 64)
+
+
+class TrellisQuantizer(Quantizer):
+    unit_height = TILE
+
+    def __init__(
+        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, bits: Sequence[int] | None
+    ) -> None:
+        rows, columns = weight.shape
+        sizes = _rms((weight / _rms(weight)[:, None]).T).clamp_min(1e-3)
+        logs = _SIZE_POWER * sizes.log() + _HESSIAN_POWER * hessian.diagonal().clamp_min(1e-30).log()
+        self.column_scales = scales = in_halves((logs - logs.median()).exp().clamp(2**-8, 2**8))
+        self.weight, self.fisher = butterfly(weight / scales), fisher
+        # A massive activation, spread over all channels, leaves nothing of the others in float32.
+        mixed = butterfly(butterfly(hessian.double().mul_(scales).mul_(scales[:, None])).T)
+        order, pivots, feedback = LDL.of(mixed, torch.arange(columns, device=weight.device))
+        assert feedback is not None
+        self.columns, self.mean_energy = LDL(order, pivots.float(), feedback.float()), float(mixed.diagonal().mean())
+
+        # The last columns take up all the error along a dominant direction. They are the tail, and are not coded.
+        dominant = (pivots > _DOMINANT * pivots.median()) & (order >= columns - longest_tail(columns))
+        self.coded = coded = int(order[dominant].min()) if dominant.any() else columns
+        self.tile_widths = [coded, columns - coded][: 1 + (coded < columns)]
+        self.tile_height = TILE * min(max(1, rows // _ROWS_FOR_A_THREAD), 16)
+        self.fixed_bytes = rows * (2 + 2 * (columns - coded)) + itemsize * columns
+
+        # By rate: the code's error on unit normal values, and their variance once feedback has added its noise.
+        self.distortions = weight.new_tensor([CODES[rate].error / 2**rate for rate in RATES])
+        self.variances = 1 + (self.distortions * (feedback[:coded, :coded].norm() ** 2 / coded - 1)).clamp_max(1)
+        row_sizes = _rms(self.weight[:, :coded])
+        costs = LDL.dearest_first(fisher, row_sizes).pivots * row_sizes.square()
+        costs = LDL.of(fisher, costs.argsort(descending=True, stable=True)).pivots * row_sizes.square()
+        costs, self.by_cost = costs.sort(descending=True, stable=True)
+        errors = _in_tiles(costs.double()).sum(1, keepdim=True) * pivots[:coded].sum()
+        self.errors = (errors * self.distortions * self.variances).cpu()
+        self.sizes = (coded * torch.tensor(RATES)).expand_as(self.errors)
+
+    def choose(self, choices: Tensor) -> None:
+        """The format stores no order, so the rows of one rate form their tiles in the matrix's own order."""
+        (rows, columns), choices = self.weight.shape, choices.sort(descending=True).values
+        self.choices = choices.repeat_interleave(TILE)[:rows][self.by_cost.argsort()]
+        self.rows = LDL.of(self.fisher, self.choices.argsort(descending=True, stable=True))
+        assert self.columns.feedback is not None
+        self.shares = self.columns.feedback[: self.coded, : self.coded].T.contiguous().cpu()
+        self.windows, self.scales = list[Tensor](), torch.empty_like(self.choices, dtype=torch.uint8)
+        self.tail = self.weight.new_empty(rows, columns - self.coded)
+        self.refined = self._int8_error() > _MOST_INT8_NOISE * float(
+            self.errors.gather(1, choices.cpu()[:, None]).sum()
+        )
+
+    def _int8_error(self) -> float:
+        """Of quantizing the activations, whose noise is alike in all the mixed channels."""
+        some = self.weight[:, : self.coded : math.ceil(self.coded / _PROBES)]
+        energies = some * (self.fisher @ some if self.fisher.ndim == 2 else self.fisher[:, None] * some)
+        return _INT8_NOISE * self.mean_energy * self.coded * float(energies.sum(0).mean())
+
+    def targets(self, rows: Tensor) -> Tensor:
+        return self.weight[rows]
+
+    def quantize_tile(self, tile: Tile) -> Tensor:
+        if tile.columns[0] == self.coded:
+            scales = decode_scales(self.scales[tile.rows])[:, None]
+            self.tail[tile.rows] = (tile.targets / scales).clamp(-65504, 65504).half().float()
+            return tile.targets - scales * self.tail[tile.rows]
+        choices = self.choices[tile.rows]
+        # Levels are smaller than their targets by 1 - D. In an embedding that would flatten the logits of rare tokens.
+        gains = 1 / (1 - self.distortions[choices] * (tile.row_feedback is None))
+        units = tile.targets.new_tensor([CODES[rate].unit for rate in RATES]) * self.variances.sqrt()
+        self.scales[tile.rows] = _nearest_scales(_rms(tile.targets) * units[choices] * gains)
+        scales = decode_scales(self.scales[tile.rows])
+        costs = _in_tiles(self.rows.pivots[tile.rows].double() * scales.square())
+        windows, errors = encode(
+            _in_tiles(tile.targets / scales[:, None]).mT,
+            choices.new_tensor(RATES)[choices[::TILE]],
+            LEVELS,
+            (costs / costs.amax(1, keepdim=True).clamp_min(1e-300)).clamp_min(1 / 16),
+            (tile.pivots / tile.pivots.mean()).clamp_min(1e-4),
+            self.shares,
+            gains[::TILE],
+        )
+        self.windows.append(windows)
+        return errors.mT.flatten(0, 1)[: len(scales)].to(scales) * scales[:, None]
+
+    def result(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in ("scales", "tail", "column_scales", "refined")}
+        return {"windows": torch.cat(self.windows), "rates": self.scales.new_tensor(RATES)[self.choices], **fields}
+
+
+def _rms(matrix: Tensor) -> Tensor:
+    return (torch.linalg.vector_norm(matrix, dim=1) / math.sqrt(matrix.shape[1])).clamp_min(1e-12)
+
+
+def _in_tiles(rows: Tensor) -> Tensor:
+    """(rows, ...) as (tiles, TILE, ...), filled up with zeros."""
+    return nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, -len(rows) % TILE)).unflatten(0, (-1, TILE))
+
+
+def _nearest_scales(sizes: Tensor) -> Tensor:
+    every = decode_scales(torch.arange(256, device=sizes.device))
+    return torch.searchsorted((every[:-1] * every[1:]).sqrt(), sizes).to(torch.uint8)
