@@ -16,11 +16,11 @@ from .base import Quantizer, Tile, in_halves
 from .ldl import LDL
 
 _SIZE_POWER, _HESSIAN_POWER = 0.875, -0.0625  # of a column's scale
-_DOMINANT = 6.0  # times the median pivot
+_TAIL_COST = 16.0  # The bits of an uncoded column are worth the error of so many usual ones.
 _ROWS_FOR_A_THREAD = 384  # Tiles that are encoded side by side pass no error on, which costs with their share of rows.
 _INT8_NOISE = (3.3 / 127) ** 2 / 12  # of normal activations, whose largest is about 3.3 deviations
 _MOST_INT8_NOISE = 0.02  # of the weights' error
-_PROBES = 32
+_PROBES, _GOLDEN = 32, (5**0.5 - 1) / 2
 
 
 def longest_tail(columns: int) -> int:
@@ -45,8 +45,8 @@ class TrellisQuantizer(Quantizer):
         self.columns, self.mean_energy = LDL(order, pivots.float(), feedback.float()), float(mixed.diagonal().mean())
 
         # The last columns take up all the error along a dominant direction. They are the tail, and are not coded.
-        dominant = (pivots > _DOMINANT * pivots.median()) & (order >= columns - longest_tail(columns))
-        self.coded = coded = int(order[dominant].min()) if dominant.any() else columns
+        savings = (pivots.flip(0)[: longest_tail(columns)] / pivots.median() - _TAIL_COST).cumsum(0)
+        self.coded = coded = columns - int(nn.functional.pad(savings, (1, 0)).argmax())
         self.tile_widths = [coded, columns - coded][: 1 + (coded < columns)]
         self.tile_height = TILE * min(max(1, rows // _ROWS_FOR_A_THREAD), 16)
         self.fixed_bytes = rows * (2 + 2 * (columns - coded)) + itemsize * columns
@@ -66,7 +66,12 @@ class TrellisQuantizer(Quantizer):
         """The format stores no order, so the rows of one rate form their tiles in the matrix's own order."""
         (rows, columns), choices = self.weight.shape, choices.sort(descending=True).values
         self.choices = choices.repeat_interleave(TILE)[:rows][self.by_cost.argsort()]
-        self.rows = LDL.of(self.fisher, self.choices.argsort(descending=True, stable=True))
+        # Neighbours, such as the rows of one head, have much error to pass on. So they are not encoded side by side.
+        tiles = torch.arange(len(choices), device=choices.device)
+        turns = (tiles * _GOLDEN % 1).masked_fill(tiles == rows // TILE, 1)  # A short tile stays last.
+        self.tile_order = (turns - 2 * choices).argsort(stable=True)
+        order = _in_tiles(self.choices.argsort(descending=True, stable=True))[self.tile_order].flatten()[:rows]
+        self.rows = LDL.of(self.fisher, order)
         assert self.columns.feedback is not None
         self.shares = self.columns.feedback[: self.coded, : self.coded].T.contiguous().cpu()
         self.windows, self.scales = list[Tensor](), torch.empty_like(self.choices, dtype=torch.uint8)
@@ -110,7 +115,8 @@ class TrellisQuantizer(Quantizer):
 
     def result(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("scales", "tail", "column_scales", "refined")}
-        return {"windows": torch.cat(self.windows), "rates": self.scales.new_tensor(RATES)[self.choices], **fields}
+        windows = torch.cat(self.windows)[self.tile_order.argsort().cpu()]
+        return {"windows": windows, "rates": self.scales.new_tensor(RATES)[self.choices], **fields}
 
 
 def _rms(matrix: Tensor) -> Tensor:
