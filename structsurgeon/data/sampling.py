@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -112,11 +113,8 @@ def generate(
     ids, options = ids.to(model.device), {"streamer": streamer} | ({} if cache is None else {"cache": cache})
     processors = LogitsProcessorList([_drawn] if draw else [])
     # A config passed to `generate` has its unset fields filled from the model's, end-of-text token included.
-    own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=new_tokens, **settings)
-    try:
+    with patch.object(model, "generation_config", GenerationConfig(max_new_tokens=new_tokens, **settings)):
         return model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=processors, **options)
-    finally:
-        model.generation_config = own
 
 
 def _drawn(ids: Tensor, scores: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 from ..errors import UserError
 from .guard import private
@@ -50,11 +51,8 @@ def may_adapt(config: Any, model: Any, name: str) -> bool:
 
 def _create_knowing(ours: dict[type, type], create: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
     """A user's own registration comes first. PEFT saves none with an adapter, so this is done at each use."""
-    theirs, config._custom_modules = config._custom_modules, ours | (config._custom_modules or {})
-    try:
+    with patch.object(config, "_custom_modules", ours | (config._custom_modules or {})):
         return create(config, *args, **kwargs)
-    finally:
-        config._custom_modules = theirs
 
 
 def _refuse(tuner_class: Any, ours: tuple[type, ...], message: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 from .guard import private
 
@@ -32,11 +33,8 @@ def unused_tensors(base_class: type) -> Iterator[set[str]]:
         unused.update(loading_info.unexpected_keys)
         strike_out(model, loading_info)
 
-    setattr(base_class, _KEY_CHECK, noting)
-    try:
+    with patch.object(base_class, _KEY_CHECK, noting):
         yield unused
-    finally:
-        setattr(base_class, _KEY_CHECK, strike_out)
 
 
 def around_key_check(model: Any, check: Callable[[Any, Callable[[Any], None]], None]) -> None:

@@ -4,7 +4,6 @@ Triton is imported only when a kernel runs, since it comes with torch's CUDA bui
 kernel is one custom operator. Eager calls go round the dispatcher, which is slow for one token.
 """
 
-import functools
 import importlib.util
 import os
 from collections.abc import Callable
@@ -15,23 +14,18 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..integrations.pytorch import writes
+from .cpu.library import PLAIN, TYPES
 from .packing import CoreForm, Form, Kind
 
 DEVICE = "cuda"
-_PLAIN = (Tensor, torch.nn.Parameter)  # A subclass, such as a fake or a sharded tensor, may have no address.
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _WIDEST = 2**14  # A program holds one whole token.
 _compressed: Any = WeakIdKeyDictionary()
 
 
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
 @torch.compiler.assume_constant_result
 def _is_on() -> bool:
-    return os.environ.get("STRUCTSURGEON_GPU_KERNELS") == "1" and _has_triton()
+    return os.environ.get("STRUCTSURGEON_GPU_KERNELS") == "1" and _HAS_TRITON
 
 
 def supports(*tensors: Tensor | None) -> bool:
@@ -41,9 +35,9 @@ def supports(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and (
             tensor.device.type != DEVICE
-            or (tensor.is_floating_point() and tensor.dtype not in _DTYPES)
+            or (tensor.is_floating_point() and tensor.dtype not in TYPES)
             or (tensor.requires_grad and torch.is_grad_enabled())
-            or not (compiling or type(tensor) in _PLAIN)
+            or not (compiling or type(tensor) in PLAIN)
         ):
             return False
     return _is_on()
@@ -99,6 +93,8 @@ def _paths(x: Tensor, order: Tensor | None, coefficients: Tensor, kind: int) -> 
 
 
 def _matmul(x: Tensor, kind: str, rows: int, columns: int, tensors: list[Tensor], flags: int) -> Tensor:
+    if not x.shape[:-1].numel():
+        return x.new_empty(*x.shape[:-1], rows)
     return _kernels(kind).matmul(x, CoreForm(kind, rows, columns, tensors, flags))
 
 

@@ -1,8 +1,8 @@
 """Run a half-precision model as it is saved, on a CPU, where the stages otherwise run it in float32."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,15 +52,7 @@ def compare_as_saved(
 
 def warnings_in_saved_dtype(model: PreTrainedModel, task: Task, batches: Sequence[Batch]) -> list[str]:
     """From comparing a model with itself in float32."""
-
-    def variant(widen: bool) -> Variant:
-        @contextmanager
-        def placed() -> Iterator[PreTrainedModel]:
-            with evaluating(model, Placement(widen=widen)):
-                yield model
-
-        return placed
-
     if not is_widened(model, Placement()):
         return []
-    return compare_as_saved(variant(False), variant(True), task, batches, model.dtype, 0)[1]
+    as_saved, widened = (functools.partial(evaluating, model, Placement(widen=widen)) for widen in (False, True))
+    return compare_as_saved(as_saved, widened, task, batches, model.dtype, 0)[1]

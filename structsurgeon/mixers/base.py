@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -103,9 +103,6 @@ class Factors(Mixer):
         super().__init__(width)
         require_positive(depth=depth)
         self.depth = depth
-
-    def settings(self) -> dict[str, Any]:
-        return {"width": self.width, "depth": self.depth}
 
     @classmethod
     @abstractmethod

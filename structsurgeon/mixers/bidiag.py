@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -90,9 +90,6 @@ class Bidiag(Mixer):
         else:
             near_zero = torch.full_like(self.lower, _NEAR_ZERO)
             self._hold(near_zero, near_zero, torch.ones(width))
-
-    def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("width", "depth", "init", "constrained", "scale")}
 
     def mix(self, x: Tensor) -> Tensor:
         lower, upper = widened(self.lower), widened(self.upper)

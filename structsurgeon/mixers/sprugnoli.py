@@ -1,6 +1,6 @@
 """The Sprugnoli mixer: a lower triangular matrix that is its own inverse."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -27,9 +27,6 @@ class SprugnoliFactors(Factors):
         self.upper = upper
         self.theta = nn.Parameter(torch.zeros(depth, _TERMS))
         self.h = nn.Parameter(torch.zeros(depth, _TERMS))
-
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "upper": self.upper}
 
     def mix(self, x: Tensor) -> Tensor:
         y = widened(x)
@@ -85,13 +82,7 @@ class SprugnoliSequence(SequenceMixer):
         self.groups, self.terms, self.from_identity = groups, terms, from_identity
         self.theta = nn.Parameter(torch.zeros(groups, terms))
         self.h = nn.Parameter(torch.zeros(groups, terms))
-
-    @property
-    def is_involution(self) -> bool:
-        return not self.from_identity
-
-    def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("width", "groups", "terms", "from_identity")}
+        self.is_involution = not from_identity
 
     def remember(self, x: Tensor, positions: Tensor) -> Tensor:
         """Each token, and as one more feature the sign that J gives its position."""
@@ -141,9 +132,6 @@ class Sprugnoli(Mixer):
         self.groups, self.terms, self.form = groups, terms, form
         self.theta = nn.Parameter(torch.zeros(groups, terms))
         self.h = nn.Parameter(torch.zeros(groups, terms))
-
-    def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("width", "groups", "terms", "form")}
 
     def mix(self, x: Tensor) -> Tensor:
         z = widened(x).unflatten(-1, (self.groups, -1))

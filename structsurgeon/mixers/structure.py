@@ -1,6 +1,7 @@
 """What mixers and cores have in common: a description that rebuilds them from a checkpoint."""
 
-from abc import ABC, abstractmethod
+import inspect
+from abc import ABC
 from typing import Any, ClassVar, Self
 
 from torch import nn
@@ -26,9 +27,9 @@ class Structure(nn.Module, ABC):
         if "kind" in vars(cls):
             cls._kinds[cls.kind] = cls
 
-    @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments, as JSON values."""
+        """The constructor's arguments, as JSON values. By default each is kept in the attribute of its name."""
+        return {name: getattr(self, name) for name in inspect.signature(self._kinds[self.kind]).parameters}
 
     def check(self) -> None:
         """Raise `UserError` if loaded tensors of the right shapes still disagree with each other."""

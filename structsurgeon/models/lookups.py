@@ -1,30 +1,27 @@
 """See which rows an embedding reads, whatever its class does before and after."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .placement import wrapped
+
 OnRows = Callable[[Tensor, Tensor], Tensor]
 """Takes the (...) indices and the (..., features) rows, and gives the rows that the embedding goes on with."""
 
 
-@contextmanager
-def watching(lookup: nn.Embedding, on_rows: OnRows) -> Iterator[None]:
+def watching(lookup: nn.Embedding, on_rows: OnRows) -> AbstractContextManager[None]:
     """A forward hook would not do: subclasses compute their own indices, and scale what they find."""
-    reads = _Reads(lookup, on_rows)
 
-    def enter(*_: Any) -> None:
-        reads.__enter__()
+    def run(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _Reads(lookup, on_rows):
+            return forward(*args, **kwargs)
 
-    def leave(*_: Any) -> None:
-        reads.__exit__(None, None, None)
-
-    with lookup.register_forward_pre_hook(enter), lookup.register_forward_hook(leave, always_call=True):
-        yield
+    return wrapped([lookup], run)
 
 
 class _Reads(TorchFunctionMode):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -43,7 +44,7 @@ def require_device(device: str) -> None:
 
 
 @contextmanager
-def evaluating(model: nn.Module, placement: Placement) -> Iterator[None]:
+def evaluating(model: PreTrainedModel, placement: Placement) -> Iterator[PreTrainedModel]:
     """The model in evaluation mode, frozen, and on its device."""
     blocks = find_blocks(model) if placement.stream else []
     streamed = {id(tensor) for block in blocks for tensor in _tensors(block)}
@@ -56,7 +57,7 @@ def evaluating(model: nn.Module, placement: Placement) -> Iterator[None]:
         undo.enter_context(on_device((tensor for tensor in _tensors(model) if id(tensor) not in streamed), placement))
         undo.enter_context(wrapped(blocks, functools.partial(_run_streamed, placement)))
         counts = {name: writes(parameter) for name, parameter in model.named_parameters()}
-        yield
+        yield model
         if changed := [name for name, count in counts.items() if writes(model.get_parameter(name)) != count]:
             raise UserError(f"{type(model).__name__} changes its own weights when it runs, such as {changed[0]}.")
 
@@ -75,11 +76,8 @@ def wrapped(blocks: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterato
     """Each block runs as `wrapper(block, its_forward, ...)`."""
     with ExitStack() as undo:
         for block in blocks:
-            if "forward" in vars(block):
-                undo.callback(setattr, block, "forward", block.forward)
-            else:
-                undo.callback(delattr, block, "forward")
-            block.forward = functools.update_wrapper(functools.partial(wrapper, block, block.forward), block.forward)
+            forward = functools.update_wrapper(functools.partial(wrapper, block, block.forward), block.forward)
+            undo.enter_context(patch.object(block, "forward", forward))
         yield
 
 

@@ -6,8 +6,8 @@ So masks, positions and an encoder's outputs arrive as they always do, and only 
 
 import functools
 import mmap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -32,9 +32,7 @@ class Call(NamedTuple):
 
     def to(self, block: nn.Module) -> Any:
         """The outputs of a float32 block. It gets copies, since some blocks write into their inputs."""
-        args, kwargs = tree_map_only(
-            Tensor, functools.partial(_cast, torch.float32, copy=True), (self.args, self.kwargs)
-        )
+        args, kwargs = tree_map_only(Tensor, functools.partial(_cast, torch.float32, copy=True), tuple(self))
         return block(*args, **kwargs)
 
     @property
@@ -83,15 +81,13 @@ class Replay:
             for call, output in zip(calls, outputs, strict=True)
         ]
 
-    @contextmanager
-    def _recalling(self, blocks: Sequence[str], at: int) -> Iterator[None]:
+    def _recalling(self, blocks: Sequence[str], at: int) -> AbstractContextManager[None]:
         stacks = {self.model.get_submodule(name): _stack(name) for name in blocks}
 
         def recall(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
             return tree_map_only(Tensor, torch.clone, self.outputs[stacks[block]][at])
 
-        with wrapped(stacks, recall):
-            yield
+        return wrapped(stacks, recall)
 
 
 def off_heap(tree: Any) -> Any:

@@ -143,10 +143,7 @@ def hidden_states(passed: object) -> Tensor | None:
 
 def enclosing_block(model: nn.Module, name: str) -> str | None:
     """The outermost member of a stack that holds `name` inside it."""
-    for ancestor in ancestors(name):
-        if _is_stack(model.get_submodule(ancestor.rpartition(".")[0])):
-            return ancestor
-    return None
+    return next((each for each in ancestors(name) if _is_stack(model.get_submodule(each.rpartition(".")[0]))), None)
 
 
 def _is_stack(module: nn.Module) -> bool:

@@ -58,13 +58,6 @@ class EmbeddingReader(nn.Module):
 
     table: EmbeddingMatrix
 
-    def read(self, matrix: EmbeddingMatrix, *, owns: bool) -> Self:
-        if owns:
-            self.table = matrix
-        else:
-            vars(self)["table"] = matrix
-        return self
-
     @property
     def weight(self) -> Tensor:
         return self.table.weight
@@ -80,10 +73,6 @@ class StructuredEmbedding(EmbeddingReader, nn.Embedding):  # type: ignore[overri
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # pickle cannot find a class that was made at run time.
         return _blank_embedding, (self.dense_class,), vars(self)
-
-    @staticmethod
-    def like(embedding: nn.Module) -> "StructuredEmbedding":
-        return with_state_of(embedding, _blank_embedding(type(embedding)), but=["weight", "table"])
 
     def dense(self, weight: nn.Parameter) -> nn.Module:
         embedding = with_state_of(self, object.__new__(self.dense_class), but=["weight", "table"])
@@ -107,13 +96,17 @@ class StructuredHead(EmbeddingReader):
 
 def embedding_readers(modules: Mapping[str, nn.Module], matrix: EmbeddingMatrix) -> dict[str, nn.Module]:
     """What replaces each of the embeddings and heads that share one weight. The first owns the matrix."""
-    readers = {
-        name: StructuredEmbedding.like(module)
+    readers: dict[str, nn.Module] = {
+        name: with_state_of(module, _blank_embedding(type(module)), but=["weight", "table"])
         if isinstance(module, nn.Embedding)
         else StructuredHead(matrix.in_features, matrix.out_features, module.bias)
         for name, module in modules.items()
     }
-    return {name: reader.read(matrix, owns=not at) for at, (name, reader) in enumerate(readers.items())}
+    owner, *others = readers.values()
+    owner.table = matrix
+    for reader in others:
+        vars(reader)["table"] = matrix  # An attribute, and not a child.
+    return readers
 
 
 @functools.cache

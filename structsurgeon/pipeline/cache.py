@@ -4,14 +4,13 @@ import json
 import logging
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..checkpoint.folder import digest, write_tensors, writing
+from ..checkpoint.folder import digest, remove_if_empty, write_tensors, writing
 from ..errors import UserError, WorkLost
 
 logger = logging.getLogger(__name__)
@@ -80,5 +79,4 @@ class Cache:
         for file in self.files_read:
             if file.parent == self.fitted:
                 file.unlink(missing_ok=True)
-        with suppress(OSError):
-            self.fitted.rmdir()
+        remove_if_empty(self.fitted)

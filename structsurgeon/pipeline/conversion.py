@@ -26,7 +26,7 @@ from .job import Job, Setup, start_job
 from .measure import measure, metric_of
 from .planning import plan_conversion
 from .reporting import NO_DATA, add_results, data_warnings, report_insertions, report_layers
-from .search import Limit, search
+from .search import Limit, quality_at
 from .trials import run_trials
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:
     if job.data.fitting is None:
         logger.warning(NO_DATA)
     statistics = calibrate(job, plan)
-    if found := limit and search(job, plan, statistics, limit):
+    if found := limit and limit.search(functools.partial(quality_at, job, plan, statistics, limit)):
         plan = plan_conversion(job.model, plan.recipe.overridden(keep=found.get("keep"), bits=found.get("bits")))
     budgets = allocate(job, plan, statistics, run_trials(job, plan, statistics))
     fitted = fit(job, plan, statistics, budgets)

@@ -20,11 +20,8 @@ from .stored import Stored, restored
 
 def reconstructed_parts(job: Job) -> list[str]:
     """The blocks in order and, if those are all that the model has, the norms after them."""
-    return (
-        [*job.reconstructed, AFTER_BLOCKS]
-        if 0 < len(job.reconstructed) == len(find_blocks(job.model))
-        else [*job.reconstructed]
-    )
+    is_whole = 0 < len(job.reconstructed) == len(find_blocks(job.model))
+    return [*job.reconstructed] + [AFTER_BLOCKS] * is_whole
 
 
 @torch.no_grad()

@@ -115,13 +115,7 @@ class Limit(NamedTuple):
         )
 
 
-def search(job: Job, plan: Plan, statistics: Statistics, limit: Limit) -> Search:
-    return limit.search(functools.partial(_quality_at, job, plan, statistics, limit))
-
-
-def _quality_at(
-    job: Job, whole: Plan, statistics: Statistics, limit: Limit, value: float
-) -> tuple[float, float] | None:
+def quality_at(job: Job, whole: Plan, statistics: Statistics, limit: Limit, value: float) -> tuple[float, float] | None:
     recipe, (task, _, held_out) = whole.recipe.overridden(**{limit.searched: value}), job.data
     assert task is not None and held_out is not None
     try:

@@ -6,7 +6,6 @@ Rounding"). With both factored as `F diag(pivots) F^T`, an error E costs the sum
 """
 
 import itertools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -51,8 +50,9 @@ def _feed_along_columns(quantizer: Quantizer, rows: Tensor) -> None:
     order, pivots, feedback = quantizer.columns
     assert feedback is not None
     errors = quantizer.targets(rows)[:, order]  # A column holds its targets here until it is quantized.
-    for own in _slices(quantizer.tile_widths):
-        within, earlier = feedback[own, own], slice(own.start)
+    for start, stop in itertools.pairwise(itertools.accumulate(quantizer.tile_widths, initial=0)):
+        own, earlier = slice(start, stop), slice(start)
+        within = feedback[own, own]
         fed = errors[:, earlier] @ _solve(within, feedback[earlier, own], upper=True, left=False)
         tile = Tile(rows, order[own], errors[:, own] + fed, pivots[order[own]], within, None)
         errors[:, own] = _feed_along_rows(quantizer, tile) - fed
@@ -73,7 +73,3 @@ def _feed_along_rows(quantizer: Quantizer, whole: Tile) -> Tensor:
 def _solve(within: Tensor, fed: Tensor, **side: bool) -> Tensor:
     """A tile's channels pass on only their own errors, so what they would pass on of `fed` is taken off in advance."""
     return torch.linalg.solve_triangular(within, fed, unitriangular=True, **side)
-
-
-def _slices(sizes: Sequence[int]) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

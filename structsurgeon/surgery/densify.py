@@ -67,12 +67,8 @@ def _fold(name: str, host: nn.Module, insertion: Insertion) -> None:
     for projection in projections[: max(1, len(projections) - 1)]:  # The last of an MLP's is its way out.
         if projection.weight.shape[1] == features:
             projection.weight.copy_(projection.weight @ transpose.T)
-    if not _alike(host(x), expected):
+    if not (host(x) - expected).norm() <= 1e-3 * expected.norm():
         raise UserError(f"The mixer before {name} feeds more than its first projections, so it cannot be folded in.")
     for parameter, dtype in dtypes:
         parameter.data = parameter.data.to(dtype)
     delattr(host, CHILD)
-
-
-def _alike(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).norm() <= 1e-3 * expected.norm())

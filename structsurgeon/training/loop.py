@@ -70,7 +70,7 @@ class Loop:
         With no `examples` the teacher writes the text.
         """
         self.position, self.held_out = position, held_out
-        steps = self._steps(self._batches(examples))
+        batches = self._batches(examples)
         if position.evaluations:
             self._restore()
             if position.scaler:
@@ -82,7 +82,7 @@ class Loop:
         with progress("Training", 1.0) as bar:
             bar.n = bar.initial = done = self._done(position.step, position.tokens)
             while done < 1:
-                group = next(steps)
+                group = list(itertools.islice(batches, self.options.batches_per_step))
                 tokens = position.tokens + sum(batch.tokens for batch in group)
                 if self.options.max_tokens and tokens > self.options.max_tokens and position.step:
                     break
@@ -126,10 +126,6 @@ class Loop:
             position.step = step
         best = restore_state(self.file, self.parameters, self.optimizer)
         self.best = self.best if outdated else best
-
-    def _steps(self, batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-        while True:
-            yield list(itertools.islice(batches, self.options.batches_per_step))
 
     def _done(self, step: int, tokens: int) -> float:
         """How much of the run is over, by its nearest limit."""

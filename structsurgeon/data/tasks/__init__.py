@@ -23,20 +23,6 @@ from .tagging import TaggingTask
 from .text import CausalTask, MaskedTask, TextTask
 from .translating import Seq2SeqTask
 
-__all__ = [
-    "IGNORED",
-    "MEDIA_TOKENS",
-    "WINDOW",
-    "Batch",
-    "CausalTask",
-    "Metric",
-    "Outputs",
-    "Task",
-    "TextTask",
-    "is_causal",
-    "task_for",
-]
-
 _MEDIA_INPUTS = {IMAGE: {"pixel_values", "flattened_patches"}, AUDIO: {"input_features", "input_values"}}
 _BY_CHARACTERS = {  # These need to know where each token lies in the text, which only a fast tokenizer tells.
     "QuestionAnswering": AnsweringTask,

@@ -1,5 +1,6 @@
 """Text that a model writes freely, and its score: chrF (Popović, 2015), or the word error rate."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -67,10 +68,7 @@ def chrf(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Me
         scores = [score_of_counts(metric, row) / 100 if any(row) else 1 for row in rows]
         return totals.new_tensor(scores).reshape(totals.shape[:-1])
 
-    def counts(text: str, truth: str) -> Any:
-        return sentence_counts(metric, text, truth)
-
-    return _metrics("chrf", own, reference, counts, of_totals=of_totals)
+    return _metrics("chrf", own, reference, functools.partial(sentence_counts, metric), of_totals=of_totals)
 
 
 def word_error_rate(own: Sequence[Written], reference: Sequence[Written] | None) -> list[Metric]:

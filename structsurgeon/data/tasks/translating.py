@@ -76,13 +76,10 @@ class Seq2SeqTask(RunningText):
                     truths.append((ids, example.label))
                     expected[ids] = int((labels != IGNORED).sum()) if example.label else len(ids)
         outputs = self._outputs(model, expected, None)
-        return [Written(self._text(outputs[ids]), truth) for ids, truth in truths]
+        return [Written(self.tokenizer.decode(outputs[ids], skip_special_tokens=True), truth) for ids, truth in truths]
 
     def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         return chrf(own, reference) if own else []
-
-    def _text(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
     def _forced(self, batch: Batch, targets: Sequence[list[int]]) -> Batch:
         # The decoder is causal, so what fills a short target's row cannot reach its predictions.

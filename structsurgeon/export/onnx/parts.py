@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...formats.grouped import Grouped
 from ...mixers.base import Mixer
-from ...nn.cores.base import Factorization
+from ...nn.cores.base import Core, Factorization
 from ...nn.cores.quantized import Quantized
 from ...nn.cores.sparse import Sparse
 from ...nn.linear import StructuredLinear
@@ -28,18 +28,14 @@ Writer = Callable[[Nodes, ir.Value], ir.Value]
 class _Dense(nn.Module):
     """In place of a core."""
 
+    forward, rows, kernel_form = Core.forward, Core.rows, Core.kernel_form
+
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight.contiguous())
 
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight)
-
     def to_dense(self) -> Tensor:
         return self.weight
-
-    def kernel_form(self) -> None:
-        return None
 
 
 @torch.no_grad()

@@ -223,8 +223,6 @@ def _arguments(form: CoreForm) -> tuple[Tensor | int, ...]:
 
 def matmul(x: Tensor, form: CoreForm) -> Tensor:
     rows, columns, tokens = form.rows, form.columns, x.shape[:-1].numel()
-    if not tokens:
-        return x.new_empty(*x.shape[:-1], rows)
     tiling = tiling_for(TILINGS, tokens, x.dtype)
     if tiling is None:
         return _by_panels(x, form)

@@ -77,8 +77,6 @@ def _unpack(dense, values, mask, ends, kept, rows, COLUMNS: tl.constexpr, ROWS: 
 
 def matmul(x: Tensor, form: CoreForm) -> Tensor:
     (values, mask), rows, columns, tokens = form.tensors, form.rows, form.columns, x.shape[:-1].numel()
-    if not tokens:
-        return x.new_empty(*x.shape[:-1], rows)
     tiling = tiling_for(TILINGS, tokens, x.dtype)
     mask, counts = mask.contiguous(), mask.new_empty(rows, dtype=torch.int64)
     row_blocks, sizes = (math.ceil(rows / UNPACKING.rows),), (rows, columns, UNPACKING.rows, UNPACKING.columns)

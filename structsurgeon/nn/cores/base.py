@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -44,9 +44,6 @@ class Core(Structure):
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-
-    def settings(self) -> dict[str, Any]:
-        return {"in_features": self.in_features, "out_features": self.out_features}
 
     @abstractmethod
     def to_dense(self) -> Tensor:

@@ -1,6 +1,6 @@
 """The LU core: a matrix of low rank, in the fewest parameters that can hold one."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -30,9 +30,6 @@ class LU(Core):
         self.upper = nn.Parameter(torch.zeros(rank, in_features))
         self.lower = nn.Parameter(torch.zeros(out_features - rank, rank))
         self.register_buffer("places", pack_order(torch.arange(out_features)))
-
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "rank": self.rank}
 
     def forward(self, x: Tensor) -> Tensor:
         return self._spread(nn.functional.linear(x, self.upper))

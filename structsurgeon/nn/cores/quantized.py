@@ -50,7 +50,7 @@ class Quantized(Core):
         return self.format(**{name: getattr(self, name) for name in self._names}, **self._constants)
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), **self._settings}
+        return {"in_features": self.in_features, "out_features": self.out_features, **self._settings}
 
     def kernel_form(self) -> CoreForm | None:
         return self.matrix.kernel_form()

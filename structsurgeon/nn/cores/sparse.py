@@ -1,6 +1,6 @@
 """The sparse core: the kept values, and one bit per position."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +33,6 @@ class Sparse(Core):
         self.kept = kept
         self.values = nn.Parameter(torch.zeros(kept))
         self.register_buffer("mask", torch.zeros(out_features, (in_features + 7) // 8, dtype=torch.uint8))
-
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "kept": self.kept}
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] == self.in_features and cpu.supports(x, self.values):
