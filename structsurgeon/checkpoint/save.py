@@ -15,7 +15,6 @@ from ..report.schema import REPORT_VERSION, Report, set_bytes
 from ..report.screen import summarize
 from .folder import ADAPTER, REPORT, staged, write_report
 from .side_files import SideFiles
-from .size import stored_bytes
 from .stub import stub_files
 
 
@@ -41,8 +40,9 @@ def save_checkpoint(
         for name, text in stub_files(folder).items() if stub else ():
             (folder / name).write_text(text, encoding="utf-8")
         if "bytes" in report:
-            set_bytes(report, report["bytes"]["before"], stored_bytes(folder))
-            size, stored = report["recipe"].get("size"), report["bytes"]["after"]
+            stored = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+            set_bytes(report, report["bytes"]["before"], stored)
+            size = report["recipe"].get("size")
             if size and not 0.98 * size <= stored <= size and not report.keys() & {"exported", "training"}:
                 cause = " No row takes more than 8 bits." * (stored < size)
                 report["warnings"].append(f"The weight files take {stored:,} bytes, for a --size of {size:,}.{cause}")

@@ -1,7 +1,6 @@
 """How large a model is on disk."""
 
 import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +35,3 @@ def size_of(model: Any) -> Size:
     }
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}, separators=(",", ":"))
     return Size(floats + coded, total + len(text))
-
-
-def stored_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.glob("model*.safetensors"))

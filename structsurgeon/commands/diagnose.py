@@ -1,4 +1,4 @@
-"""`inspect --diagnose`: each mixer's own figures, layer by layer."""
+"""`inspect --diagnose`: each mixer's own metrics, layer by layer."""
 
 from typing import Any
 

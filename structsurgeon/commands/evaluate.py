@@ -17,7 +17,7 @@ from ..models.placement import require_device
 from ..models.sentence import open_encoder
 from ..models.source import Source, require_alike
 from ..recipes.recipe import Inputs
-from ..report.schema import Estimate, figures_of
+from ..report.schema import Estimate, estimates_of
 
 
 def evaluate(
@@ -50,15 +50,15 @@ def evaluate(
     result: dict[str, Any] = {"model": source.name, "data": corpus.name, "predictions": len(scores["group"])}
     quality: Any = quality_of(scores, task, corpus.name)
     metric = quality["metric"]
-    figures: Any = [{k: v for k, v in each.items() if k in Estimate.__annotations__} for each in figures_of(quality)]
-    own, others = ({each["metric"]: each[moment] for each in figures} for moment in ("after", "before"))
+    listed: Any = [{k: v for k, v in each.items() if k in Estimate.__annotations__} for each in estimates_of(quality)]
+    own, others = ({each["metric"]: each[moment] for each in listed} for moment in ("after", "before"))
     if metric == "accuracy":
         from sklearn.metrics import f1_score  # It takes seconds to import.
 
         for side, name in ((own, "prediction"), (others, "reference_prediction"))[: len(models)]:
             side["f1"] = float(f1_score(scores["label"], scores[name], average="macro"))
     result |= {"metric": metric, "value": quality["after"], "interval": quality["interval"], "metrics": own}
-    result["figures"] = figures
+    result["figures"] = listed
     if against is not None:
         result["against"] = {"model": against, "metric": metric, "value": quality["before"], "metrics": others}
         result["against"] |= {"divergence": quality["divergence"], "agreement": quality["agreement"]}

@@ -83,13 +83,13 @@ class Grouped(Format):
     def check(self) -> None:
         codes, widths, scales, column_scales, positions, values = self.tensors().values()
         if widths.dtype != torch.uint8 or widths.ndim != 1 or not torch.isin(widths, widths.new_tensor(BITS)).all():
-            raise UserError(f"the core's widths are not one byte for each row, each of {BITS}")
+            raise UserError(f"the core's bit widths are not one byte for each row, each of {BITS}")
         if column_scales.ndim != 1 or not column_scales.is_floating_point() or not column_scales.isfinite().all():
             raise UserError("the core's column scales are not one finite number for each column")
         rows, columns = self.shape
         length, groups = int(widths.sum()) * ((columns + 7) // 8), (columns + GROUP - 1) // GROUP
         if codes.dtype != torch.uint8 or codes.shape != (length,):
-            raise UserError(f"the core's codes are not the {length} bytes that its widths call for")
+            raise UserError(f"the core's codes are not the {length} bytes that its bit widths call for")
         if scales.dtype != torch.uint8 or scales.shape != (rows, groups):
             raise UserError(f"the core's scales are not {groups} bytes for each of its {rows} rows")
         if positions.dtype != torch.int32 or positions.ndim != 1 or values.shape != positions.shape:

@@ -12,7 +12,7 @@ from ..data.sampling import generate
 from ..data.tasks import CausalTask, Metric, Task
 from ..data.tasks.metrics import ratio
 from ..errors import UserError
-from ..report.schema import Estimate, Quality, figures_of
+from ..report.schema import Estimate, Quality, estimates_of
 from .intervals import estimate
 from .scores import Scores, Variant, collect, mean
 
@@ -70,7 +70,7 @@ def _grouped(name: str, scores: Scores, own: Tensor | None, other: Tensor | None
 def quality_warnings(quality: Quality, layer_errors: Sequence[float] = ()) -> list[str]:
     """Where there was nothing to measure on, the layers' errors decide. A NaN counts as ruin."""
     usable = (quality["divergence"] or 0) < _RUINOUS_NATS
-    if compared := [each for each in figures_of(quality) if each["before"] is not None and each.get("samples", 1)]:
+    if compared := [each for each in estimates_of(quality) if each["before"] is not None and each.get("samples", 1)]:
         if quality["metric"] == "accuracy":  # It cannot fall where the original is no better than chance.
             usable &= (quality["agreement"] or 0) > _RUINOUS_LIKENESS
         usable = _beats_the_original(quality) or (usable and all(map(_is_usable, compared)))

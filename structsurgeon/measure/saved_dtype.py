@@ -16,15 +16,15 @@ from ..models.placement import Placement, evaluating
 from .scores import Scores, Variant, collect, mean
 
 _HALVES = (torch.float16, torch.bfloat16)
-_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")}
+_MATMULS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")}
 _SLACK, _NOISE = 1.25, 0.02
 
 
-class _WideProducts(TorchDispatchMode):
-    """Half-precision products sum in float32 and round once. So do these, without most CPUs' very slow routines."""
+class _WideMatmuls(TorchDispatchMode):
+    """Half-precision matmuls sum in float32 and round once. So do these, without most CPUs' very slow routines."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dtypes = {each.dtype for each in args if isinstance(each, Tensor)} if func in _PRODUCTS else set()
+        dtypes = {each.dtype for each in args if isinstance(each, Tensor)} if func in _MATMULS else set()
         if len(dtypes) == 1 and args[0].dtype in _HALVES and args[0].is_cpu:
             return func(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {})).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
@@ -39,7 +39,7 @@ def compare_as_saved(
 ) -> tuple[Scores | None, list[str]]:
     """The scores, if the model is further from the reference than its distance in float32 explains, and warnings."""
     try:
-        with _WideProducts():
+        with _WideMatmuls():
             scores = collect(model, reference, task, batches, "As saved")
     except UserError as error:
         return None, [f"It could not be run here in {dtype}, as it is saved, but only in float32. {error}"]

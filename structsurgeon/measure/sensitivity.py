@@ -17,7 +17,7 @@ def costs_alone(
 ) -> Tensor:
     """For each part's layers, the mean KL divergence from the original or, with no logits, the dissimilarity."""
     sums, count = torch.zeros(len(parts), dtype=torch.float64), 0
-    with progress("Weighing", len(parts) * sum(batch.tokens for batch in batches)) as bar:
+    with progress("Sensitivity", len(parts) * sum(batch.tokens for batch in batches)) as bar:
         for batch in batches:
             rows, are_logits, _ = task.run(model, batch)
             references = [comparable(each, are_logits) for each in rows.split(16)]

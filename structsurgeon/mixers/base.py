@@ -26,7 +26,7 @@ class AnyMixer(Structure):
 
     @abstractmethod
     def diagnose(self) -> dict[str, float]:
-        """The figures from `diagnostics` that bear on this mixer's law."""
+        """The metrics from `diagnostics` that bear on this mixer's law."""
 
     def penalty(self) -> Tensor | float:
         """What training should add to its loss to keep the mixer well behaved."""
@@ -70,7 +70,7 @@ class Mixer(AnyMixer):
 
     @abstractmethod
     def mix(self, x: Tensor) -> Tensor:
-        """The product itself, on an input of the right width."""
+        """The map itself, on an input of the right width."""
 
     @classmethod
     def near_identity(cls, width: int, depth: int) -> "Mixer":

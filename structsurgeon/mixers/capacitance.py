@@ -129,8 +129,8 @@ class CapacitanceRecurrence(SequenceMixer):
             raise UserError("an input feeds a node that does not exist")
 
     def diagnose(self) -> dict[str, float]:
-        figures = _diagnose(self.drive(torch.eye(self.in_features).to(self.feeds)).T)
-        return {**figures, "condition number": diagnostics.condition_number(self.coupling)}
+        metrics = _diagnose(self.drive(torch.eye(self.in_features).to(self.feeds)).T)
+        return {**metrics, "condition number": diagnostics.condition_number(self.coupling)}
 
     @classmethod
     def for_insertion(cls, width: int) -> Self:

@@ -108,7 +108,7 @@ def _conjugate_gradients(graph: Graph, grounding: Tensor, conductances: Tensor) 
     diagonal = _diagonal(graph, grounding, conductances)[:, None]
     precision = torch.finfo(grounding.dtype)
 
-    def product(z: Tensor) -> Tensor:
+    def matvec(z: Tensor) -> Tensor:
         flow = conductances[:, None] * (z[graph.first] - z[graph.second])
         return (grounding[:, None] * z).index_add_(0, graph.first, flow).index_add_(0, graph.second, -flow)
 
@@ -121,7 +121,7 @@ def _conjugate_gradients(graph: Graph, grounding: Tensor, conductances: Tensor) 
         for _ in range(_MOST_ITERATIONS):
             if not (energy > enough).any():
                 return z * scale
-            pushed = product(direction)
+            pushed = matvec(direction)
             step = energy / (direction * pushed).sum(0).clamp_min(precision.tiny)
             z, residual = z + step * direction, residual - step * pushed
             previous, energy = energy, (residual.square() / diagonal).sum(0)

@@ -1,4 +1,4 @@
-"""A backward pass that rebuilds each input from its output."""
+"""A backward pass that rebuilds each input from its output, as in RevNet (Gomez et al., 2017)."""
 
 import warnings
 from typing import Any

@@ -165,12 +165,12 @@ def _transposed_involution(a: Tensor, b: Tensor, z: Tensor) -> Tensor:
 
 def _diagnose_worst(theta: Tensor, h: Tensor, length: int) -> dict[str, float]:
     """The largest errors among the involutions of this length that the rows of `theta` and `h` define."""
-    figures = []
+    metrics = []
     for row in zip(theta, h, strict=True):
         mixer = Sprugnoli(length, terms=theta.shape[1]).to(theta)
         mixer.load_state_dict({"theta": row[0][None], "h": row[1][None]})
-        figures.append(mixer.diagnose())
-    return {name: max(each[name] for each in figures) for name in figures[0]}
+        metrics.append(mixer.diagnose())
+    return {name: max(each[name] for each in metrics) for name in metrics[0]}
 
 
 def _require_groups(width: int, groups: int, terms: int) -> None:

@@ -116,5 +116,5 @@ class VarDim(Mixer):
 
 def _diagnose(mixer: Mixer, *, linear: bool = True) -> dict[str, float]:
     before, after = diagnostics.sign_variation(mixer)
-    figures = {"sign changes before": before, "sign changes after": after}
-    return {**figures, "spectral norm": diagnostics.spectral_norm(mixer)} if linear else figures
+    metrics = {"sign changes before": before, "sign changes after": after}
+    return {**metrics, "spectral norm": diagnostics.spectral_norm(mixer)} if linear else metrics

@@ -106,7 +106,7 @@ class Convolution(Slot):
         return None if self.module.bias is None else self.module.bias.detach()
 
     @property
-    def product(self) -> str:
+    def matmul_module(self) -> str:
         return f"{self.name}.linear"
 
     @property

@@ -51,7 +51,7 @@ class Slot(ABC):
         return None
 
     @property
-    def product(self) -> str:
+    def matmul_module(self) -> str:
         """The name of the module that then multiplies by the weight."""
         return self.name
 

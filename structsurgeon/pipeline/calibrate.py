@@ -129,7 +129,7 @@ def _collect(
         progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
     ):
         for slot in slots:
-            hook, modules = on_output, [model.get_submodule(slot.product)]
+            hook, modules = on_output, [model.get_submodule(slot.matmul_module)]
             if isinstance(slot, EmbeddingSlot):
                 hook, modules = on_head, slot.heads
                 for lookup in slot.lookups:

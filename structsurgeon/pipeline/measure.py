@@ -13,7 +13,7 @@ from ..measure.scores import Variant, as_is, collect, mean
 from ..measure.timing import compare_speed
 from ..models.placement import evaluating, on_device
 from ..models.walk import enclosing_block
-from ..report.schema import Quality, figures_of
+from ..report.schema import Quality, estimates_of
 from .job import Job
 
 
@@ -61,4 +61,4 @@ def metric_of(job: Job) -> list[str]:
         return []
     with ready_to_run(job, {}):
         quality = quality_of(collect(model, model, task, held_out.batches[:1], None), task, "")
-    return [str(score["metric"]) for score in figures_of(quality)]
+    return [str(score["metric"]) for score in estimates_of(quality)]

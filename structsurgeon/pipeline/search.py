@@ -15,7 +15,7 @@ from ..measure.quality import compare_quality
 from ..measure.scores import as_is
 from ..recipes.recipe import Recipe
 from ..registry import CORES
-from ..report.schema import Search, figures_of
+from ..report.schema import Search, estimates_of
 from ..report.screen import metric_name
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan
@@ -130,7 +130,7 @@ def quality_at(job: Job, whole: Plan, statistics: Statistics, limit: Limit, valu
     def compare() -> Tensor:
         with ready_to_run(job, modules):
             quality = compare_quality(as_is(job.model), functools.partial(swapped, job.model, modules), task, held_out)
-        scores = figures_of(quality)
+        scores = estimates_of(quality)
         score = scores[limit.rests_on([each["metric"] for each in scores]) or 0]
         if not score["samples"]:
             raise UserError(f"{held_out.name} has nothing to measure {metric_name(score['metric'])} on. Give more.")

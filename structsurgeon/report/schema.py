@@ -99,7 +99,7 @@ class Report(TypedDict, total=False):
     digests: dict[str, str]
 
 
-def figures_of(quality: Quality) -> list[Estimate]:
+def estimates_of(quality: Quality) -> list[Estimate]:
     return [quality, *quality.get("figures", ())]
 
 

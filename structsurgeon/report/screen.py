@@ -8,7 +8,7 @@ from typing import Any
 
 from ..recipes.recipe import DEFAULT_BITS
 from ..registry import FORMATS
-from .schema import Onnx, Report, figures_of
+from .schema import Onnx, Report, estimates_of
 
 TIMED = ("prompt", "token", "batch", "compiled")
 _FEW = 20  # samples
@@ -33,7 +33,7 @@ def summarize(report: Report) -> str:
     ]
     if low_bit and "bits" in report:
         rows[1:3] = [change_row("Bits per parameter", report["bits"], "{:.2f}".format)]
-    for score in figures_of(quality):
+    for score in estimates_of(quality):
         if None not in (score.get("before"), score.get("after")) and score.get("samples", 1):
             rows.append(change_row(_capitalized(metric_name(score["metric"])), score, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
@@ -128,7 +128,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def _doubts(search: Mapping[str, Any], quality: Any) -> Iterator[str]:
     if quality["metric"] == "similarity":
         yield "That limit held for the similarity, so the task's accuracy may have dropped by much more."
-    score = next((each for each in figures_of(quality) if each["metric"] != "perplexity"), None)
+    score = next((each for each in estimates_of(quality) if each["metric"] != "perplexity"), None)
     if search["option"] == "--max-accuracy-drop" and score and (change := score.get("difference_interval")):
         worst = 100 * (change[1] if score.get("lower_is_better") else -change[0])
         if worst > search["limit"]:
@@ -145,7 +145,7 @@ def _notes(report: Report) -> Iterable[str]:
         yield "Quality was not measured: there was no data to measure it on."
     else:
         yield f"Measured on {quality['data']} (held out)."
-        yield from describe_intervals(figures_of(quality))
+        yield from describe_intervals(estimates_of(quality))
     if quality["divergence"] is not None:
         yield describe_kl_divergence(quality)
     if search := report.get("search"):

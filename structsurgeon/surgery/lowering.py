@@ -26,7 +26,7 @@ def lower(model: nn.Module, name: str) -> Lowered:
 
 @contextmanager
 def observable(model: nn.Module, slots: Sequence[Slot]) -> Iterator[None]:
-    """Each slot's `product` is a module from (..., in) to (..., out), and the model computes what it did."""
+    """Each slot's `matmul_module` is a module from (..., in) to (..., out), and the model computes what it did."""
     modules = {name: lower(model, name) for name in dict.fromkeys(slot.lowered for slot in slots) if name}
     for module in modules.values():
         if isinstance(module, LoweredExperts):

@@ -295,7 +295,11 @@ def test_a_json_file_that_is_read_whole_has_a_limit(read, monkeypatch):
     monkeypatch.setattr(json_rows, "_LONGEST", 1000)
     with pytest.raises(UserError, match=r"Save it as \.jsonl"):
         read("a.json", json.dumps(["a" * 90] * 20))
-    assert len(read("a.jsonl", jsonl([{"text": "a" * 90}] * 20)).rows) == 20
+    rows = jsonl([{"text": "a" * 90}] * 20).rstrip("\n")
+    assert len(read("a.jsonl", rows).rows) == 20
+    assert len(read("joined.jsonl", f"{rows}\n\ufeff{rows}").rows) == 40
+    with pytest.raises(UserError, match="Line 21 must be one whole JSON value"):
+        read("broken.jsonl", f"{rows}\n{{\n{rows}")
 
 
 def test_a_tokenizer_gets_only_the_start_of_a_very_long_text(read):

@@ -102,7 +102,7 @@ def observed(model):
     slots, seen = [slot for slot in find_slots(model, tables=False) if slot.lowered], {}
     with observable(model, slots):
         for slot in slots:
-            model.get_submodule(slot.product).register_forward_hook(
+            model.get_submodule(slot.matmul_module).register_forward_hook(
                 lambda _, args, y, name=slot.name: seen.update({name.removeprefix(f"{EXPERTS}."): (args[0], y)})
             )
         logits = run(model)

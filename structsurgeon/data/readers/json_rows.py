@@ -38,13 +38,14 @@ def _values(file: Path, is_lines: bool) -> Iterator[tuple[int, Any, bool]]:
         line, rest = 1, ""
         for line, rest in enumerate(text.lines(file.name) if is_lines else (), 1):
             try:
-                values = [json.loads(rest)] if rest.strip() else []
+                values = [json.loads(rest.removeprefix("\ufeff"))] if rest.strip() else []
             except (ValueError, RecursionError):
                 break
             yield from ((line, value, False) for value in values)
             rest = ""
         if len(rest := rest + text.read(_LONGEST)) >= _LONGEST:
-            raise UserError(f"{file.name} is over {_LONGEST:,} characters long. Save it as .jsonl, one row a line.")
+            advice = f"Line {line} must be one whole JSON value" if is_lines else "Save it as .jsonl, one row a line"
+            raise UserError(f"{file.name} is over {_LONGEST:,} characters long. {advice}.")
     seen = end = 0
     while found := _START.search(rest, end):
         line, seen = line + rest.count("\n", seen, found.start()), found.start()

@@ -16,7 +16,7 @@ from ...report.screen import show_bytes
 from . import FILE, graph, grouped, parts
 from .runtime import Exported, differences, expected_of
 
-_NOTABLE_DIFFERENCE = 0.1  # Rounded activations give a few hundredths.
+_NOTABLE_DIFFERENCE = 0.1  # Quantized activations give a few hundredths.
 _NOTABLE_GROWTH = 1.05
 
 

@@ -4,8 +4,8 @@ Their levels are `code - 2**(bits - 1)`, and ours lie half a step above that: th
 number only on a path that is tens of times slower. So the half steps are a small matmul of their own, with the sums of
 the input's groups. A code of 3, 5 or 6 bits is stored with a spare bit, which holds its half step.
 
-For one token a call takes as long in its small nodes as in its matmuls. So the rows, which the file groups by width,
-are joined when it is loaded, and one matmul gives the outputs in their order.
+For one token a call takes as long in its small nodes as in its matmuls. So the rows, which the file groups by bit
+width, are joined when it is loaded, and one matmul gives the outputs in their order.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from .nodes import Nodes
 DOMAIN = "com.microsoft"
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # as an `accuracy_level`
 _PANEL = 2**22  # weights that are unpacked at once
-_MOST_APART = 1 / 3  # With a larger share of 8-bit rows, all are multiplied at that width.
+_MOST_APART = 1 / 3  # With a larger share of 8-bit rows, all are multiplied at 8 bits.
 
 
 class Rows(NamedTuple):
@@ -44,9 +44,9 @@ class Loaded(NamedTuple):
     halves: ir.Value | None  # (rows, groups): what the runtime's levels lack
 
 
-def runtime_bits(widths: Tensor) -> Tensor:
-    own = widths.new_tensor(RUNTIME_BITS["onnx"])
-    return own[torch.bucketize(widths, own)]
+def runtime_bits(row_bits: Tensor) -> Tensor:
+    allowed = row_bits.new_tensor(RUNTIME_BITS["onnx"])
+    return allowed[torch.bucketize(row_bits, allowed)]
 
 
 def widened_bytes(model: nn.Module) -> int:
@@ -121,19 +121,19 @@ def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
 
 def _loaded(op: Nodes, form: Grouped, bits: int | None = None) -> Loaded:
     """All of this depends on constants alone. The runtime's 2-bit matmul is slower than its 4-bit one."""
-    widths, count = runtime_bits(form.widths), form.shape[0]
-    bits = bits or (8 if (widths == 8).float().mean() > _MOST_APART else 4)
+    row_bits, count = runtime_bits(form.widths), form.shape[0]
+    bits = bits or (8 if (row_bits == 8).float().mean() > _MOST_APART else 4)
     scales = op("Gather", decode_scales(torch.arange(256)), form.scales.int())
-    scales = _times(op, scales, torch.where(form.widths < widths, 0.5, 1.0))
-    groups = {width: (widths == width).nonzero()[:, 0] for width in widths.unique().tolist()}
-    stored = {width: op.constant(_packed(form, indices, width)) for width, indices in groups.items()}
-    parts = {width: _widened(op, codes, width, bits) for width, codes in stored.items() if width <= bits}
+    scales = _times(op, scales, torch.where(form.widths < row_bits, 0.5, 1.0))
+    groups = {own: (row_bits == own).nonzero()[:, 0] for own in row_bits.unique().tolist()}
+    stored = {own: op.constant(_packed(form, indices, own)) for own, indices in groups.items()}
+    parts = {own: _widened(op, codes, own, bits) for own, codes in stored.items() if own <= bits}
     codes = op("Concat", *parts.values(), axis=0) if len(parts) > 1 else next(iter(parts.values()))
     if len(groups) > 1:
-        codes = op("Gather", codes, _places(torch.cat([groups[width] for width in parts]), count))
-    every = Rows(bits, torch.arange(count), codes, _times(op, scales, (widths <= bits).float()))
+        codes = op("Gather", codes, _places(torch.cat([groups[own] for own in parts]), count))
+    every = Rows(bits, torch.arange(count), codes, _times(op, scales, (row_bits <= bits).float()))
     wider = Rows(8, groups[8], stored[8], op("Gather", scales, groups[8].int())) if max(groups) > bits else None
-    lacking = form.widths == widths
+    lacking = form.widths == row_bits
     return Loaded(every, wider, _times(op, scales, lacking / 2) if lacking.any() else None)
 
 
@@ -144,8 +144,8 @@ def _times(op: Nodes, matrix: ir.Value, factors: Tensor) -> ir.Value:
 
 def _packed(form: Grouped, indices: Tensor, bits: int) -> Tensor:
     def panel(rows: Tensor) -> Tensor:
-        codes, widths = form.unpack(rows), form.widths[rows, None].int()
-        codes = torch.where(widths < bits, 2 * codes + (2 ** (bits - 1) + 1 - 2**widths), codes)
+        codes, row_bits = form.unpack(rows), form.widths[rows, None].int()
+        codes = torch.where(row_bits < bits, 2 * codes + (2 ** (bits - 1) + 1 - 2**row_bits), codes)
         return _in_bytes(pad(codes, (0, -codes.shape[1] % GROUP)).view(len(rows), -1, GROUP), bits)
 
     return torch.cat([*map(panel, indices.split(max(1, _PANEL // form.shape[1])))])

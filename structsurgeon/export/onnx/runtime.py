@@ -82,7 +82,7 @@ class Exported:
 
 @torch.no_grad()
 def expected_of(model: PreTrainedModel, processor: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Some inputs and the model's outputs, with no rounding of activations."""
+    """Some inputs and the model's outputs, with float activations."""
     inputs = example(model, processor, _BATCH, _LENGTH)
     with cpu.activations("float"), explained(f"{type(model).__name__} fails on a padded batch", Exception):
         outputs = Flat(model)(**inputs)

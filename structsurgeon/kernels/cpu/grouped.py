@@ -13,7 +13,7 @@ _TILE = struct.Struct("4q8Pq")  # `Tile` in c/rounding.c
 
 def estimate_group(targets: Tensor, pivots: Tensor) -> Tensor:
     """(rows, len(BITS)): the least `sum(pivots * error²)` that a scale leaves, when no error is fed on."""
-    errors = torch.empty(len(targets), len(BITS), dtype=torch.float32)
+    errors = torch.empty(len(targets), len(BITS), dtype=torch.float32, device="cpu")
     _launch("estimate_group", targets, pivots, torch.tensor(BITS, dtype=torch.uint8), None, None, None, None, errors)
     return errors.to(targets.device)
 
@@ -25,8 +25,8 @@ def quantize_group(
     rows, columns = targets.shape
     if bits.shape != (rows,) or column_feedback.shape != (columns, columns):
         raise ValueError(f"The bits or the feedback do not fit {rows} rows of {columns} columns.")
-    codes, scales = torch.empty(rows, columns, dtype=torch.uint8), torch.empty(rows, dtype=torch.uint8)
-    results = codes, scales, torch.zeros(rows, columns, dtype=torch.float32)
+    errors = torch.zeros(rows, columns, dtype=torch.float32, device="cpu")  # `_launch` must not copy these three.
+    results = errors.new_empty(rows, columns, dtype=torch.uint8), errors.new_empty(rows, dtype=torch.uint8), errors
     _launch("round_group", targets, pivots, bits.byte(), column_feedback, row_feedback, *results)
     return tuple(tensor.to(targets.device) for tensor in results)
 

@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """Triton kernels for grouped integers, whose layout is in formats/grouped.py.
 
-They keep no state: a program finds its rows' codes by summing the widths before them, and their outliers by a search.
+They keep no state: a program finds its rows' codes by summing the bit widths before them, and searches for outliers.
 """
 
 import math
@@ -18,12 +18,12 @@ TILINGS = {2: Tiling(1, 4, 512, 4), 16: Tiling(16, 16, 256, 4), 64: Tiling(32, 3
 """By the most tokens that each serves. For more, unpacking panels for torch's dense matmul is faster."""
 UNPACKING = Tiling(1, 4, 512, 4)
 PANEL = 2**25  # The most weights that are unpacked at once.
-_PROGRAMS = 2048  # With one for every few rows of a vocabulary, summing the widths would cost more than the matmul.
+_PROGRAMS = 2048  # With one for every few rows of a vocabulary, summing the bit widths would outlast the matmul.
 
 
 @triton.jit
 def _lines_before(widths, row):
-    """A row has one line of ceil(columns / 8) bytes for each bit of its width."""
+    """A row has one line of ceil(columns / 8) bytes for each bit of its codes."""
     total, start = tl.zeros((2048,), tl.int32), 0
     while start < row:
         i = start + tl.arange(0, 2048)
@@ -67,41 +67,41 @@ def _spread(first, second, third, fourth):
 
 
 @triton.jit
-def _level(code, centre, step):
+def _level(code, centre, scale):
     """The code becomes digits of a float near 2**15, which is faster than converting it."""
-    return ((code << 8 & 0xFF00 | 0x47000000).to(tl.float32, bitcast=True) - (32768 + centre)) * step
+    return ((code << 8 & 0xFF00 | 0x47000000).to(tl.float32, bitcast=True) - (32768 + centre)) * scale
 
 
 @triton.jit
-def _steps(scales, row, width, group, COLUMNS: tl.constexpr):
-    scale = tl.load(scales + row * ((COLUMNS + 63) // 64) + group, (width > 0) & (64 * group < COLUMNS), 0)
+def _group_scales(scales, row, bits, group, COLUMNS: tl.constexpr):
+    scale = tl.load(scales + row * ((COLUMNS + 63) // 64) + group, (bits > 0) & (64 * group < COLUMNS), 0)
     return ((scale.to(tl.int32) + 8 * (127 - 24)) << 20).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _tile(codes, scales, row, width, line, start, COLUMNS: tl.constexpr, STEP: tl.constexpr):
-    """(ROWS, STEP) float32 weights, before outliers and column scales. A row of width 0 reads nothing."""
-    row, width, line = row[:, None], width[:, None], line[:, None].to(tl.int64)
-    low = tl.where(width == 8, 8, tl.where(width >= 4, 4, width & 2))
-    centre = ((1 << width) - 1).to(tl.float32) / 2
+def _tile(codes, scales, row, bits, line, start, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    """(ROWS, STEP) float32 weights, before outliers and column scales. A row of 0 bits reads nothing."""
+    row, bits, line = row[:, None], bits[:, None], line[:, None].to(tl.int64)
+    low = tl.where(bits == 8, 8, tl.where(bits >= 4, 4, bits & 2))
+    centre = ((1 << bits) - 1).to(tl.float32) / 2
     if codes.dtype.element_ty == tl.int64:
         octet = start // 8 + tl.arange(0, STEP // 8)[None, :]
         word = _plane_words(codes, line * (COLUMNS // 64), low, octet, COLUMNS)
-        word |= _plane_words(codes, (line + low) * (COLUMNS // 64), width - low, octet, COLUMNS) << low
+        word |= _plane_words(codes, (line + low) * (COLUMNS // 64), bits - low, octet, COLUMNS) << low
         quad = tl.interleave(word.to(tl.int32), (word >> 32).to(tl.int32))
-        step = _steps(scales, row, width, octet // 8, COLUMNS)
-        step = tl.interleave(step, step)
+        scale = _group_scales(scales, row, bits, octet // 8, COLUMNS)
+        scale = tl.interleave(scale, scale)
         weights = _spread(
-            _level(quad, centre, step),
-            _level(quad >> 8, centre, step),
-            _level(quad >> 16, centre, step),
-            _level(quad >> 24, centre, step),
+            _level(quad, centre, scale),
+            _level(quad >> 8, centre, scale),
+            _level(quad >> 16, centre, scale),
+            _level(quad >> 24, centre, scale),
         )
     else:
         column = start + tl.arange(0, STEP)[None, :]
         code = _plane_bytes(codes, line * ((COLUMNS + 7) // 8), low, column, COLUMNS)
-        code |= _plane_bytes(codes, (line + low) * ((COLUMNS + 7) // 8), width - low, column, COLUMNS) << low
-        weights = _level(code, centre, _steps(scales, row, width, column // 64, COLUMNS))
+        code |= _plane_bytes(codes, (line + low) * ((COLUMNS + 7) // 8), bits - low, column, COLUMNS) << low
+        weights = _level(code, centre, _group_scales(scales, row, bits, column // 64, COLUMNS))
     return weights
 
 
@@ -145,12 +145,12 @@ def _matmul(
     lines, cursor = _lines_before(widths, first), _outliers_before(positions, count, first.to(tl.int64) * COLUMNS)
     for block in range(BLOCKS):
         row = first + block * ROWS + tl.arange(0, ROWS)
-        width = tl.load(widths + row, row < rows, 0).to(tl.int32)
-        line, sums = lines + tl.cumsum(width, 0) - width, no_sums(TOKENS, ROWS, STEP)
-        lines += tl.sum(width)
+        bits = tl.load(widths + row, row < rows, 0).to(tl.int32)
+        line, sums = lines + tl.cumsum(bits, 0) - bits, no_sums(TOKENS, ROWS, STEP)
+        lines += tl.sum(bits)
         for start in range(0, COLUMNS, STEP):
             column = start + tl.arange(0, STEP)
-            weights = _tile(codes, scales, row, width, line, start, COLUMNS, STEP)
+            weights = _tile(codes, scales, row, bits, line, start, COLUMNS, STEP)
             weights *= _scales_of(column_scales, column, COLUMNS)[None, :]
             sums = add_tile(sums, weights, x, token, tokens, column, COLUMNS)
         more, end = cursor < count, first + (block + 1) * ROWS
@@ -189,11 +189,11 @@ def _unpack(
     dense += slot.to(tl.int64) * COLUMNS
     i = tl.arange(0, ROWS)
     row = first + i
-    width = tl.load(widths + row, row < end, 0).to(tl.int32)
-    line = _lines_before(widths, first) + tl.cumsum(width, 0) - width
+    bits = tl.load(widths + row, row < end, 0).to(tl.int32)
+    line = _lines_before(widths, first) + tl.cumsum(bits, 0) - bits
     for start in range(0, COLUMNS, STEP):
         column = start + tl.arange(0, STEP)
-        weights = _tile(codes, scales, row, width, line, start, COLUMNS, STEP)
+        weights = _tile(codes, scales, row, bits, line, start, COLUMNS, STEP)
         weights *= _scales_of(column_scales, column, COLUMNS)[None, :]
         inside = column[None, :] < COLUMNS
         if picks is not None:

@@ -1,4 +1,7 @@
-"""The LU core: a matrix of low rank, in the fewest parameters that can hold one."""
+"""The LU core: a matrix of low rank, in the fewest parameters that can hold one.
+
+The fit is a whitened SVD, as in SVD-LLM (Wang et al., 2024, arXiv:2403.07378), here on both sides.
+"""
 
 from typing import Self
 

@@ -1,4 +1,4 @@
-"""The sparse core: the kept values, and one bit per position."""
+"""The sparse core: the kept weights, and one bit per position."""
 
 from typing import Self
 

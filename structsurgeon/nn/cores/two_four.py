@@ -1,4 +1,4 @@
-"""The 2:4 core: the pattern that sparse tensor cores take."""
+"""The 2:4 core: the pattern that sparse tensor cores take (Mishra et al., 2021, arXiv:2104.08378)."""
 
 from typing import Self
 
