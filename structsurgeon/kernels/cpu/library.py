@@ -43,14 +43,9 @@ def load() -> Any:
 
 
 @functools.cache
-def _setting(variable: str, choices: tuple[str, ...], default: str) -> str:
-    require_choice(variable, value := os.environ.get(variable, default), choices)
-    return value
-
-
-@functools.cache
 def level() -> int:
-    cap = _setting("STRUCTSURGEON_CPU", INSTRUCTION_SETS, INSTRUCTION_SETS[-1])
+    cap = os.environ.get("STRUCTSURGEON_CPU", INSTRUCTION_SETS[-1])
+    require_choice("STRUCTSURGEON_CPU", cap, INSTRUCTION_SETS)
     return max(filter(load().supports, range(INSTRUCTION_SETS.index(cap) + 1)))
 
 
@@ -62,6 +57,13 @@ def instruction_set() -> str | None:
 @torch.compiler.assume_constant_result
 def _is_built() -> bool:
     return load() is not None
+
+
+@functools.cache
+def _default_activations() -> str:
+    kind = os.environ.get("STRUCTSURGEON_ACTIVATIONS", ACTIVATIONS[0])
+    require_choice("STRUCTSURGEON_ACTIVATIONS", kind, ACTIVATIONS)
+    return kind
 
 
 @contextmanager
@@ -76,7 +78,7 @@ def activations(kind: str) -> Iterator[None]:
 
 
 def quantizes_activations() -> bool:
-    return (_chosen_activations.get() or _setting("STRUCTSURGEON_ACTIVATIONS", ACTIVATIONS, "int8")) == "int8"
+    return (_chosen_activations.get() or _default_activations()) == "int8"
 
 
 def supports(*tensors: Tensor | None, gradients: bool = False) -> bool:
