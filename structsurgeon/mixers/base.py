@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class AnyMixer(Structure):
 
     @abstractmethod
     def diagnose(self) -> dict[str, float]:
-        """The figures from `diagnostics` that bear on this mixer's law."""
+        """The metrics from `diagnostics` that bear on this mixer's law."""
 
     def penalty(self) -> Tensor | float:
         """What training should add to its loss to keep the mixer well behaved."""
@@ -70,7 +70,7 @@ class Mixer(AnyMixer):
 
     @abstractmethod
     def mix(self, x: Tensor) -> Tensor:
-        """The product itself, on an input of the right width."""
+        """The map itself, on an input of the right width."""
 
     @classmethod
     def near_identity(cls, width: int, depth: int) -> "Mixer":
@@ -103,9 +103,6 @@ class Factors(Mixer):
         super().__init__(width)
         require_positive(depth=depth)
         self.depth = depth
-
-    def settings(self) -> dict[str, Any]:
-        return {"width": self.width, "depth": self.depth}
 
     @classmethod
     @abstractmethod
