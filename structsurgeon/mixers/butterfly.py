@@ -1,6 +1,5 @@
 """The butterfly mixer, which the trellis core has built in."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +25,6 @@ class Butterfly(Mixer):
     def __init__(self, width: int) -> None:
         super().__init__(width)
         self.depth = (width - 1).bit_length()
-
-    def settings(self) -> dict[str, Any]:
-        return {"width": self.width}
 
     def mix(self, x: Tensor) -> Tensor:
         return butterfly(x)
