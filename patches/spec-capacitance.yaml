@@ -1,5 +1,5 @@
 # The capacitance recurrence inserted along the sequence, after attention. It changes nothing until it is trained.
-version: 1
+version: 3
 mixer: capacitance
 insert: sequence
 targets: [attention]  # beside the part that mixes tokens

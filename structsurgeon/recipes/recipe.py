@@ -130,7 +130,7 @@ class Recipe(Pruning, Quantization, Calibration):
         cleared: dict[str, Any] = {name: None for name in PER_LAYER if name in flags}
         if flags.keys() & {"keep", "bits", "size"} or (flags.get("core", self.core) in FORMATS) != self.quantizes:
             cleared |= {"bits": None} | ({"keep": None} if flags.get("core") in FORMATS else {})
-        if self.quantizes and "keep" in flags:
+        if self.quantizes and (flags.keys() & {"keep", "runtime"} or flags.get("mixer") == NO_MIXER):
             cleared["core"] = None
         if flags.get("core") in CORES and CORES[flags["core"]].resolve_keep(None):
             cleared["keep"] = None

@@ -1,7 +1,9 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
+import structsurgeon
 from structsurgeon import UserError
 from structsurgeon.recipes.file import read_recipe, shipped, write_recipe
 from structsurgeon.recipes.recipe import Recipe
@@ -75,7 +77,7 @@ def test_attention_output_is_found_in_any_family(family, names):
         ("a: &a [x]\nb: [*a, *a]", "no aliases"),
         pytest.param("rules: " + "[" * 30000, "nests at most", id="deep"),
         pytest.param("#" * 70000, "too large", id="large"),
-        ("future: 1\nversion: 3", "Upgrade structsurgeon"),
+        ("future: 1\nversion: 4", "Upgrade structsurgeon"),
         ("mixer: [bidiag", "line 1"),
         ("- mixer", "expected keys"),
         ("# nothing", "empty"),
@@ -86,6 +88,114 @@ def test_mistakes_get_their_place(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         read_recipe(str(tmp_path / "mine.yaml"))
+
+
+def recipe_in(folder, text):
+    (folder / "recipe.yaml").write_text(text, encoding="utf-8")
+    return read_recipe(str(folder))
+
+
+def meaning(recipe):
+    """The core, and its size in whichever unit."""
+    stored = recipe.to_json()
+    return stored["core"], *(stored[name] for name in ("bits", "size", "keep") if stored[name] is not None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, ("trellis", 4)),
+        ({"mixer": "vardim", "bits": 3}, ("trellis", 3)),
+        ({"size": "60MB"}, ("trellis", 60_000_000)),
+        ({"core": "trellis"}, ("trellis", 4)),
+        ({"core": "low-bit"}, ("low-bit", 4)),
+        ({"mixer": "none"}, ("low-bit", 4)),
+        ({"mixer": "none", "size": 99}, ("low-bit", 99)),
+        ({"runtime": "onnx"}, ("low-bit", 4)),
+        ({"runtime": "onnx", "bits": 3}, ("low-bit", 3)),
+        ({"keep": 0.3}, ("sparse", 0.3)),
+        ({"mixer": "none", "keep": 0.3}, ("sparse", 0.3)),
+        ({"core": "lu"}, ("lu", 0.5)),
+        ({"insert": "before-mlp"}, ("sparse", 0.5)),
+    ],
+    ids=str,
+)
+def test_flags_and_a_recipes_keys_choose_the_same_core_and_it_is_stored(tmp_path, flags, expected):
+    recipe = read_recipe(None).overridden(**flags)
+    assert meaning(recipe) == expected
+    assert recipe_in(tmp_path, yaml.safe_dump({"version": 3, **flags})) == recipe
+    write_recipe(tmp_path, recipe.to_json())
+    assert read_recipe(str(tmp_path)) == recipe
+
+
+@pytest.mark.parametrize("version", ["", "version: 1\n", "version: 2\n"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("mixer: bidiag", ("sparse", 0.5)),
+        ("mixer: none", ("sparse", 0.5)),
+        ("rules: [{targets: mlp, depth: 2}]", ("sparse", 0.5)),
+        ("bits: 3", ("low-bit", 3)),
+        ("size: 1MB", ("low-bit", 10**6)),
+        ("core: low-bit", ("low-bit", 4)),
+    ],
+)
+def test_a_recipe_of_an_earlier_version_keeps_its_defaults(tmp_path, version, text, expected):
+    assert meaning(recipe_in(tmp_path, version + text)) == expected
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_a_shipped_recipe_has_the_present_version_and_leans_on_no_default_size(tmp_path, name):
+    assert "\nversion: 3\n" in shipped()[name]
+    assert read_recipe(name) == recipe_in(tmp_path, shipped()[name].replace("version: 3", "version: 1"))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "top", "ruled"),
+    [
+        ("rules: [{targets: mlp, keep: 0.3}]", {}, ("sparse", 0.5), ("sparse", 0.3)),
+        ("rules: [{targets: mlp, core: lu}]", {}, ("sparse", 0.5), ("lu", 0.5)),
+        ("rules: [{targets: mlp, bits: 3}]", {}, ("trellis", 4), ("trellis", 3)),
+        ("rules: [{targets: mlp, mixer: none}]", {}, ("trellis", 4), ("low-bit", 4)),
+        ("rules: [{targets: mlp, core: low-bit}]", {"bits": 3}, ("trellis", 3), ("low-bit", 3)),
+        ("rules: [{targets: mlp, keep: 0.3}]", {"bits": 3}, ("trellis", 3), ("trellis", 3)),
+        ("core: trellis\nrules: [{targets: mlp, bits: 3}]", {"keep": 0.3}, ("sparse", 0.3), ("sparse", 0.3)),
+        ("core: trellis\nrules: [{targets: mlp, bits: 3}]", {"mixer": "none"}, ("low-bit", 4), ("low-bit", 3)),
+        ("rules: [{targets: mlp, core: trellis}]", {"mixer": "none"}, ("low-bit", 4), ("low-bit", 4)),
+        ("rules: [{targets: mlp, core: trellis}]", {"runtime": "onnx"}, ("low-bit", 4), ("low-bit", 4)),
+    ],
+    ids=str,
+)
+def test_rules_and_flags_choose_the_core_together(tmp_path, text, flags, top, ruled):
+    recipe = recipe_in(tmp_path, f"version: 3\n{text}").overridden(**flags)
+    assert (meaning(recipe), meaning(recipe.for_rule(recipe.rules[0]))) == (top, ruled)
+    write_recipe(tmp_path, recipe.to_json())
+    assert read_recipe(str(tmp_path)) == recipe
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"core": "trellis", "mixer": "none"}, "--mixer none needs --core low-bit"),
+        ({"core": "trellis", "runtime": "onnx"}, "--runtime onnx needs --core low-bit"),
+        ({"core": "trellis", "keep": 0.5}, "keeps every parameter"),
+        ({"core": "trellis", "insert": "before-mlp"}, "replaces nothing"),
+        ({"bits": 4, "insert": "before-mlp"}, "replaces nothing"),
+    ],
+    ids=str,
+)
+def test_choices_that_rule_each_other_out(tmp_path, flags, message):
+    with pytest.raises(UserError, match=message):
+        Recipe().overridden(**flags)
+    with pytest.raises(UserError, match=message):
+        recipe_in(tmp_path, yaml.safe_dump({"version": 3, **flags}))
+
+
+def test_with_no_flags_every_entry_gives_four_bits_of_trellis_codes(run, source):
+    in_python = structsurgeon.convert(build("gpt2"))
+    for report in (in_python, run("inspect", source, "--json"), run("convert", source, "--json")):
+        assert (report["recipe"]["core"], report["recipe"]["bits"]) == ("trellis", 4)
+        assert {*choices(report).values()} == {("bidiag", "trellis")}
 
 
 def test_wrong_names(run, source):
