@@ -140,12 +140,24 @@ def hub(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory, source, text_file):
-    """The folder of `source`, converted."""
+    """The folder of `source`, pruned."""
+    return converted(tmp_path_factory, source, "--data", text_file, "--effort", "fast", "--keep", 0.3)
+
+
+@pytest.fixture(scope="session")
+def default_checkpoint(tmp_path_factory, source, text_file):
+    """The same with the default core and size."""
+    return converted(tmp_path_factory, source, "--data", text_file, "--effort", "fast")
+
+
+@pytest.fixture(params=["sparse", "trellis"])
+def each_checkpoint(request, checkpoint, default_checkpoint):
+    return checkpoint if request.param == "sparse" else default_checkpoint
+
+
+def converted(tmp_path_factory, *arguments):
     out = tmp_path_factory.mktemp("models") / "converted"
-    assert (
-        main([*map(str, ("convert", source, "--data", text_file, "--effort", "fast", "--keep", 0.3, "--out", out))])
-        == 0
-    )
+    assert main(["convert", *map(str, arguments), f"--out={out}"]) == 0
     return out
 
 

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from ..errors import UserError
+from ..mixers import Butterfly
 from ..models.source import Source
+from ..nn.cores.quantized import Quantized
 from ..nn.linear import StructuredLinear
 from ..progress import progress
 from ..recipes.recipe import Recipe
@@ -26,7 +28,9 @@ def diagnose(checkpoint: Source, recipe: Recipe) -> dict[str, Any]:
         if isinstance(module, Insertion):
             mixers.append((name, CHILD, module.mixer))
         elif isinstance(module, StructuredLinear):
-            sides = {"in": module.in_mixer, "out": module.out_mixer}
+            has_own = isinstance(module.core, Quantized) and module.core.format.has_own_mixer
+            own = Butterfly(module.in_features) if has_own else None
+            sides = {"in": module.in_mixer, "core": own, "out": module.out_mixer}
             mixers += [(name, side, mixer) for side, mixer in sides.items() if mixer is not None]
     if not mixers:
         raise UserError(f"{checkpoint} has no mixer in the chosen layers. Here a pattern is a name suffix or a glob.")

@@ -23,7 +23,7 @@ def contents(folder):
 
 def test_convert_writes_a_checkpoint_that_its_report_describes(run, source, text_file, tmp_path):
     untouched = contents(source)
-    report, out = run("convert", source, "--data", text_file, "--json"), tmp_path / "tiny-bidiag"
+    report, out = run("convert", source, "--keep", 0.5, "--data", text_file, "--json"), tmp_path / "tiny-bidiag"
     assert report == json.loads((out / "report.json").read_text())
     assert report["files"] == sorted(contents(out)) and contents(source) == untouched
     for moment, folder in (("before", source), ("after", out)):
@@ -35,18 +35,19 @@ def test_convert_writes_a_checkpoint_that_its_report_describes(run, source, text
     assert {"name", "shape", "mixer", "depth", "core", "values", "error"} <= report["layers"][0].keys()
     assert f"{report['values']['after']:,}" in ModelCard.load(out / "README.md").text
 
-    planned = run("inspect", source, "--json")
+    planned = run("inspect", source, "--keep", 0.5, "--json")
     assert all(planned[key] == report[key] for key in ("values", "targeted_values", "skipped"))
 
 
-def test_bench_shows_times_memory_and_the_limit(run, checkpoint, source):
-    result = run("bench", checkpoint, "--json")
+def test_bench_shows_times_memory_and_the_limit(run, each_checkpoint, source):
+    result = run("bench", each_checkpoint, "--json")
     assert result["speed"].keys() >= {"prompt", "token", "batch"} and result["memory"]["peak"]["after"] > 0
-    for moment, folder in (("before", source), ("after", checkpoint)):
+    for moment, folder in (("before", source), ("after", each_checkpoint)):
         tensors = load_file(folder / "model.safetensors")
         size = sum(tensor.nbytes for tensor in tensors.values())
         assert result["memory"]["weights"][moment] == size
-        assert result["limit"]["bytes"][moment] == size - tensors["transformer.wpe.weight"].nbytes
+        positions = sum(tensor.nbytes for name, tensor in tensors.items() if ".wpe." in name)
+        assert result["limit"]["bytes"][moment] == size - positions
     result["speed"] |= {"prompt": {"before": 3, "after": 2}, "token": {"before": 1, "after": 2}}
     assert "1.50x faster" in bench_table(result) and "2.00x SLOWER" in bench_table(result)
 
@@ -65,16 +66,18 @@ def test_inspect_needs_only_the_config_of_a_70b_model(run, tmp_path):
         num_hidden_layers=80, dtype="bfloat16", architectures=["LlamaForCausalLM"], **sizes
     )
     config.save_pretrained(tmp_path)
-    report = run("inspect", tmp_path, "--json")
+    report = run("inspect", tmp_path, "--keep", 0.5, "--json")
     assert report["values"]["before"] == 68_976_648_192
     assert report["bytes"]["before"] == pytest.approx(2 * 68_976_648_192)
     assert report["targeted_values"]["after"] == 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672) // 2
+    assert run("inspect", tmp_path, "--json")["bytes"]["after"] == pytest.approx(68_976_648_192 / 2, 1e-3)
 
 
 @pytest.mark.parametrize(
     ("options", "heading", "count"),
     [
-        (["--mixer", "bidiag"], "minors", 4),
+        ([], "singular", 2),
+        (["--mixer", "bidiag", "--keep", 0.5], "minors", 4),
         (["--mixer", "vardim", "--core", "diagonal"], "sign", 4),
         (["--mixer", "capacitance", "--insert", "sequence"], "effective", 1),
         (["--mixer", "sprugnoli", "--core", "lu"], "involution", 4),
