@@ -9,7 +9,9 @@ import transformers as tf
 
 from structsurgeon import StructuredLinear
 from structsurgeon.kernels.packing import Kind
+from structsurgeon.registry import CORES, MIXERS
 
+MIXERS_AND_CORES = [(m, c) for m in [*MIXERS, "none"] for c in CORES if (m, c) != ("none", "trellis")]
 VOCABULARY = 120
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 TEXT = {**SIZES, "vocab_size": VOCABULARY, "max_position_embeddings": 64, "bos_token_id": 0, "eos_token_id": 0}

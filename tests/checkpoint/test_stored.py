@@ -1,6 +1,6 @@
 """Checkpoints that earlier releases wrote must open whole, for ever. Never rewrite those in stored/.
 
-`python -m tests.test_stored stored/vN` adds those that no folder has, for a new format version or a new mixer.
+`python -m tests.checkpoint.test_stored stored/vN` adds those that no folder has, for a new format version or mixer.
 """
 
 import functools
@@ -12,17 +12,20 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
+from transformers import PreTrainedTokenizerFast
 
 import structsurgeon
 from structsurgeon.checkpoint.loader import FORMAT_VERSION
 from structsurgeon.checkpoint.save import read_report, save_checkpoint
+from structsurgeon.kernels.trellis_code import RATES
 from structsurgeon.models.source import Source
 from structsurgeon.recipes.file import read_recipe
 from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.report.screen import summarize
 
-from ..tiny import build, shake
+from ..tiny import MIXERS_AND_CORES, build, shake
 
 STORED = Path(__file__).parents[1] / "stored"
 RECIPES = {
@@ -30,6 +33,7 @@ RECIPES = {
     **{f"{mixer}-before-mlp": f"{{mixer: {mixer}, insert: before-mlp}}" for mixer in MIXERS},
     **{f"{mixer}-sequence": f"{{mixer: {mixer}, insert: sequence}}" for mixer in ("capacitance", "sprugnoli")},
     **{f"{mixer}-low-bit": f"{{mixer: {mixer}, bits: 6}}" for mixer in [*MIXERS, "none"]},
+    **{f"{mixer}-trellis": f"{{version: 3, mixer: {mixer}, bits: 6}}" for mixer in MIXERS},
 }
 FOLDERS = sorted(STORED.glob("v*/*"))
 
@@ -70,12 +74,25 @@ def test_a_stored_training_state_resumes(run, caplog):
 def test_the_present_format_is_stored_with_every_mixer_and_core():
     layers = [layer for folder in FOLDERS for layer in read_report(Source(str(folder)))["layers"]]
     assert FOLDERS[-1].parent.name == f"v{FORMAT_VERSION}"
-    assert {(layer["mixer"], layer["core"]) for layer in layers} >= {(m, c) for m in [*MIXERS, "none"] for c in CORES}
+    assert {(layer["mixer"], layer["core"]) for layer in layers} >= {*MIXERS_AND_CORES}
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_its_recipe_means_what_it_meant(folder):
+    assert read_recipe(str(folder)).to_json().items() >= read_report(Source(str(folder)))["recipe"].items()
+
+
+def test_trellis_codes_are_stored_at_every_rate_and_with_tails():
+    """So that no change to a rate's lookup tables goes unnoticed."""
+    tensors = load_file(STORED / "v4/trellis/model.safetensors")
+    assert {rate for name in tensors if name.endswith(".rates") for rate in tensors[name].tolist()} == {*RATES}
+    assert all(tensors[f"transformer.{name}.core.tail"].numel() for name in ("wte.table", "h.0.mlp.c_fc"))
 
 
 def store(folder, recipe):
-    """One block, with a different core in each of its four layers, or all low-bit with outliers and mixers."""
-    model = build("gpt2", hidden_size=16, num_hidden_layers=1, n_inner=24, vocab_size=16, max_position_embeddings=8)
+    """One block, with a different core in each of its four layers, or all quantized, with outliers and mixers."""
+    width = 32 if folder.name.endswith("trellis") else 16
+    model = build("gpt2", hidden_size=width, num_hidden_layers=1, n_inner=24, vocab_size=16, max_position_embeddings=8)
     layers = zip(("c_attn", "attn.c_proj", "c_fc", "mlp.c_proj"), CORES, strict=False)
     rules = "".join(f"\n  - {{targets: {name}, core: '{core}'}}" for name, core in layers)
     for matrix in (model.transformer.wte.weight, model.transformer.h[0].mlp.c_fc.weight) if "bits" in recipe else ():
@@ -85,10 +102,27 @@ def store(folder, recipe):
         report = structsurgeon.convert(model, patch=scratch)
     if "bits" in recipe and (mixer := MIXERS.get(report["recipe"]["mixer"])):  # None pays in so small a model.
         table, layer = model.transformer.wte.table, model.transformer.h[0].mlp.c_fc
-        table.in_mixer, layer.in_mixer, layer.out_mixer = (mixer.factors(width, 2) for width in (16, 16, 24))
+        table.in_mixer, layer.in_mixer = mixer.factors(width, 2), mixer.factors(width, 2)
+        layer.out_mixer = None if layer.core.format.has_own_mixer else mixer.factors(24, 2)
     if "insert" not in recipe:
-        model.transformer.h[0].mlp.c_fc.add_low_rank(torch.zeros(24, 2), torch.zeros(2, 16))
+        model.transformer.h[0].mlp.c_fc.add_low_rank(torch.zeros(24, 2), torch.zeros(2, width))
     save(folder, model, report, ids=torch.arange(16).view(2, 8))
+
+
+def store_trellis(folder):
+    """Rows of many sizes take every rate, and one large channel in a layer's inputs gives it a tail."""
+    model = build("gpt2", hidden_size=64, num_hidden_layers=1, n_inner=200, vocab_size=40, max_position_embeddings=8)
+    block, words = model.transformer.h[0], Tokenizer(models.WordLevel({str(at): at for at in range(40)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    block.mlp.c_fc.weight.data *= torch.logspace(-2, 1, 200)[torch.randperm(200)]
+    norms = block.ln_2, model.transformer.ln_f
+    for norm in norms:
+        norm.weight.data[3] = 50
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
+    report = structsurgeon.convert(model, tokenizer=tokenizer, effort="fast")
+    for norm in norms:  # Or float32 would not give the outputs.
+        norm.weight.data[3] = 1
+    save(folder, model, report, ids=torch.arange(40).view(5, 8))
 
 
 def store_experts(folder):
@@ -114,6 +148,7 @@ def save(folder, model, report, **inputs):
 
 if __name__ == "__main__":
     makers = {name: functools.partial(store, recipe=recipe) for name, recipe in RECIPES.items()}
-    for name, make in (makers | {"experts": store_experts, "convolutions": store_convolutions}).items():
+    makers |= {"trellis": store_trellis, "experts": store_experts, "convolutions": store_convolutions}
+    for name, make in makers.items():
         if not any(folder.name == name for folder in FOLDERS):
             make(Path(__file__).parents[1] / sys.argv[1] / name)
