@@ -28,7 +28,12 @@ from structsurgeon.cli.main import main
 OUT = Path("out")
 CONVERT = "convert original --data text.txt --effort fast --calibration-tokens 512 --out out"
 FINETUNE = "finetune start --data text.txt --max-steps 6 --batch-tokens 64 --task-weight 0.5 --device cpu --out out"
-CONVERSIONS = [CONVERT, f"{CONVERT} --bits 6", f"{CONVERT} --cache out/cache", f"{CONVERT} --keep 0.3 --overwrite"]
+CONVERSIONS = [
+    CONVERT,
+    f"{CONVERT} --core low-bit --bits 6",
+    f"{CONVERT} --cache out/cache",
+    f"{CONVERT} --keep 0.3 --overwrite",
+]
 FINETUNINGS = [FINETUNE, f"{FINETUNE} --method lora", f"{FINETUNE} --method mixers --overwrite"]
 
 

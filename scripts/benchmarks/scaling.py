@@ -21,6 +21,7 @@ def cost(blocks, data, folder):
     AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder / "model")
     (folder / "data.txt").write_bytes(Path(sys.argv[1]).read_bytes() * data)
     options = ["--data", folder / "data.txt", "--calibration-tokens", 2048 * data, "--effort", "fast", "--json"]
+    options += ["--keep", 0.5]
     command = [sys.executable, "-m", "structsurgeon", "convert", folder / "model", "--out", folder / "out", *options]
     with (folder / "report").open("w") as report:
         process, peak = psutil.Popen([*map(str, command)], stdout=report, stderr=subprocess.DEVNULL), 0

@@ -16,17 +16,20 @@ from structsurgeon import UserError
 from ..tiny import build, example, outputs
 
 LAYER = "transformer.h.0.mlp.c_fc"
+pruned_and_quantized = pytest.mark.parametrize("model", ["sparse", "trellis"], indirect=True)
 
 
 @pytest.fixture
-def model(tmp_path):
+def model(request, tmp_path):
     model = build("gpt2")
-    structsurgeon.convert(model)
+    structsurgeon.convert(model, core=getattr(request, "param", "sparse"))
     model.save_pretrained(tmp_path)
     return model
 
 
 def test_stock_transformers_refuses_replaced_and_inserted_models(model, tmp_path):
+    structsurgeon.convert(quantized := build("gpt2"))
+    quantized.save_pretrained(tmp_path / "quantized")
     inserted = build("llama")
     structsurgeon.convert(inserted, insert="before-mlp")
     inserted.save_pretrained(tmp_path / "inserted")
@@ -38,10 +41,12 @@ for folder in sys.argv[1:]:
     except RuntimeError as error:
         print("mismatch" in str(error))
 """
-    result = subprocess.run([sys.executable, "-c", program, tmp_path, tmp_path / "inserted"], capture_output=True)
-    assert result.stdout.split() == [b"True", b"True"]
+    folders = tmp_path, tmp_path / "quantized", tmp_path / "inserted"
+    result = subprocess.run([sys.executable, "-c", program, *folders], capture_output=True)
+    assert result.stdout.split() == [b"True"] * 3
 
 
+@pruned_and_quantized
 def test_loads_with_another_head_and_saves_again(model, tmp_path):
     base = transformers.AutoModel.from_pretrained(tmp_path)
     assert torch.equal(outputs(base), outputs(model.transformer))
@@ -49,6 +54,7 @@ def test_loads_with_another_head_and_saves_again(model, tmp_path):
     assert torch.equal(outputs(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")), outputs(model))
 
 
+@pruned_and_quantized
 def test_loads_sharded_and_offloaded(model, tmp_path):
     model.save_pretrained(tmp_path / "shards", max_shard_size="20kB")
     device_map = dict.fromkeys(["lm_head", *(f"transformer.{name}" for name in ("wte", "wpe", "ln_f", "h.0"))], "cpu")
@@ -58,6 +64,7 @@ def test_loads_sharded_and_offloaded(model, tmp_path):
     assert_close(outputs(loaded), outputs(model))
 
 
+@pruned_and_quantized
 def test_a_loaded_model_casts_copies_and_runs_under_autocast(model, tmp_path):
     loaded, expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), outputs(model)
     with torch.inference_mode():
@@ -108,6 +115,27 @@ def test_damage_is_found_at_loading(model, tmp_path, damage, message):
     ],
 )
 def test_a_config_that_cannot_be_right_is_refused(model, tmp_path, path, value, message):
+    assert_config_is_refused(tmp_path, path, value, message)
+
+
+@pytest.mark.parametrize("model", ["trellis"], indirect=True)
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [
+        ("planes", 10**5, "more codes or columns"),
+        ("planes", 17, "wrong shape"),
+        ("planes", -1, "the least is 0"),
+        ("tail", 1, "more codes or columns"),
+        ("tail", -1, "the least is 0"),
+        ("checksum", "00000000", "checksum"),
+        ("kind", "low-bit", "malformed"),
+    ],
+)
+def test_a_trellis_core_that_cannot_be_right_is_refused(model, tmp_path, setting, value, message):
+    assert_config_is_refused(tmp_path, ["layers", LAYER, "core", setting], value, message)
+
+
+def assert_config_is_refused(tmp_path, path, value, message):
     config = json.loads((tmp_path / "config.json").read_text())
     functools.reduce(dict.get, path[:-1], config["quantization_config"])[path[-1]] = value
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -115,6 +143,7 @@ def test_a_config_that_cannot_be_right_is_refused(model, tmp_path, path, value, 
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+@pruned_and_quantized
 @torch.no_grad()
 def test_padding_changes_no_real_token(model):
     ids = example(model)["input_ids"]

@@ -31,7 +31,7 @@ def test_convert_from_the_hub_push_download_and_load(run, hub, source, text_file
     assert (card.data.pipeline_tag, card.data.library_name) == ("text-generation", "other")
     assert card.data.base_model_relation == "quantized"
     assert "from_pretrained('tests/small')" in card.text and "(layers.svg)" in card.text
-    assert len(xml.dom.minidom.parseString(repo["files"]["layers.svg"]).getElementsByTagName("rect")) == 1 + 8
+    assert len(xml.dom.minidom.parseString(repo["files"]["layers.svg"]).getElementsByTagName("rect")) == 1 + 10
 
     local, remote = map(transformers.AutoModelForCausalLM.from_pretrained, (tmp_path / "tiny-bidiag", "tests/small"))
     assert torch.equal(outputs(remote), outputs(local))

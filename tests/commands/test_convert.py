@@ -10,18 +10,17 @@ from torch.testing import assert_close
 import structsurgeon
 from structsurgeon import StructuredLinear, UserError
 from structsurgeon.pipeline import calibrate, measure
-from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.registry import FORMATS
 
-from ..tiny import IMAGE, TEXT, build, example, outputs, same_weights
+from ..tiny import IMAGE, MIXERS_AND_CORES, TEXT, build, example, outputs, same_weights
 
 
 @pytest.mark.usefixtures("float_activations")
-@pytest.mark.parametrize("core", CORES)
-@pytest.mark.parametrize("mixer", [*MIXERS, "none"])
+@pytest.mark.parametrize(("mixer", "core"), MIXERS_AND_CORES)
 def test_every_mixer_and_core_converts_reloads_and_learns(mixer, core, text, tokenizer, tmp_path):
     model = build("gpt2", num_hidden_layers=1)
     report = structsurgeon.convert(model, mixer, core=core, data=[text], tokenizer=tokenizer, targets="h.0.*")
-    assert core in ("2:4", "low-bit") or report["targeted_values"]["after"] <= report["targeted_values"]["before"] / 2
+    assert core in ("2:4", *FORMATS) or report["targeted_values"]["after"] <= report["targeted_values"]["before"] / 2
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
     assert torch.equal(outputs(loaded), outputs(model))
@@ -63,12 +62,13 @@ def test_reported_quality_is_what_the_models_score(text, tokenizer):
     assert quality["divergence"] == pytest.approx(float(torch.distributions.kl_divergence(old, new).mean()), 1e-3)
 
 
-def test_calibration_beats_weights_alone(text, tokenizer):
+@pytest.mark.parametrize("core", ["sparse", "trellis"])
+def test_calibration_beats_weights_alone(core, text, tokenizer):
     original = build("gpt2", initializer_range=0.2)
     ids, errors = tokenizer(text[-200:], return_tensors="pt").input_ids[:, :64], []
     for options in ({"data": [text[:-200]], "tokenizer": tokenizer}, {}):
         model = copy.deepcopy(original)
-        structsurgeon.convert(model, **options)
+        structsurgeon.convert(model, core=core, **options)
         errors.append((model(ids).logits - original(ids).logits).norm())
     assert errors[0] < errors[1]
 
@@ -111,7 +111,7 @@ def test_a_model_that_text_alone_cannot_run_says_so_and_converts_without_it(text
     model = transformers.CLIPModel(transformers.CLIPConfig(text_config=TEXT, vision_config=IMAGE))
     with pytest.raises(UserError, match="CLIPModel fails on this data"):
         structsurgeon.convert(model, data=[text], tokenizer=tokenizer)
-    assert len(structsurgeon.convert(model, tokenizer=tokenizer)["layers"]) == 24
+    assert len(structsurgeon.convert(model, keep=0.5, tokenizer=tokenizer)["layers"]) == 24
 
 
 def test_inference_mode_changes_nothing(text, tokenizer):
@@ -123,10 +123,11 @@ def test_inference_mode_changes_nothing(text, tokenizer):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_half_precision_model_stays_so(dtype, text, tokenizer, tmp_path):
+@pytest.mark.parametrize("options", [{"keep": 0.5}, {"exclude": "embeddings"}], ids=str)
+def test_a_half_precision_model_stays_so(options, dtype, text, tokenizer, tmp_path):
     model = build("llama").to(dtype)
     embeddings = model.model.embed_tokens.weight.clone()
-    structsurgeon.convert(model, data=[text], tokenizer=tokenizer)
+    structsurgeon.convert(model, data=[text], tokenizer=tokenizer, **options)
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
     assert {parameter.dtype for parameter in loaded.parameters()} == {dtype}

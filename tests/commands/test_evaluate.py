@@ -13,15 +13,15 @@ from ..tiny import build
 
 
 @torch.no_grad()
-def test_perplexity_is_that_of_transformers_own_loss(run, checkpoint, source, text, text_file, tokenizer):
-    result = run("evaluate", checkpoint, "--data", text_file, "--against", source, "--max-tokens", 2048, "--json")
+def test_perplexity_is_that_of_transformers_own_loss(run, each_checkpoint, source, text, text_file, tokenizer):
+    result = run("evaluate", each_checkpoint, "--data", text_file, "--against", source, "--max-tokens", 2048, "--json")
     ids = tokenizer(text, return_tensors="pt").input_ids[0, :2048].view(-1, 64)
     assert (result["metric"], result["predictions"]) == ("perplexity", 32 * 63)
-    for side, folder in ((result, checkpoint), (result["against"], source)):
+    for side, folder in ((result, each_checkpoint), (result["against"], source)):
         assert side["value"] == pytest.approx(math.exp(Source(str(folder)).model()(ids, labels=ids).loss), 1e-5)
     low, high = result["against"]["interval"]
     assert low < result["against"]["difference"] < high and result["against"]["divergence"] > 0
-    assert "95% interval" in run("evaluate", checkpoint, "--data", text_file, "--against", source)
+    assert "95% interval" in run("evaluate", each_checkpoint, "--data", text_file, "--against", source)
 
 
 @torch.no_grad()

@@ -29,7 +29,7 @@ def fresh_accelerate():
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.fixture(params=[("--keep", "0.3"), ("--bits", "3.5")], ids=" ".join)
+@pytest.fixture(params=[("--keep", "0.3"), ("--bits", "3.5"), ("--bits", "3.5", "--core", "low-bit")], ids=" ".join)
 def converted(request, run, source, text_file):
     run("convert", source, "--data", text_file, *request.param, "--out", "converted")
     return "converted"
@@ -48,15 +48,16 @@ def gpu_outputs(model):
 @pytest.mark.parametrize(
     "options",
     [
-        *(("--mixer", mixer) for mixer in MIXERS),
+        *(("--mixer", mixer, "--keep", "0.5") for mixer in MIXERS),
         *(("--mixer", mixer, "--core", "diagonal") for mixer in MIXERS),
         *(("--mixer", mixer, "--insert", "before-mlp") for mixer in MIXERS),
         ("--mixer", "capacitance", "--insert", "sequence"),
         ("--mixer", "sprugnoli", "--insert", "sequence"),
         ("--core", "2:4"),
         ("--core", "lu"),
-        ("--effort", "best"),
-        ("--stream",),
+        ("--keep", "0.5", "--effort", "best"),
+        ("--keep", "0.5", "--stream"),
+        ("--core", "low-bit"),
         ("--bits", "4"),
         ("--bits", "4", "--stream"),
         ("--bits", "4", "--effort", "best"),
@@ -71,7 +72,7 @@ def test_a_conversion_is_as_good_as_on_the_cpu(run, source, text_file, options):
     assert_close(gpu_outputs(load("gpu")), outputs(load("gpu")), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("options", [(), ("--stream",), ("--bits", "4")], ids=" ".join)
+@pytest.mark.parametrize("options", [("--keep", "0.5"), ("--keep", "0.5", "--stream"), ("--bits", "4")], ids=" ".join)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_conversion_with_no_data_keeps_its_dtype_and_generates(run, source, dtype, options):
     report = run("convert", source, "--dtype", dtype, *options, *CUDA, "--out", "out", "--json")
@@ -86,7 +87,7 @@ def test_a_search_meets_its_limit(run, source, text_file):
     assert quality["after"] <= 1.02 * quality["before"]
 
 
-@pytest.mark.parametrize("size", [{}, {"bits": 5}], ids=str)
+@pytest.mark.parametrize("size", [{"keep": 0.5}, {"bits": 5}], ids=str)
 @pytest.mark.parametrize("family", ["llama", "mixtral", "bert", "t5", "vit", "whisper", "llava"])
 def test_a_model_on_the_gpu_converts_in_place(family, size, request, tokenizer):
     original = build(family)

@@ -94,7 +94,7 @@ def test_a_translator_that_stops_at_once_is_ruined_whatever_its_perplexity(run, 
 
 
 def test_a_limit_rests_on_the_chrf(tokenizer, lines):
-    options = {"max_accuracy_drop": 60, "effort": "fast", "mixer": "none", "targets": "fc2"}
+    options = {"max_accuracy_drop": 60, "effort": "fast", "mixer": "none", "core": "sparse", "targets": "fc2"}
     report = structsurgeon.convert(lively("bart"), data=lines, tokenizer=tokenizer, **options)
     [score] = report["quality"]["figures"]
     assert score["metric"] == "chrf_against_original" and score["before"] == 1 and score["after"] >= 0.4

@@ -145,7 +145,7 @@ def test_a_ruined_model_gets_the_warning_and_training_is_on_its_task(run, prepar
 @pytest.mark.parametrize("task", HEADS)
 def test_a_limit_rests_on_the_headline_and_a_healthy_model_gets_no_warning(run, prepared, task):
     source, data = prepared(task)
-    options = "--mixer", "none", "--calibration-tokens", 200, "--max-accuracy-drop", 60
+    options = "--mixer", "none", "--core", "sparse", "--calibration-tokens", 200, "--max-accuracy-drop", 60
     report = run("convert", source, "--data", data, *options, "--json")
     quality, tries = report["quality"], {each["keep"]: each["spent"] for each in report["search"]["tries"]}
     assert quality["metric"] == HEADLINES[task]
@@ -171,7 +171,8 @@ def test_the_other_tasks_know_ruin_too(family, tokenizer, text_file, image_folde
 def test_a_shared_offset_hides_no_ruin_and_a_similarity_is_not_called_quality(paired, text, caplog):
     model = model_for("embedding")
     model.encoder.layer[-1].output.LayerNorm.bias.data += 30
-    report = structsurgeon.convert(model, "none", data=text.splitlines(), tokenizer=paired, max_accuracy_drop=1)
+    options = {"core": "sparse", "data": text.splitlines(), "tokenizer": paired}
+    report = structsurgeon.convert(model, "none", max_accuracy_drop=1, **options)
     assert report["quality"]["metric"] == "similarity" and report["quality"]["after"] > 0.99
     assert RUINED in report["warnings"] and NOT_QUALITY in summarize(report) and "not the task's" in caplog.text
 
@@ -325,7 +326,7 @@ def test_an_embedding_model_may_name_a_head_that_it_lacks(run, paired, text):
 def test_an_embedding_model_with_a_head_is_exported_without_it(run, paired, text):
     embedder(build("qwen3", num_hidden_layers=1), paired, "source")
     Path("a.txt").write_text(text[:1500], encoding="utf-8")
-    run("convert", "source", "--mixer", "none", "--effort", "fast", "--data", "a.txt", "--out", "a")
+    run("convert", "source", "--mixer", "none", "--keep", 0.5, "--effort", "fast", "--data", "a.txt", "--out", "a")
     assert run("export", "a", "--format=onnx", "--out=b", "--json")["onnx"]["outputs"] == ["last_hidden_state"]
     assert run("evaluate", "b", "--data", "a.txt", "--against", "a", "--json")["value"] == 1
 

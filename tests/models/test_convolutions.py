@@ -59,7 +59,7 @@ def test_lowering_changes_no_output_layout_or_gradient(settings):
     assert torch.equal(lowered.weight + 0, convolution.weight) and torch.equal(lowered.dense()(x), convolution(x))
 
 
-@pytest.mark.parametrize("options", [{"bits": 4}, {"keep": 0.5, "targets": "convolutions"}])
+@pytest.mark.parametrize("options", [{"bits": 4}, {"core": "low-bit"}, {"keep": 0.5, "targets": "convolutions"}])
 def test_they_equal_their_dense_equivalent_reload_and_export(options, image_folder, tmp_path):
     original = resnet()
     model = copy.deepcopy(original)
@@ -67,9 +67,10 @@ def test_they_equal_their_dense_equivalent_reload_and_export(options, image_fold
     expected = {
         name: [each.out_channels, each.in_channels * math.prod(each.kernel_size)]
         for name, each in original.named_modules()
-        if isinstance(each, nn.Conv2d) and ("bits" in options or each.kernel_size == (1, 1))
+        if isinstance(each, nn.Conv2d) and ("keep" not in options or each.kernel_size == (1, 1))
     }
     assert {layer["name"]: layer["shape"] for layer in report["layers"]} == expected
+    assert report["recipe"]["core"] in {layer["core"] for layer in report["layers"]}
     assert not any("never reached" in warning for warning in report["warnings"])
     dense = dense_equivalent(original, model)
     assert_close(outputs(model), outputs(dense), atol=1e-4, rtol=1e-4)
@@ -78,7 +79,7 @@ def test_they_equal_their_dense_equivalent_reload_and_export(options, image_fold
     loaded, loading = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading.values()) and torch.equal(outputs(loaded), outputs(model))
     assert same_weights(tf.AutoModel.from_pretrained(tmp_path), model.resnet)
-    assert loaded.config.quantization_config.format_version == 3
+    assert loaded.config.quantization_config.format_version == 4
     original.config.save_pretrained(tmp_path)  # As transformers sees it without this package.
     with pytest.raises(RuntimeError, match="mismatched"):
         type(model).from_pretrained(tmp_path)
@@ -127,16 +128,18 @@ def test_what_stays_is_listed_with_its_reason():
     assert others.keys() <= {entry.reason for entry in plan.skipped} and plan.targets[-1].slot.name == "others.5"
 
     for targets in [(), ("*",)]:  # These chose no convolution before there were any to choose.
-        reasons = {entry.name: entry.reason for entry in make_plan(model, Recipe(targets=targets)).skipped}
+        reasons = {entry.name: entry.reason for entry in make_plan(model, Recipe.of(keep=0.5, targets=targets)).skipped}
         assert "--targets convolutions" in reasons["others.5"]
         assert "only --bits" in reasons["vit.embeddings.patch_embeddings.projection"]
-    assert [target.slot.name for target in make_plan(model, Recipe(targets=("others.*",))).targets] == ["others.5"]
+    assert [target.slot.name for target in make_plan(model, Recipe.of(keep=0.5, targets=("others.*",))).targets] == [
+        "others.5"
+    ]
 
 
 @pytest.mark.parametrize("targets", [(), ("layer.1.convolution",)])
 def test_keep_says_what_would_convert_a_model_of_convolutions(targets):
     with pytest.raises(structsurgeon.UserError, match=r"Nothing is left .* --bits"):
-        make_plan(resnet(), Recipe(targets=targets))
+        make_plan(resnet(), Recipe.of(keep=0.5, targets=targets))
 
 
 def test_the_commands(run, image_folder):

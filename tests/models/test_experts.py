@@ -53,6 +53,7 @@ def load(folder):
     ("family", "options"),
     [
         ("mixtral", {"bits": 4}),
+        ("mixtral", {"core": "low-bit"}),
         ("qwen3-moe", {"bits": 4}),
         ("mixtral", {"keep": 0.5, "targets": "experts", "exclude": "experts.2.*"}),
         ("qwen3-moe", {"bits": 4, "targets": "gate_up_proj"}),
@@ -63,6 +64,7 @@ def test_they_equal_their_dense_equivalent_reload_generate_and_export(family, op
     original = one_block(family)
     model = copy.deepcopy(original)
     report = structsurgeon.convert(model, data=[text], tokenizer=tokenizer, **options)
+    assert report["recipe"]["core"] in {layer["core"] for layer in report["layers"] if EXPERTS in layer["name"]}
     converted, skipped = (
         sum(math.prod(layer["shape"]) for layer in report["layers"]),
         sum(entry["values"] for entry in report["skipped"]),
@@ -85,7 +87,7 @@ def test_they_equal_their_dense_equivalent_reload_generate_and_export(family, op
     assert same_weights(pickle.loads(pickle.dumps(loaded.get_submodule(EXPERTS))), model.get_submodule(EXPERTS))
 
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config.pop("quantization_config")["format_version"] == 3
+    assert config.pop("quantization_config")["format_version"] == 4
     (tmp_path / "config.json").write_text(json.dumps(config))  # As transformers sees it without this package.
     with pytest.raises(RuntimeError, match="mismatched"):
         load(tmp_path)
@@ -131,7 +133,7 @@ def test_each_expert_is_observed_on_its_own_tokens_and_an_idle_one_on_its_layers
 
 
 def chosen(family, **options):
-    plan = make_plan(one_block(family), Recipe.of(**options))
+    plan = make_plan(one_block(family), Recipe.of(**({} if "bits" in options else {"keep": 0.5}), **options))
     return {target.slot.name.removeprefix("model.layers.0.") for target in plan.targets}, plan
 
 

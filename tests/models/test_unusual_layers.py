@@ -104,7 +104,7 @@ def test_it_equals_its_dense_equivalent_reloads_and_exports(name, settings, shap
     model, ids = copy.deepcopy(original), torch.randint(3, 100, (2, 12))
     x, more = torch.randn(shape) if shape else ids, {"decoder_input_ids": ids} if "Speech2Text" in name else {}
     targets = "convolutions" if shape else "experts"
-    report = structsurgeon.convert(model, bits=6, mixer="none", targets=targets)
+    report = structsurgeon.convert(model, bits=6, targets=targets)
     assert reason in " ".join(entry["reason"] for entry in report["skipped"])
     model.save_pretrained(tmp_path)
     loaded, loading = type(model).from_pretrained(tmp_path, output_loading_info=True)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 from unittest.mock import patch
@@ -19,7 +20,10 @@ from structsurgeon.kernels import cpu
 from structsurgeon.kernels.packing import pack_mask
 from structsurgeon.nn.cores.quantized import Quantized
 from structsurgeon.nn.cores.sparse import Sparse
-from structsurgeon.registry import MIXERS
+from structsurgeon.recipes.effort import EFFORTS
+from structsurgeon.registry import CORES, MIXERS
+from structsurgeon.solvers.budget import Budget
+from structsurgeon.solvers.problem import Problem
 
 from ..random_matrices import random_form
 from ..tiny import build, shake
@@ -36,6 +40,11 @@ def low_bit(rows, columns):
     form, _ = random_form(rows, columns)
     core = Quantized.holding(form)
     return core
+
+
+def trellis(rows, columns):
+    problem = Problem(torch.randn(rows, columns) / columns**0.5, torch.eye(rows), torch.eye(columns))
+    return CORES["trellis"].fit(problem, Budget(rows * columns * 3 // 4, "bytes"), EFFORTS["fast"])
 
 
 def layer_of(core, mixer=MIXERS["bidiag"], rows=24, columns=40):
@@ -55,7 +64,7 @@ def counted(monkeypatch, name):
     return calls
 
 
-with_each_core = pytest.mark.parametrize("core", [sparse, low_bit])
+with_each_core = pytest.mark.parametrize("core", [sparse, low_bit, trellis])
 
 
 @with_each_core
@@ -74,7 +83,7 @@ def test_a_mixer_with_a_kernel_form_is_one_call_in_eager_and_compiled_code(mixer
 
 @pytest.mark.parametrize(
     ("core", "dtype"),
-    [(sparse, torch.float32), (sparse, torch.bfloat16), *((low_bit, dtype) for dtype in cpu.TYPES)],
+    [(sparse, torch.float32), (sparse, torch.bfloat16), *itertools.product((low_bit, trellis), cpu.TYPES)],
 )
 def test_a_repeated_call_checks_no_weight_again(core, dtype, monkeypatch):
     layer, x = layer_of(core).to(dtype), torch.randn(40, 2).T.to(dtype)
@@ -158,7 +167,7 @@ def test_generate_with_a_static_cache_compiles_as_one_graph():
     model, graphs = build("llama", num_hidden_layers=1).eval(), []
     linears = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     for at, (name, linear) in enumerate(linears):
-        model.set_submodule(name, layer_of((sparse, low_bit)[at % 2], MIXERS["bidiag"], *linear.weight.shape))
+        model.set_submodule(name, layer_of((sparse, low_bit, trellis)[at % 3], MIXERS["bidiag"], *linear.weight.shape))
     compiling = transformers.CompileConfig(
         fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
     )

@@ -67,12 +67,13 @@ def test_the_bias_takes_up_the_error_on_the_mean_input(tokenizer, text):
 
 
 @pytest.mark.shipped_efforts
-def test_each_shipped_effort_takes_its_tokens_and_does_no_worse_than_the_one_before(tokenizer, text):
+@pytest.mark.parametrize("core", ["sparse", "trellis"])
+def test_each_shipped_effort_takes_its_tokens_and_does_no_worse_than_the_one_before(core, tokenizer, text):
     divergences = []
     for effort, tokens in {"fast": 6144, "default": 24576, "best": 98304}.items():
         model = build("gpt2", initializer_range=0.1, num_hidden_layers=1)
         data = {"data": [text[400:]] * 20, "eval_data": [text[:400]], "tokenizer": tokenizer}
-        report = structsurgeon.convert(model, effort=effort, **data)
+        report = structsurgeon.convert(model, core=core, effort=effort, **data)
         assert report["calibration"]["tokens"] == tokens
         divergences.append(report["quality"]["divergence"])
     assert divergences == sorted(divergences, reverse=True)

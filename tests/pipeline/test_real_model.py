@@ -4,11 +4,13 @@ import argparse
 import copy
 import inspect
 
+import pytest
 import torch
 import transformers
 
 import structsurgeon
 from structsurgeon.recipes.effort import EFFORTS, Effort
+from structsurgeon.registry import FORMATS
 
 from ..baselines import rounded_to_nearest
 
@@ -38,12 +40,13 @@ def test_a_few_layers_of_distilgpt2(tmp_path, monkeypatch):
     assert len(generator("Once upon a time", max_new_tokens=8, do_sample=False)[0]["generated_text"].split()) > 6
 
 
-def test_quantized_layers_of_distilgpt2_lose_far_less_than_rounding_to_nearest(monkeypatch):
+@pytest.mark.parametrize("core", FORMATS)
+def test_quantized_layers_of_distilgpt2_lose_far_less_than_rounding_to_nearest(core, monkeypatch):
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=2048, depth=2, iterations=8))
     original = transformers.AutoModelForCausalLM.from_pretrained(NAME)
     model, layers = copy.deepcopy(original), ["h.4.attn.c_proj", "h.5.attn.c_proj", "h.5.attn.c_attn"]
     data = [inspect.getsource(argparse)]
-    report = structsurgeon.convert(model, core="low-bit", bits=3, targets=layers, data=data, sample_share=0)
+    report = structsurgeon.convert(model, core=core, bits=3, targets=layers, data=data, sample_share=0)
     assert len(report["layers"]) == 3
 
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(

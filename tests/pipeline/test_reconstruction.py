@@ -59,7 +59,7 @@ def test_the_correction_is_the_ridge_regression(has_bias):
         assert_close(found.bias, expected[6])
 
 
-@pytest.mark.parametrize(("budget", "expected"), [({"keep": 0.5}, 1), ({"core": "low-bit", "bits": 4}, 0)])
+@pytest.mark.parametrize(("budget", "expected"), [({"keep": 0.5}, 1), ({"bits": 4}, 0)])
 def test_only_layers_that_trade_parameters_are_tried_alone(budget, expected, text, tokenizer, monkeypatch):
     calls, costs_alone = [], trials.costs_alone
     monkeypatch.setattr(trials, "costs_alone", lambda *given: calls.append(given) or costs_alone(*given))
@@ -140,6 +140,7 @@ def test_the_drift_is_taken_where_the_last_layer_adds_to_it(family, point, text,
     ("family", "size"),
     [
         ("gpt2", {"keep": 0.3}),
+        ("gpt2", {"bits": 4}),
         ("gpt2", {"core": "low-bit", "bits": 4}),
         ("llama", {"keep": 0.3}),
         ("bert", {"keep": 0.3}),
@@ -161,9 +162,7 @@ def test_every_family_converts_at_best_and_reloads(family, request, tokenizer, t
     set_best(tokens=3072, sample_share=0)
     original, model = build(family), build(family)
     data, processor = request.getfixturevalue(FIXTURES[reads(model)]), processor_for(model, tokenizer)
-    quality = structsurgeon.convert(model, core="low-bit", bits=7, data=data, tokenizer=processor, effort="best")[
-        "quality"
-    ]
+    quality = structsurgeon.convert(model, bits=7, data=data, tokenizer=processor, effort="best")["quality"]
     assert (1 - quality["after"] if quality["metric"] == "similarity" else quality["divergence"]) < 0.1
     rounded = rounded_to_nearest(original, model, 7)
     assert error_ratio(original, model, rounded, inputs_from(data, original, tokenizer)) < 0.5
@@ -213,7 +212,7 @@ def test_the_final_norm_brings_the_predictions_closer(family, norm, text, tokeni
     assert {name.rpartition(".")[0] for name in changed} == {norm}
 
 
-@pytest.mark.parametrize("size", ["--keep=0.3", "--core=low-bit"])
+@pytest.mark.parametrize("size", ["--keep=0.3", "--core=trellis", "--core=low-bit"])
 def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monkeypatch, set_best, size):
     command = ("convert", source, "--data", text_file, size, "--effort", "best", "--json")
     run(*command, "--out", "unbroken")
@@ -235,12 +234,12 @@ def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monke
 @pytest.mark.parametrize(
     ("options", "share"),
     [
-        (["--core", "low-bit", "--bits", 4], 1 / 3),
+        (["--bits", 4], 1 / 3),
         (["--keep", 0.5, "--effort", "best"], 1 / 2),
         (["--keep", 0.5, "--sample-share", 0.5], 1 / 2),
         (["--keep", 0.5], 0),
-        (["--core", "low-bit", "--bits", 4, "--effort", "fast"], 0),
-        (["--core", "low-bit", "--bits", 4, "--sample-share", 0], 0),
+        (["--bits", 4, "--effort", "fast"], 0),
+        (["--bits", 4, "--sample-share", 0], 0),
     ],
 )
 def test_the_share_of_samples_in_calibration(run, source, text_file, options, share):

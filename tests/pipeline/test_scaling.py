@@ -29,7 +29,7 @@ def weights(folder):
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--insert", "before-mlp"], ["--effort", "best"], ["--bits", "4", "--effort", "best"]]
+    "options", [[], ["--keep=0.5"], ["--insert=before-mlp"], ["--keep=0.5", "--effort=best"], ["--effort=best"]]
 )
 def test_streaming_gives_the_same_checkpoint(run, tokenizer, text_file, options):
     build("llama").bfloat16().save_pretrained("half")
@@ -74,7 +74,7 @@ def test_calibration_memory_grows_with_neither_depth_nor_data(tokenizer, tmp_pat
     assert deep < 1.1 * small and long < 1.1 * small
 
 
-@pytest.mark.parametrize("core", ["sparse", "lu", "diagonal", "low-bit"])
+@pytest.mark.parametrize("core", ["sparse", "lu", "diagonal", "trellis", "low-bit"])
 def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypatch, core):
     command = ("convert", source, "--core", core, "--json")
     unbroken = run(*command, "--out", "unbroken")

@@ -8,6 +8,7 @@ import structsurgeon
 from structsurgeon import UserError
 from structsurgeon.pipeline import calibrate
 from structsurgeon.pipeline.search import Limit
+from structsurgeon.recipes.recipe import Recipe
 
 from ..tiny import build
 
@@ -26,6 +27,13 @@ def test_the_search_ends_where_trying_every_keep_does(seed):
     assert len(found["tries"]) <= 11
 
 
+@pytest.mark.parametrize(("enough", "expected"), [(0, 1.25), (1.3, 1.375), (2, 2), (4.01, 4.125), (8, 8)])
+def test_bits_are_searched_in_eighths_from_1_25_to_8(enough, expected):
+    limit = Limit.given(1.1, None, Recipe(), {})
+    found = limit.search(lambda bits: (20, 21 if bits >= enough else 30))
+    assert found["bits"] == expected and len(found["tries"]) <= 11
+
+
 def test_an_accuracy_that_jumps_and_a_limit_that_is_met_exactly():
     found = Limit("--max-accuracy-drop", 1).search(lambda keep: (0.91, 0.9 if keep > 0.13 else 0.5))
     assert found["keep"] == 0.14 and len(found["tries"]) <= 11
@@ -37,15 +45,22 @@ def test_a_limit_that_nothing_meets(after):
         Limit("--max-perplexity-ratio", 1.1).search(lambda keep: (1.0, after))
 
 
-def test_it_calibrates_once_and_its_recipe_gives_the_same_model(run, source, text_file, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "ratio", "searched", "layers"), [(["--core=sparse"], 1.02, "keep", 8), ([], 1.002, "bits", 10)]
+)
+def test_it_calibrates_once_and_its_recipe_gives_the_same_model(
+    run, source, text_file, monkeypatch, options, ratio, searched, layers
+):
     calls, collect = [], calibrate._collect
     monkeypatch.setattr(calibrate, "_collect", lambda *arguments: calls.append(collect(*arguments)))
-    report = run("convert", source, "--data", text_file, "--max-perplexity-ratio", 1.02, "--out", "a", "--json")
-    keep, tries = report["recipe"]["keep"], {each["keep"]: each["spent"] for each in report["search"]["tries"]}
-    assert len(calls) == 1 < len(tries) and len(report["layers"]) == 8
-    assert report["quality"]["after"] / report["quality"]["before"] == tries[keep] <= 1.02
-    assert all(spent > 1.02 for tried, spent in tries.items() if tried < keep)
-    assert f"--keep {keep} is the least" in Path("a/README.md").read_text(encoding="utf-8")
+    report = run(
+        "convert", source, "--data", text_file, *options, "--max-perplexity-ratio", ratio, "--out", "a", "--json"
+    )
+    found, tries = report["recipe"][searched], {each[searched]: each["spent"] for each in report["search"]["tries"]}
+    assert len(calls) == 1 < len(tries) and len(report["layers"]) == layers
+    assert report["quality"]["after"] / report["quality"]["before"] == tries[found] <= ratio
+    assert all(spent > ratio for tried, spent in tries.items() if tried < found)
+    assert f"--{searched} {found} is the least" in Path("a/README.md").read_text(encoding="utf-8")
     run("convert", source, "--patch", "a", "--out", "b")
     assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
 
@@ -67,7 +82,7 @@ def test_a_classifier_in_python(tokenizer, labelled_file):
         ("--max-perplexity-ratio nan", "above 1"),
         ("--max-accuracy-drop -1", "percentage points"),
         ("--max-accuracy-drop 1 --max-perplexity-ratio 2", "not both"),
-        ("--max-perplexity-ratio 2 --keep 0.3", "leave out --keep"),
+        ("--max-perplexity-ratio 2 --keep 0.3", "leave out --keep, and give --core sparse"),
         ("--max-perplexity-ratio 2 --insert before-mlp", "leave out --insert"),
         ("--max-perplexity-ratio 2 --core 2:4", "fixed for --core 2:4"),
     ],

@@ -41,7 +41,11 @@ def lopsided():
 def test_best_effort_moves_values_to_the_block_that_matters(tokenizer, text, headless):
     reports = [
         structsurgeon.convert(
-            model.transformer if headless else model, data=[*text.splitlines()], tokenizer=tokenizer, effort=effort
+            model.transformer if headless else model,
+            keep=0.5,
+            data=[*text.splitlines()],
+            tokenizer=tokenizer,
+            effort=effort,
         )
         for effort, model in zip(("default", "best"), map(copy.deepcopy, [lopsided()] * 2), strict=True)
     ]
@@ -55,7 +59,7 @@ def test_best_effort_moves_values_to_the_block_that_matters(tokenizer, text, hea
 def test_best_effort_reaches_the_layers_of_other_families(family, request, tokenizer):
     model = build(family)
     data = request.getfixturevalue("image_folder" if family == "vit" else "text_file")
-    report = structsurgeon.convert(model, data=data, tokenizer=processor_for(model, tokenizer), effort="best")
+    report = structsurgeon.convert(model, keep=0.5, data=data, tokenizer=processor_for(model, tokenizer), effort="best")
     assert report["targeted_values"]["after"] * 2 <= report["targeted_values"]["before"]
     assert family == "switch" or not any("never reached" in warning for warning in report["warnings"])
     assert report["quality"]["divergence"] < 0.1

@@ -9,7 +9,7 @@ from ..tiny import build
 
 
 def chosen(family, **options):
-    return [target.slot.name for target in make_plan(build(family), Recipe(**options)).targets]
+    return [target.slot.name for target in make_plan(build(family), Recipe.of(**{"keep": 0.5, **options})).targets]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_roles_split_the_blocks(family, attention, mlp):
 
 def test_skips_come_with_reasons_and_leave_no_matrix_out():
     model = build("mixtral")
-    plan = make_plan(model, Recipe())
+    plan = make_plan(model, Recipe.of(keep=0.5))
     reasons = {entry.name: entry.reason for entry in plan.skipped}
     assert reasons["lm_head"] == "outside the repeated blocks"
     assert "fused experts" in reasons["model.layers.0.mlp.experts.down_proj"]
@@ -51,14 +51,14 @@ def test_a_subclass_that_does_more_is_skipped():
 
     model = build("falcon")
     model.transformer.h[0].mlp.dense_h_to_4h = Scaled(32, 128)
-    plan = make_plan(model, Recipe())
+    plan = make_plan(model, Recipe.of(keep=0.5))
     assert len(plan.targets) == 7 and "Scaled does more than a Linear does" in [entry.reason for entry in plan.skipped]
 
 
 def test_a_weight_shared_between_blocks_is_skipped():
     model = build("llama")
     model.model.layers[1].mlp.up_proj.weight = model.model.layers[0].mlp.up_proj.weight
-    tied = [entry.name for entry in make_plan(model, Recipe()).skipped if "tied" in entry.reason]
+    tied = [entry.name for entry in make_plan(model, Recipe.of(keep=0.5)).skipped if "tied" in entry.reason]
     assert tied == [f"model.layers.{at}.mlp.up_proj" for at in (0, 1)]
 
 

@@ -1,4 +1,4 @@
-"""Fine-tuning without all the logits, without data, and of low-bit models."""
+"""Fine-tuning without all the logits, without data, and of quantized models."""
 
 from pathlib import Path
 
@@ -58,7 +58,7 @@ def test_the_fused_activation_is_the_models_own():
     assert_close(fused, outputs(model), atol=1e-4, rtol=1e-4)
 
 
-def test_a_low_bit_model_learns_from_samples_and_keeps_its_codes(run, source):
+def test_a_quantized_model_learns_from_samples_and_keeps_its_codes(run, source):
     run("convert", source, "--bits", 4, "--out", "small")
     report = run("finetune", "small", "--out", "out", *SHORT, "--max-steps", 24, "--learning-rate", 2e-3)
     (training,), (before, after) = (
@@ -68,7 +68,7 @@ def test_a_low_bit_model_learns_from_samples_and_keeps_its_codes(run, source):
     assert training["data"] == "samples from the original model" and training["tokens"] == 24 * 2 * 128
     assert training["evaluations"][-1]["divergence"] < training["evaluations"][0]["divergence"]
     changed = {name.rpartition(".")[2] for name in before if not torch.equal(before[name], after[name])}
-    assert {"column_scales", "weight", "bias"} <= changed and not changed & {"codes", "widths", "scales"}
+    assert {"column_scales", "weight", "bias"} <= changed and not changed & {"codes", "rates", "scales", "tail"}
     assert Path("out/model.safetensors").stat().st_size == Path("small/model.safetensors").stat().st_size
 
 

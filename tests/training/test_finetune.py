@@ -200,7 +200,9 @@ def test_two_processes_give_the_weights_of_one(run, checkpoint, text_file):
     assert (two - one).norm() < 2e-3 * (one - start).norm()
 
 
-@pytest.mark.parametrize(("family", "options"), [("bert", {}), ("vit", {}), ("t5", {}), ("bart", {"bits": 8})])
+@pytest.mark.parametrize(
+    ("family", "options"), [*((family, {"keep": 0.5}) for family in ("bert", "vit", "t5")), ("bart", {"bits": 8})]
+)
 def test_a_sharded_student_gives_the_same_gradients(family, options):
     model = build(family)
     structsurgeon.convert(model, effort="fast", **options)
@@ -241,8 +243,8 @@ def test_refusals(run, checkpoint, source, text_file):
     assert not Path("out").exists()
 
 
-def test_the_stock_trainer_trains_and_saves_a_converted_model(checkpoint, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+def test_the_stock_trainer_trains_and_saves_a_converted_model(each_checkpoint, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(each_checkpoint)
     ids = example(model)["input_ids"]
     before = model(ids, labels=ids).loss
     arguments = transformers.TrainingArguments(tmp_path, max_steps=5, learning_rate=2e-3, use_cpu=True, report_to=[])

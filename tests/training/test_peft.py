@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import structsurgeon
 from structsurgeon import StructuredLinear, UserError
 from structsurgeon.models.source import Source
-from structsurgeon.registry import CORES
+from structsurgeon.registry import CORES, FORMATS
 from structsurgeon.training.lora import add_adapter
 
 from ..tiny import build, dense_equivalent, example, outputs
@@ -31,8 +31,8 @@ def logits(model):
 
 
 @pytest.fixture(scope="module")
-def low_bit(tmp_path_factory):
-    model, folder = build("gpt2", hidden_size=64), tmp_path_factory.mktemp("low-bit")
+def quantized(tmp_path_factory):
+    model, folder = build("gpt2", hidden_size=64), tmp_path_factory.mktemp("quantized")
     structsurgeon.convert(model, bits=4, effort="fast")
     model.save_pretrained(folder)
     return Source(str(folder))
@@ -42,7 +42,7 @@ def low_bit(tmp_path_factory):
 def test_an_adapter_of_the_dense_equivalent_does_the_same_and_merges(family, core, tmp_path):
     original = build(family, num_hidden_layers=1)
     model = copy.deepcopy(original)
-    structsurgeon.convert(model, core=core, effort="fast", **({"bits": 6} if core == "low-bit" else {}))
+    structsurgeon.convert(model, core=core, effort="fast", **({"bits": 6} if core in FORMATS else {}))
     start, dense = logits(model), adapted(dense_equivalent(original, model), fan_in_fan_out=family == "gpt2")
     assert {*adapted(copy.deepcopy(model)).targeted_module_names} == {*dense.targeted_module_names}
     dense.save_pretrained(tmp_path / "adapter")
@@ -56,8 +56,8 @@ def test_an_adapter_of_the_dense_equivalent_does_the_same_and_merges(family, cor
     assert (logits(dense) - start).abs().max() > 0.01
 
 
-def test_the_trainer_trains_saves_reloads_and_merges(low_bit, tmp_path):
-    model = peft.get_peft_model(low_bit.model(), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+def test_the_trainer_trains_saves_reloads_and_merges(quantized, tmp_path):
+    model = peft.get_peft_model(quantized.model(), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
     ids = example(model.get_base_model())["input_ids"]
     before = model(ids, labels=ids).loss
     arguments = transformers.TrainingArguments(tmp_path, max_steps=4, learning_rate=1e-2, use_cpu=True, report_to=[])
@@ -69,9 +69,9 @@ def test_the_trainer_trains_saves_reloads_and_merges(low_bit, tmp_path):
     assert loaded.config.tie_word_embeddings
 
 
-def test_the_guides_snippet_runs(low_bit, tmp_path, monkeypatch):
+def test_the_guides_snippet_runs(quantized, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("gpt2-4bit").symlink_to(low_bit.name)
+    Path("gpt2-4bit").symlink_to(quantized.name)
     guide = (Path(__file__).parents[2] / "docs/deploying.md").read_text(encoding="utf-8")
     exec(guide.partition("### Adapting and merging")[2].split("```")[1].removeprefix("python"), {})
     assert Source("gpt2-merged").record()["layers"]["transformer.h.0.mlp.c_fc"]["low_rank"] == 8
@@ -90,11 +90,11 @@ def test_all_linear_reloads_beside_experts_and_convolutions(family, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["wte", "lm_head"])
-def test_an_embedding_or_head_takes_an_adapter_but_no_merge(low_bit, target, tmp_path):
-    model = adapted(low_bit.model(), [target])
+def test_an_embedding_or_head_takes_an_adapter_but_no_merge(quantized, target, tmp_path):
+    model = adapted(quantized.model(), [target])
     model.save_pretrained(tmp_path)
-    assert not torch.allclose(logits(model), logits(low_bit.model()), atol=1e-3)
-    assert_close(logits(peft.PeftModel.from_pretrained(low_bit.model(), tmp_path)), logits(model), **CLOSE)
+    assert not torch.allclose(logits(model), logits(quantized.model()), atol=1e-3)
+    assert_close(logits(peft.PeftModel.from_pretrained(quantized.model(), tmp_path)), logits(model), **CLOSE)
     with pytest.raises(UserError, match="cannot be merged"):
         model.merge_and_unload()
 
@@ -103,7 +103,7 @@ def test_a_mixture_of_experts_is_adapted_as_named_or_refuses(tmp_path):
     model, names = build("qwen3-moe", mlp_only_layers=[0]), ["gate_proj", "up_proj", "down_proj"]
     for targets in ("q_proj", "experts"):
         converted = copy.deepcopy(model)
-        structsurgeon.convert(converted, "none", targets=[targets, "layers.0.mlp.*"], effort="fast")
+        structsurgeon.convert(converted, "none", keep=0.5, targets=[targets, "layers.0.mlp.*"], effort="fast")
         plain = {f"model.layers.0.mlp.{name}" for name in names}
         assert plain <= {*add_adapter(copy.deepcopy(converted), 2).targeted_module_names}
         assert plain <= {*adapted(copy.deepcopy(converted)).targeted_module_names}
@@ -115,20 +115,21 @@ def test_a_mixture_of_experts_is_adapted_as_named_or_refuses(tmp_path):
         adapted(converted, names)
 
 
-def test_what_would_be_lost_is_refused(low_bit):
+def test_what_would_be_lost_is_refused(quantized):
     for options in ({"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3]}):
         with pytest.raises(UserError, match="is quantized"):
-            adapted(low_bit.model(), **options)
+            adapted(quantized.model(), **options)
     with pytest.raises(UserError, match="pissa"):
-        peft.get_peft_model(low_bit.model(), peft.LoraConfig(init_lora_weights="pissa"))
+        peft.get_peft_model(quantized.model(), peft.LoraConfig(init_lora_weights="pissa"))
     with pytest.raises(ValueError, match="not supported"):
-        peft.get_peft_model(low_bit.model(), peft.IA3Config(target_modules="all-linear", feedforward_modules="c_fc"))
+        peft.get_peft_model(quantized.model(), peft.IA3Config(target_modules="all-linear", feedforward_modules="c_fc"))
 
 
 @pytest.mark.parametrize("family", ["mamba", "mamba2"])
-def test_lora_on_a_state_space_model_merges_to_the_same(family):
+@pytest.mark.parametrize("core", ["sparse", "trellis"])
+def test_lora_on_a_state_space_model_merges_to_the_same(core, family):
     model = build(family, num_hidden_layers=1)
-    structsurgeon.convert(model, effort="fast")
+    structsurgeon.convert(model, core=core, effort="fast")
     start, tuned = outputs(model), add_adapter(model, 2)
     logits_with_gradient = tuned(**example(model)).logits
     logits_with_gradient.square().sum().backward()
