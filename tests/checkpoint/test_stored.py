@@ -79,7 +79,9 @@ def test_the_present_format_is_stored_with_every_mixer_and_core():
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 def test_its_recipe_means_what_it_meant(folder):
-    assert read_recipe(str(folder)).to_json().items() >= read_report(Source(str(folder)))["recipe"].items()
+    now, then = read_recipe(str(folder)).to_json(), read_report(Source(str(folder)))["recipe"]
+    for found, stored in [*zip(now.pop("rules"), then.pop("rules"), strict=True), (now, then)]:
+        assert {name: found[name] for name in stored} == stored
 
 
 def test_trellis_codes_are_stored_at_every_rate_and_with_tails():

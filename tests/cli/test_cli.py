@@ -53,7 +53,7 @@ def test_bench_shows_times_memory_and_the_limit(run, each_checkpoint, source):
 
 
 def test_the_next_command_generates_text(run, source, text_file):
-    screen = run("convert", source, "--data", text_file, "--out", "it's $HOME")
+    screen = run("convert", source, "--data", text_file, "--exclude", "wpe", "--out", "it's $HOME")
     assert all(word in screen for word in ("Perplexity", "KL divergence", "Before", "After", "The mixer", "Skipped"))
     command = screen.splitlines()[-1]
     assert shlex.split(command)[1] == "-c"

@@ -43,13 +43,13 @@ def test_revisions_gates_and_offline_mode(run, hub, source, tokenizer, text_file
         patch.delenv("HF_TOKEN")
         assert "gated" in run("inspect", "tests/tiny", status=2)
     command = ("convert", "tests/tiny", "--revision", "v1", "--data", text_file, "--json", "--out")
-    assert len(run(*command, "online")["layers"]) == 4
+    assert len(run(*command, "online")["layers"]) == 4 + 2
     assert Source("online").original(None).config().n_layer == 1
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.repos.clear()
     offline = run(*command, "offline")
-    assert len(offline["layers"]) == 4 and "only those in the cache" in offline["warnings"][-1]
+    assert len(offline["layers"]) == 4 + 2 and "only those in the cache" in offline["warnings"][-1]
     assert "HF_HUB_OFFLINE" in run("inspect", "tests/other", status=2)
 
 
@@ -65,7 +65,7 @@ def test_a_models_own_code_runs_only_when_trusted(run, source, tokenizer, text_f
         json.dumps(config | {"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes})
     )
     assert "--trust-remote-code" in run("convert", "own", status=2) and not Path("ran").exists()
-    report = run("convert", "own", "--data", text_file, "--trust-remote-code", "--json")
+    report = run("convert", "own", "--keep", 0.5, "--data", text_file, "--trust-remote-code", "--json")
     loaded = transformers.AutoModelForCausalLM.from_pretrained("own-bidiag", trust_remote_code=True)
     assert type(loaded).__name__ == "OwnModel" and loaded.num_parameters() == report["values"]["after"]
     assert (

@@ -48,7 +48,7 @@ def trellis(rows, columns):
 
 
 def layer_of(core, mixer=MIXERS["bidiag"], rows=24, columns=40):
-    mixers = mixer.factors(columns, 2), mixer.factors(rows, 2)
+    mixers = mixer.factors(columns, 2), None if core is trellis else mixer.factors(rows, 2)
     return shake(StructuredLinear(core(rows, columns), *mixers, torch.zeros(rows)))
 
 
@@ -122,8 +122,14 @@ def test_a_repeated_call_sees_every_change_to_a_layer_and_to_its_copies(change, 
             assert_close(changed(x), x @ changed.to_dense().T + changed.bias, atol=1e-4, rtol=1e-4)
 
 
-@with_each_core
-@pytest.mark.parametrize("name", ["in_mixer", "core", "out_mixer"])
+@pytest.mark.parametrize(
+    ("name", "core"),
+    [
+        *itertools.product(["in_mixer", "core", "out_mixer"], [sparse, low_bit]),
+        ("in_mixer", trellis),
+        ("core", trellis),
+    ],
+)
 @pytest.mark.parametrize("way", ["after", "before", "global", "wrapped"])
 def test_hooks_on_a_part_see_and_change_its_calls(way, name, core):
     layer, x = layer_of(core), torch.randn(2, 40)

@@ -69,7 +69,7 @@ def test_a_weight_shared_between_blocks_is_skipped():
         ({"targets": ("fc",)}, "matches no layer"),
         ({"exclude": ("atention",)}, "Did you mean attention"),
         ({"targets": ("lm_head",)}, "lm_head: its weight is tied"),
-        ({"keep": 0.001}, "too few values"),
+        ({"keep": 0.001}, "too few parameters"),
     ],
 )
 def test_refusals(options, message):

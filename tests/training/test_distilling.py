@@ -59,7 +59,7 @@ def test_the_fused_activation_is_the_models_own():
 
 
 def test_a_quantized_model_learns_from_samples_and_keeps_its_codes(run, source):
-    run("convert", source, "--bits", 4, "--out", "small")
+    run("convert", source, "--bits", 3, "--out", "small")
     report = run("finetune", "small", "--out", "out", *SHORT, "--max-steps", 24, "--learning-rate", 2e-3)
     (training,), (before, after) = (
         report["training"],
