@@ -1,4 +1,4 @@
-/* Rounding activations to 8 bits, a group at a time. Included once for each instruction set.
+/* Quantizing activations to 8 bits, a group at a time. Included once for each instruction set.
  *
  * A huge channel would take all the precision of its group. So where a group's largest entry stands out among those of
  * the token's groups, what rounding left over is rounded too, and multiplied as one more group: it is `refined`.
@@ -9,9 +9,9 @@ enum { STANDS_OUT = 20 }; /* in eighths of an octave above the geometric mean */
 enum { FEW_GROUPS = 3 };
 #define FINER (1 / 254.0f)
 
-/* Sizes are compared as integers, among which NaN is the largest, so that it reaches the step and then the result. */
+/* Sizes are compared as integers, among which NaN is the largest, so that it reaches the scale and then the result. */
 INLINE int32_t size_of(float x) { return bits_of(x) & INT32_MAX; }
-INLINE int is_zero(int32_t size) { return size < 27 << 23; } /* Below 2^-100 a fine step would have no inverse. */
+INLINE int is_zero(int32_t size) { return size < 27 << 23; } /* Below 2^-100 a fine scale would have no inverse. */
 INLINE float step_for(int32_t size) { return from_bits(choose(is_zero(size), 0, size)) * (1 / 127.0f); }
 INLINE float inverse_of(float step) { return from_bits(choose(bits_of(step) == 0, 0, bits_of(1 / step))); }
 INLINE int8_t code_for(float x, float inverse) { return bits_of(x * inverse + 0x1.8p23f); }
@@ -27,7 +27,7 @@ INLINE int32_t usual_size(const int32_t *sizes, int64_t groups, const int stride
     return count ? MIN((logarithms / count + STANDS_OUT) << 20, INT32_MAX) : INT32_MAX;
 }
 
-/* Returns the sum of the group as rounded. */
+/* Returns the sum of the group as quantized. */
 INLINE float round_group(int8_t *restrict codes, const float *restrict x, float step) {
     float inverse = inverse_of(step);
     int32_t sum = 0;
@@ -55,7 +55,7 @@ ROUTINE void round_token(Token *token, int64_t groups, int32_t *sizes) {
     for (int64_t g = groups; g < ROUND_UP(groups, STRIP); g++) token->steps[g] = token->sums[g] = 0;
 }
 
-/* Rounds the [GROUP][STRIP] `x` by the block's steps, and gives what is left over in `rest` if there is one. */
+/* Quantizes the [GROUP][STRIP] `x` with the block's scales, and gives what is left over in `rest` if there is one. */
 INLINE void round_block(Block *block, const float *x, float *rest) {
     float inverses[STRIP];
     for (int t = 0; t < STRIP; t++) inverses[t] = inverse_of(block->steps[t]);
@@ -76,7 +76,7 @@ INLINE void round_block(Block *block, const float *x, float *rest) {
     }
 }
 
-/* A group is refined for the strip if it is for one token. The others then have a fine step of zero. */
+/* A group is refined for the strip if it is for one token. The others then have a fine scale of zero. */
 ROUTINE void round_strip(const Strip *strip, int64_t groups, int32_t *restrict sizes) {
     for (int64_t g = 0; g < groups; g++) {
         int32_t size[STRIP] = {0};

@@ -1,4 +1,4 @@
-/* A layer with the low-bit core, for up to FEW_TOKENS: the time goes into reading the codes, once. */
+/* A layer with the grouped core, for up to FEW_TOKENS: the time goes into reading the codes, once. */
 #include "work.h"
 
 /* Each job costs a little to begin, but a thread that falls behind should not keep the others waiting for long. */

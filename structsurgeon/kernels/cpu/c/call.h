@@ -1,4 +1,4 @@
-/* What the entry points and the routines of each instruction set share. ../cpu.py packs `Call`. */
+/* What the entry points and the routines of each instruction set share. ../call.py packs `Call`. */
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -18,10 +18,10 @@ enum { NO_CORE, SPARSE, LOW_BIT };
 enum { PRODUCT, SOLVE, LOWER_SERIES, UPPER_SERIES };
 enum {
     STRIP = 16,     /* tokens that are mixed together: one cache line for each channel */
-    FEW_TOKENS = 8, /* up to here the product runs along the core's rows, and not across tokens */
+    FEW_TOKENS = 8, /* up to here the matmul runs along the core's rows, and not across tokens */
     ROW_BLOCK = 96, /* rows of the core in one job */
     TAPS = 128,     /* the longest Sprugnoli series */
-    GROUP = 64,     /* columns that share a step, among a row's weights and among a token's activations */
+    GROUP = 64,     /* columns that share a scale, among a row's weights and among a token's activations */
     PANEL = 1024,   /* bytes of each row in a panel, so that the strip that meets it stays in the first-level cache */
     READ_AHEAD = 6144, /* bytes of codes that are asked for before their turn: about what arrives during one wait */
 };
@@ -43,10 +43,10 @@ typedef struct {
     int64_t kept, bfloat16;
     const void *values;   /* float32, or bfloat16 */
     const uint8_t *mask;  /* [outputs][ceil(inputs / 8)] */
-    int64_t unpack_from;  /* the tokens from which a dense product with unpacked panels is the faster */
+    int64_t unpack_from;  /* the tokens from which a dense matmul with unpacked panels is the faster */
 } Sparse;
 
-/* ../low_bit.py defines the format. */
+/* formats/grouped.py defines the format. */
 typedef struct {
     int64_t code_bytes, outliers;
     const uint8_t *codes, *widths, *scales;
@@ -56,7 +56,7 @@ typedef struct {
 
 typedef struct {
     int64_t tokens, threads, level;
-    int64_t rounded; /* whether a low-bit core rounds the activations to 8 bits */
+    int64_t rounded; /* whether a grouped core quantizes the activations to 8 bits */
     int64_t type;    /* of x and y */
     const void *x;
     void *y;
@@ -78,23 +78,23 @@ typedef struct {
     float *in, *out;
 } Tile;
 
-/* One of a few tokens, for the low-bit core. Its arrays are padded with zeros, to whole groups and to whole vectors.
+/* One of a few tokens, for the grouped core. Its arrays are padded with zeros, to whole groups and to whole vectors.
  * A group is steps * codes, plus steps * FINER * fine_codes if it is among the refined. */
 typedef struct {
     float *x, *out; /* x is after the mixer and the column scales */
     int8_t *codes, *fine_codes;
-    float *steps, *sums; /* a sum is that of the group as rounded */
+    float *steps, *sums; /* a sum is that of the group as quantized */
     int32_t *refined;
     int64_t refined_count;
 } Token;
 
-/* A group of a strip, rounded: each word holds four consecutive columns of one token. */
+/* A group of a strip, quantized: each word holds four consecutive columns of one token. */
 typedef struct {
     int32_t codes[GROUP / 4][STRIP];
     float steps[STRIP], sums[STRIP]; /* a sum is that of the codes */
 } Block;
 
-/* STRIP tokens, for a product with unpacked panels. */
+/* STRIP tokens, for a matmul with unpacked panels. */
 typedef struct {
     int64_t first_token;
     float *x, *out; /* [channel][lane]; there is no `out` without an output mixer */
@@ -102,7 +102,7 @@ typedef struct {
     uint8_t *refined; /* for each group, whether `fine` adds to it */
 } Strip;
 
-/* Rows [first, last) of the core. The rest is for a low-bit one: the first row's codes, and the rows' outliers. */
+/* Rows [first, last) of the core. The rest is for a grouped one: the first row's codes, and the rows' outliers. */
 typedef struct {
     int64_t first, last;
     const uint8_t *codes;

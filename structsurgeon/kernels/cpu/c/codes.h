@@ -1,4 +1,4 @@
-/* Reading the low-bit core's rows, whose layout ../low_bit.py defines. Included once for each instruction set. */
+/* Reading the grouped core's rows, whose layout formats/grouped.py defines. Included once for each instruction set. */
 
 enum { GROUP_VECTORS = GROUP / sizeof(words) };
 
@@ -18,7 +18,7 @@ typedef struct {
     const uint8_t *low, *high;
 } Planes;
 
-/* Where each ROW_BLOCK begins in the codes. False if a width is unknown, or the codes are not of that length. */
+/* Where each ROW_BLOCK begins in the codes. False if a bit width is unknown, or the codes are not of that length. */
 ROUTINE int find_blocks(const Call *call, int64_t *starts) {
     const uint8_t *widths = call->low_bit.widths;
     int64_t start = 0, m = call->outputs;
@@ -37,7 +37,7 @@ ROUTINE int find_blocks(const Call *call, int64_t *starts) {
 INLINE int low_bits(const int width) { return width == 8 ? 8 : width & 4 ? 4 : 2; }
 INLINE float centre_of(int width) { return ((1 << width) - 1) * 0.5f; }
 
-/* A scale is a float's exponent, less 103, and its three leading digits. */
+/* A stored scale is a float's exponent, less 103, and its three leading digits. */
 #define STEP_BITS(scale) (((scale) + (103 << 3)) << 20)
 
 INLINE Planes whole_group(const uint8_t *row, int64_t line, int64_t group, const int width) {

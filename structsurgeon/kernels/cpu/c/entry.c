@@ -1,11 +1,11 @@
-/* The way in: which instruction set, which product, and the checks that they share.
- * ../reference.py and ../low_bit.py define each step in plain torch. */
+/* The way in: which instruction set, which matmul, and the checks that they share.
+ * kernels/reference.py and formats/grouped.py define each step in plain torch. */
 #include "work.h"
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
-enum { PLAIN, AVX2, AVX512, VNNI, NEON }; /* INSTRUCTION_SETS in ../cpu.py */
+enum { PLAIN, AVX2, AVX512, VNNI, NEON }; /* INSTRUCTION_SETS in the Python binding */
 
 int supports(int level) {
 #ifdef __x86_64__
@@ -65,7 +65,7 @@ static void prepare(Work *work, Space *space, LayOut *lay_out) {
     work->own = take_floats(space, call->threads * ROUND_UP(work->own_floats, STRIP));
 }
 
-/* Orders and widths are checked on every call, so that damage to them cannot cause a stray read. */
+/* Orders and bit widths are checked on every call, so that damage to them cannot cause a stray read. */
 int perform(Work *work, const Call *call, LayOut *lay_out, Steps *steps) {
     const Routines *run = work->run = routines_for(call->level);
     if (!run->in_range(&call->in_mixer, call->inputs) || !run->in_range(&call->out_mixer, call->outputs))

@@ -1,5 +1,5 @@
-/* Rounds one group of columns to low-bit codes. ../rounding.py defines both routines in plain torch.
- * The steps that a row may take lie side by side in arrays of TRIALS, which the compiler turns into vectors. */
+/* Quantizes one group of columns to grouped codes. The solver has both routines in plain torch too.
+ * The scales that a row may take lie side by side in arrays of TRIALS, which the compiler turns into vectors. */
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -8,20 +8,20 @@
 #define EACH_TRIAL _Pragma("omp simd") for (int trial = 0; trial < TRIALS; trial++)
 
 enum { GROUP = 64, TRIALS = 16 };
-/* A scale is the exponent and the first three bits of a float32 step, counted from 2^-24. */
+/* A stored scale is the exponent and the first three bits of a float32, counted from 2^-24. */
 enum { DROPPED_BITS = 20, LEAST_STEP = (127 - 24) * 8, SCALES = 256 };
-static const float HEADROOM = 1.5f; /* The largest step tried, over the least that clips nothing. */
+static const float HEADROOM = 1.5f; /* The largest scale tried, over the least that clips nothing. */
 
 typedef struct {
     int64_t rows, columns, level, threads;
     const float *targets;         /* [rows][columns] */
     const float *pivots;          /* [columns] */
-    const uint8_t *widths;        /* [rows] to round, [choices] to estimate */
+    const uint8_t *widths;        /* [rows] to quantize, [choices] to estimate */
     const float *column_feedback; /* [columns][columns], read above the diagonal */
     const float *row_feedback;    /* [rows][rows], read above the diagonal, or NULL */
     uint8_t *codes;               /* [rows][columns] */
     uint8_t *scales;              /* [rows] */
-    float *errors;                /* [rows][columns] from rounding, [rows][choices] from estimating */
+    float *errors;                /* [rows][columns] from quantizing, [rows][choices] from estimating */
     int64_t choices;
 } Tile;
 

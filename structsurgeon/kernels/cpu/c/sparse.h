@@ -1,4 +1,4 @@
-/* The product with the packed sparse core. Included once for each instruction set. */
+/* The matmul with the packed sparse core. Included once for each instruction set. */
 
 enum { MOST_VECTORS = 8 }; /* enough sums at once to hide a multiply-add's latency */
 

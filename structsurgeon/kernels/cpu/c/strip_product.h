@@ -1,4 +1,4 @@
-/* The product with many tokens, one to a lane. Included once for each instruction set.
+/* The matmul with many tokens, one to a lane. Included once for each instruction set.
  *
  * A panel of a job's rows is unpacked, to bytes or to floats, and then serves every strip. A band is the rows whose
  * sums fill the registers. */
@@ -16,7 +16,7 @@ typedef struct {
     int32_t codes[BYTE_BAND][GROUP / 4];
 } Band;
 
-/* A job's rows in rising order of width, so that few narrow rows share a band with a wide one, which is slower. */
+/* A job's rows in rising order of bits, so that few rows share a band with one of more bits, which is slower. */
 typedef struct {
     const uint8_t *codes[ROW_BLOCK];
     uint8_t places[ROW_BLOCK], widths[ROW_BLOCK];
@@ -80,7 +80,7 @@ ROUTINE void unpack_bytes(
     }
 }
 
-/* Adds one group of a band, no row of which is wider than `width`, to the rows of `out`. */
+/* Adds one group of a band, no row of which has more than `width` bits, to the rows of `out`. */
 INLINE void add_block(
     float *out, const Band *band, const float *steps, const float *centres, const Block *block, const int width
 ) {

@@ -1,4 +1,4 @@
-/* The low-bit core's product with a few tokens, along its rows. Included once for each instruction set. */
+/* The grouped core's matmul with a few tokens, along its rows. Included once for each instruction set. */
 
 enum { MOST_AT_ONCE = 4 }; /* tokens that share one unpacking */
 
@@ -24,8 +24,8 @@ INLINE vec group_product(Planes planes, const int8_t *x, const int width) {
     return as_floats(sum);
 }
 
-/* Row `i` times `count` rounded tokens. Its `scales` can be read to the end of a vector. `factors` takes the row's
- * steps times each token's. */
+/* Row `i` times `count` quantized tokens. Its `scales` can be read to the end of a vector. `factors` takes the row's
+ * scales times each token's. */
 INLINE void rounded_row(
     const Token *tokens, int64_t i, const uint8_t *row, const uint8_t *scales, uint64_t line, float *factors,
     const int count, const int width

@@ -57,5 +57,5 @@ static void decode_blocks(Work *work) {
     share(work->call.threads, DIVIDE_UP(work->call.tokens, ROW_BLOCK), decode_block, work);
 }
 
-/* y[k] = row x[k] of the low-bit core, for `tokens` 64-bit indices. */
+/* y[k] = row x[k] of the grouped core, for `tokens` 64-bit indices. */
 int decode_rows(const Call *call) { return perform(&(Work){0}, call, lay_out_a_row, decode_blocks); }

@@ -14,7 +14,7 @@ typedef struct {
 typedef struct {
     Call call;
     const Routines *run;
-    int64_t *starts; /* where each sparse row begins in values, or each ROW_BLOCK of low-bit rows in codes */
+    int64_t *starts; /* where each sparse row begins in values, or each ROW_BLOCK of grouped rows in codes */
     float *own;      /* [threads][own_floats] */
     int64_t own_floats;
     atomic_int status;
