@@ -10,6 +10,7 @@ import platform
 import shutil
 import struct
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ from structsurgeon.kernels.packing import BITS
 from ..random_matrices import random_form
 from . import test_grouped_kernels as low_bit
 from . import test_kernels as sparse
+from . import test_trellis_kernels as trellis
 
 SOURCES, HELPERS = Path(cpu.__file__).with_name("c"), Path(__file__).with_name("emulation")
 TABLES = {
@@ -33,7 +35,8 @@ TABLES = {
     "avx512-vnni": "WITH_VNNI",
     "neon": "WITH_NEON",
 }
-COMMON = ["entry", "by_tiles", "by_tokens", "by_strips", "unpacking", "threads"]
+COMMON = ["entry", "by_tiles", "by_tokens", "by_strips", "by_batches", "unpacking", "trellis_rows", "threads"]
+ROUTINES = ["structured_linear", "decode_rows", "decode_codes", "apply_butterfly"]  # as serve.c numbers them
 
 
 def build(compiler, name, result, *more):
@@ -79,7 +82,9 @@ def emulated(server, monkeypatch):
     def remote_launch(self, routine, count, x, y, extra=None):
         def send(call, extra):
             arrays = [*sizes.items(), (x.data_ptr(), x.nbytes), (y.data_ptr(), y.nbytes)]
-            server.stdin.write(struct.pack("q", routine == "decode_rows") + call + struct.pack("q", len(arrays)))
+            server.stdin.write(
+                struct.pack("2q", ROUTINES.index(routine), bool(extra)) + call + struct.pack("q", len(arrays))
+            )
             for at, size in arrays:
                 server.stdin.write(struct.pack("2q", at, size) + ctypes.string_at(at, size))
             server.stdin.flush()
@@ -90,7 +95,7 @@ def emulated(server, monkeypatch):
             return answer[0]
 
         monkeypatch.setattr(library, "load", lambda: SimpleNamespace(is_intel=bool, **{routine: send}))
-        return launch(self, routine, count, x, y)
+        return launch(self, routine, count, x, y, extra)
 
     monkeypatch.setattr(cpu.Call, "address", noted_address)
     monkeypatch.setattr(cpu.Call, "run", remote_launch)
@@ -110,6 +115,26 @@ def test_the_kernels_of_another_processor(emulated, monkeypatch):
     for dtype in (torch.float32, torch.bfloat16):
         for unpack_from in sparse.UNPACK_FROM:
             sparse.test_fused_product_equals_dense_matrices(21, 300, 0.5, True, dtype, unpack_from, None, monkeypatch)
+
+
+def test_the_trellis_kernels_of_another_processor(emulated, monkeypatch):
+    monkeypatch.setattr(trellis, "TOKENS", (1, 3, 13))
+    for refined in (False, True):
+        trellis.test_matmuls_equal_the_dense_matrix(170, 75, 3, trellis.RATES, refined)
+    trellis.test_rows_equal_the_dense_matrix(170, 75, 3, torch.float32)
+    for rate in (2, 8, 12, 16):
+        trellis.test_the_largest_levels_and_activations_overflow_no_sum(rate, 128, monkeypatch)
+    for width in (1, 7, 33, 100):
+        trellis.test_the_butterfly_and_its_transpose(width, torch.float32)
+
+
+@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="Needs Linux and cc.")
+def test_a_short_run_of_the_trellis_fuzzer_under_sanitizers(tmp_path):
+    """fuzz_trellis.c says how to run it for longer."""
+    name, sanitizers = library.instruction_set(), ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    program = build("cc", name, tmp_path / "fuzz", Path(__file__).with_name("fuzz_trellis.c"), *sanitizers)
+    ran = subprocess.run([program, "0", "150"], capture_output=True, text=True)
+    assert ran.returncode == 0 and "150 cases" in ran.stdout, ran.stderr
 
 
 @pytest.mark.skipif(not shutil.which("cc") or not Path("/proc/self/task").is_dir(), reason="Needs Linux and cc.")

@@ -2,4 +2,4 @@
 
 from .call import Call
 from .library import TYPES, activations, instruction_set, supports
-from .ops import apply_paths, decode_rows, sparse_to_dense, structured_linear, supports_mixer
+from .ops import apply_paths, butterfly, decode_codes, decode_rows, sparse_to_dense, structured_linear, supports_mixer

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..packing import GROUP, CoreForm, Form, Kind
+from ..trellis_tables import TABLES
 from . import library
 from .library import PLAIN, TYPES
 
@@ -20,6 +21,7 @@ _FAILURES = {
     4: (ValueError, "The core's bit widths are unknown, or disagree with its codes."),
     5: (ValueError, "The core's outlier positions do not rise within its weights."),
     6: (IndexError, "A row of the core was asked for that it does not have."),
+    7: (ValueError, "The trellis core's rates are unknown, do not fill whole tiles, or disagree with its codes."),
 }
 
 
@@ -36,6 +38,8 @@ class Call:
     ) -> None:
         if inputs < 1:
             raise ValueError("The kernel needs at least one input channel.")
+        if core is not None and core.kind == "trellis" and out_mixer is not None:
+            raise ValueError("The trellis core takes no output mixer.")
         self.inputs, self.outputs = inputs, inputs if core is None else core.rows
         self._copies: list[Tensor] = []  # of tensors that the kernel cannot read as they are
         self._read: list[int] = []
@@ -54,7 +58,7 @@ class Call:
 
     def bind(self, sources: Sequence[Tensor | None]) -> bool:
         """Let the call be run again for as long as these tensors lie where they do, if it reads nothing else."""
-        if not self._copies and {*self._read} <= {*(addresses := _addresses(sources))}:
+        if not self._copies and {*self._read} <= {TABLES.data_ptr(), *(addresses := _addresses(sources))}:
             # Once a storage is freed, its address may come back with another size or dtype.
             storages = (each.untyped_storage() for each in sources if each is not None and type(each) in PLAIN)
             self._watches = [weakref.ref(storage, self._freed.append) for storage in storages]
@@ -138,5 +142,26 @@ def _grouped(call: Call, core: CoreForm) -> tuple[int, ...]:
     )
 
 
+def _trellis(call: Call, core: CoreForm) -> tuple[int, ...]:
+    codes, rates, scales, tail, column_scales = core.tensors
+    tail_columns = tail.shape[1] if tail.ndim == 3 else 0
+    if not tail_columns < call.inputs <= 2**16 or tail_columns > 8 or call.outputs > 2**20:
+        raise ValueError(
+            f"A trellis core cannot be {call.outputs} x {call.inputs} with {tail_columns} tail columns. It has at most "
+            "1,048,576 rows, 65,536 columns and 8 tail columns, and at least one column before the tail."
+        )
+    return (
+        codes.numel(),
+        tail_columns,
+        bool(core.flags),
+        call.address(codes, torch.uint8, codes.numel()),
+        call.address(rates, torch.uint8, call.outputs),
+        call.address(scales, torch.uint8, call.outputs),
+        call.address(tail, torch.uint8, call.outputs, tail_columns, 2),
+        call.address(TABLES, torch.uint8, 17, 3, 16),
+        *call.floats(column_scales, call.inputs),
+    )
+
+
 # In the order of c/call.h: how many fields each kind of core has there, and what checks and packs them.
-_CORES = {"sparse": (5, _sparse), "grouped": (10, _grouped)}
+_CORES = {"sparse": (5, _sparse), "grouped": (10, _grouped), "trellis": (10, _trellis)}

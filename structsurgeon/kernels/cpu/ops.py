@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..packing import CoreForm, Form, sparse_form
 from .call import Call
+from .library import TYPES
 
 _OPERATORS = torch.library.Library("structsurgeon", "FRAGMENT")
 _calls: Any = WeakIdKeyDictionary()  # A graph hands over no layer to keep its call in, so the core's first tensor does.
@@ -54,10 +55,28 @@ def decode_rows(core: CoreForm, rows: Tensor) -> Tensor:
 
 def _decode_rows(rows: Tensor, *core: Any) -> Tensor:
     form = CoreForm(*core)
+    return _decode("decode_rows", form, rows, form.empty_rows(rows))
+
+
+def decode_codes(core: CoreForm, rows: Tensor) -> Tensor:
+    """These rows of a trellis core in float32, without the butterfly and the column scales. No backward pass."""
+    if core.kind != "trellis":
+        raise ValueError(f"The kernel decodes the codes of a trellis core, not of a {core.kind} one.")
+    return _decode("decode_codes", core, rows, rows.new_empty(*rows.shape, core.columns, dtype=torch.float32))
+
+
+def _decode(routine: str, core: CoreForm, rows: Tensor, y: Tensor) -> Tensor:
     if rows.ndim != 1 or not rows.is_cpu:
         raise ValueError(f"The kernel needs a CPU vector of rows, not {tuple(rows.shape)} on {rows.device}.")
-    y = form.empty_rows(rows)
-    return Call(form.columns, core=form).run("decode_rows", len(rows), rows.long().contiguous(), y)
+    return Call(core.columns, core=core).run(routine, len(rows), rows.long().contiguous(), y)
+
+
+def butterfly(x: Tensor, transposed: bool = False) -> Tensor:
+    """The trellis core's butterfly, or its transpose, along the last axis of `x`. No backward pass."""
+    if not x.is_cpu or x.dtype not in TYPES:
+        raise ValueError(f"The kernel needs a CPU tensor in at most float32, not {x.dtype} on {x.device}.")
+    call = Call(x.shape[-1])
+    return call.run("apply_butterfly", x.numel() // call.inputs, x.contiguous(), x.new_empty(x.shape), bool(transposed))
 
 
 def _register(schema: str, function: Callable[..., Tensor], result: Callable[..., Tensor]) -> None:

@@ -1,14 +1,17 @@
 /* Runs the kernels for ../test_emulation.py, in a process that may be of another architecture.
  *
- * A request is the routine's number, a `Call`, and the arrays that it points to, of which y is the last. The answer is
- * the status and y. Each array ends at a page that cannot be touched, so a stray access ends the process. */
+ * A request is the routine's number, its second argument, a `Call`, and the arrays that it points to, of which y is
+ * the last. The answer is the status and y. Each array ends at a page that cannot be touched, so a stray access ends
+ * the process. */
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "call.h"
 
-int structured_linear(const Call *), decode_rows(const Call *);
+int structured_linear(const Call *), decode_rows(const Call *), decode_codes(const Call *);
+int apply_butterfly(const Call *, int transposed);
+static int (*const ROUTINES[])(const Call *) = {structured_linear, decode_rows, decode_codes};
 
 static int64_t next_number(void) {
     int64_t number;
@@ -18,7 +21,7 @@ static int64_t next_number(void) {
 
 int main(void) {
     for (int64_t page = sysconf(_SC_PAGESIZE);;) {
-        int64_t routine = next_number(), size = 0, fields[sizeof(Call) / 8];
+        int64_t routine = next_number(), extra = next_number(), size = 0, fields[sizeof(Call) / 8];
         for (size_t i = 0; i < sizeof(Call) / 8; i++) fields[i] = next_number();
         char *array = NULL;
         for (int64_t arrays = next_number(); arrays > 0; arrays--) {
@@ -33,7 +36,7 @@ int main(void) {
         }
         Call call;
         memcpy(&call, fields, sizeof(call));
-        putchar(routine ? decode_rows(&call) : structured_linear(&call));
+        putchar(routine < 3 ? ROUTINES[routine](&call) : apply_butterfly(&call, extra));
         fwrite(array, 1, size, stdout);
         fflush(stdout);
     }

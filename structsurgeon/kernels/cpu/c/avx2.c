@@ -7,6 +7,8 @@
 #define REGISTERS 16
 #define FIRST_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define SECOND_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define EVENS 0, 2, 4, 6, 8, 10, 12, 14
+#define ODDS 1, 3, 5, 7, 9, 11, 13, 15
 #define NARROW_SUMS 1
 #define SIGNED_BYTES 1
 #include "routines.h"
@@ -39,11 +41,15 @@ INLINE words repeated(const uint8_t *bytes, const int size) {
     return (words)_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)bytes));
 }
 
+INLINE octets look_up(octets table, octets nibbles) {
+    return (octets)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
+}
+
 /* maddubs would saturate on two unsigned 8-bit codes. So those are signed, and pass their signs on to `x`. */
 INLINE partials add_products(partials partial, words codes, words x, const int width) {
     __m256i a = (__m256i)codes, b = (__m256i)x;
     if (width == 8) b = _mm256_sign_epi8(b, a), a = _mm256_abs_epi8(a);
-    return partial + (partials)_mm256_maddubs_epi16(a, b);
+    return (partials)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(a, b));
 }
 
 INLINE words settled(partials partial) { return (words)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }

@@ -12,7 +12,7 @@ INLINE partials add_products(partials partial, words codes, words x, const int w
         b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b);
         a = _mm512_abs_epi8(a);
     }
-    return partial + (partials)_mm512_maddubs_epi16(a, b);
+    return (partials)_mm512_add_epi16((__m512i)partial, _mm512_maddubs_epi16(a, b));
 }
 
 INLINE words settled(partials partial) { return (words)_mm512_madd_epi16((__m512i)partial, _mm512_set1_epi16(1)); }

@@ -12,9 +12,9 @@
 #define SHARED static inline __attribute__((always_inline))
 #define HIDDEN __attribute__((visibility("hidden")))
 
-enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY, BAD_WIDTHS, BAD_OUTLIERS, BAD_ROW };
+enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY, BAD_WIDTHS, BAD_OUTLIERS, BAD_ROW, BAD_RATES };
 enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { NO_CORE, SPARSE, LOW_BIT };
+enum { NO_CORE, SPARSE, LOW_BIT, TRELLIS };
 enum { PRODUCT, SOLVE, LOWER_SERIES, UPPER_SERIES };
 enum {
     STRIP = 16,     /* tokens that are mixed together: one cache line for each channel */
@@ -54,9 +54,17 @@ typedef struct {
     Floats column_scales, values;
 } LowBit;
 
+/* trellis_codes.h describes the format. */
+typedef struct {
+    int64_t code_bytes, tail_columns;
+    int64_t refined; /* whether what quantizing leaves of the activations is quantized and multiplied too */
+    const uint8_t *codes, *rates, *scales, *tail, *tables;
+    Floats column_scales;
+} Trellis;
+
 typedef struct {
     int64_t tokens, threads, level;
-    int64_t rounded; /* whether a grouped core quantizes the activations to 8 bits */
+    int64_t rounded; /* whether a grouped or trellis core quantizes the activations to 8 bits */
     int64_t type;    /* of x and y */
     const void *x;
     void *y;
@@ -65,6 +73,7 @@ typedef struct {
     Mixer in_mixer, out_mixer;
     Sparse sparse;
     LowBit low_bit;
+    Trellis trellis;
 } Call;
 
 /* Some of a call's tokens, for the packed sparse core. More than FEW_TOKENS lie as [channel][lane], one token to a
@@ -109,6 +118,8 @@ typedef struct {
     int64_t first_outlier, last_outlier;
 } Rows;
 
+#include "trellis.h"
+
 /* A `part` of a tile is a strip, or one of a few tokens. `own` is the calling thread's scratch space. */
 typedef struct {
     int most_lanes;
@@ -131,6 +142,16 @@ typedef struct {
     void (*enter_strip)(const Call *, const Strip *, float *own);
     void (*strip_product)(const Call *, const Strip *, int64_t count, const Rows *, const int64_t *starts, float *own);
     void (*leave_strip)(const Call *, float *out, int64_t first_token);
+
+    void (*hash_channels)(uint32_t *hashes, int64_t n);
+    float *(*butterfly)(float *x, float *spare, const uint32_t *hashes, int64_t n, int transposed);
+    void (*write_floats)(void *to, const float *from, int64_t first, int64_t count, int64_t type);
+    int (*find_tiles)(const Call *, Layout *);
+    void (*find_order)(const Call *, Layout *);
+    void (*decode_trellis_row)(const Call *, const Layout *, int64_t row, int64_t to, int mixed, float *own);
+    void (*enter_batch)(const Call *, const Layout *, const Batch *, int64_t first, int64_t last, float *own);
+    void (*batch_product)(const Call *, const Layout *, const Batch *, int64_t first, int64_t last, float *own);
+    void (*restore_order)(const Call *, const Layout *, int64_t token, float *own);
 } Routines;
 
 extern HIDDEN const Routines PORTABLE, WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_NEON;

@@ -70,7 +70,7 @@ INLINE Planes any_group(const uint8_t *row, int64_t line, int64_t group, uint8_t
 INLINE words plane_vector(const uint8_t *plane, const int v, const int bits, const int place) {
     const int size = 8 * bits, first = v * sizeof(words), last = first + sizeof(words) - 1;
     const uint64_t mask = 0x0101010101010101u * ((1u << bits) - 1);
-    pairs fields = size < sizeof(words) ? (pairs)repeated(plane, size) : (pairs)*(const words *)(plane + first % size);
+    pairs fields = size < 4 * WIDTH ? (pairs)repeated(plane, size) : (pairs)*(const words *)(plane + first % size);
     pairs shifts;
     UNROLLED for (int lane = 0; lane < WIDTH / 2; lane++) shifts[lane] = (first + 8 * lane) / size * bits;
     if (first / size * bits >= place) return (words)(fields >> (shifts - place) & mask << place);

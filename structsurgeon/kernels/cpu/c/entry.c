@@ -5,7 +5,7 @@
 #include <sys/auxv.h>
 #endif
 
-enum { PLAIN, AVX2, AVX512, VNNI, NEON }; /* INSTRUCTION_SETS in the Python binding */
+enum { PLAIN, AVX2, AVX512, VNNI, NEON }; /* INSTRUCTION_SETS in ../library.py */
 
 int supports(int level) {
 #ifdef __x86_64__
@@ -57,6 +57,7 @@ static void prepare(Work *work, Space *space, LayOut *lay_out) {
     Call *call = &work->call;
     prepare_floats(work, space, &call->bias, call->outputs);
     prepare_floats(work, space, &call->low_bit.column_scales, call->inputs);
+    prepare_floats(work, space, &call->trellis.column_scales, call->inputs);
     prepare_mixer(work, space, &call->in_mixer, call->inputs);
     prepare_mixer(work, space, &call->out_mixer, call->outputs);
     int64_t starts = call->core == SPARSE ? call->outputs : DIVIDE_UP(call->outputs, ROW_BLOCK);
@@ -129,6 +130,7 @@ int find_rows(Work *work, Rows *rows, int64_t first, int64_t last) {
 
 /* y = out_mixer(core(in_mixer(x))) + bias. With no core it is the input mixer alone. */
 int structured_linear(const Call *call) {
+    if (call->core == TRELLIS) return by_batches(call);
     if (call->core == LOW_BIT) return call->tokens <= FEW_TOKENS ? by_tokens(call) : by_strips(call);
     return call->core == SPARSE && call->tokens >= call->sparse.unpack_from ? by_strips(call) : by_tiles(call);
 }

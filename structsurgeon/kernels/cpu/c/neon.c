@@ -14,6 +14,8 @@
 #define REGISTERS 32
 #define FIRST_HALVES 0, 4, 1, 5
 #define SECOND_HALVES 2, 6, 3, 7
+#define EVENS 0, 2, 4, 6
+#define ODDS 1, 3, 5, 7
 #define NARROW_SUMS 0
 #define SIGNED_BYTES 1
 #include "routines.h"
@@ -47,6 +49,10 @@ INLINE words widened(const uint8_t *bytes) {
 
 INLINE words repeated(const uint8_t *bytes, const int size) {
     return (words)vcombine_u8(vld1_u8(bytes), vld1_u8(bytes));
+}
+
+INLINE octets look_up(octets table, octets nibbles) {
+    return (octets)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)nibbles);
 }
 
 /* In assembly, since clang before 16 declares the intrinsic only where the whole file may use it. */

@@ -1,15 +1,19 @@
 /* For any processor: the compiler maps these vectors to NEON or SSE2. */
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #define NAME PORTABLE
 #define TARGET
 #define WIDTH 4
 #define REGISTERS 16
 #define FIRST_HALVES 0, 4, 1, 5
 #define SECOND_HALVES 2, 6, 3, 7
+#define EVENS 0, 2, 4, 6
+#define ODDS 1, 3, 5, 7
 #define NARROW_SUMS 1
 #define SIGNED_BYTES 1
 #include "routines.h"
-
-typedef uint16_t unsigned_halves __attribute__((vector_size(16)));
 
 INLINE vec spread(unsigned bits, const char *values, const int bfloat16) {
     vec packed = {0};
@@ -30,10 +34,26 @@ INLINE words repeated(const uint8_t *bytes, const int size) {
     return (words)(pairs){eight, eight};
 }
 
+#ifdef __aarch64__
+INLINE octets look_up(octets table, octets nibbles) {
+    return (octets)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)nibbles);
+}
+#else
+/* SSE2 has no byte shuffle. Inlined, these loops would take minutes to compile. */
+ROUTINE octets look_up_bytes(octets table, octets nibbles) {
+    pairs found = {0};
+    UNROLLED for (int i = 0; i < 16; i++) found[i / 8] |= (uint64_t)table[nibbles[i]] << 8 * (i % 8);
+    return (octets)found;
+}
+
+INLINE octets look_up(octets table, octets nibbles) { return look_up_bytes(table, nibbles); }
+#endif
+
 INLINE partials even_bytes(words v) { return (partials)((unsigned_halves)v << 8) >> 8; }
 
 INLINE partials add_products(partials partial, words codes, words x, const int width) {
-    return partial + even_bytes(codes) * even_bytes(x) + ((partials)codes >> 8) * ((partials)x >> 8);
+    partials even = even_bytes(codes) * even_bytes(x), odd = ((partials)codes >> 8) * ((partials)x >> 8);
+    return (partials)((unsigned_halves)partial + (unsigned_halves)even + (unsigned_halves)odd); /* It may wrap. */
 }
 
 INLINE words settled(partials partial) {

@@ -3,6 +3,7 @@
  *   NAME, TARGET                 its table of routines, and the attribute of its functions
  *   WIDTH, REGISTERS             floats in a vector, and vector registers
  *   FIRST_HALVES, SECOND_HALVES  the indices that interleave two vectors
+ *   EVENS, ODDS                  the indices that part them again
  *   NARROW_SUMS                  whether `add_products` sums in 16 bits
  *   SIGNED_BYTES                 whether it takes 8-bit codes less 128
  *
@@ -17,6 +18,8 @@
 typedef float vec __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
 typedef int32_t words __attribute__((vector_size(4 * WIDTH), aligned(1), may_alias));
 typedef uint32_t unsigned_words __attribute__((vector_size(4 * WIDTH)));
+typedef uint16_t unsigned_halves __attribute__((vector_size(4 * WIDTH)));
+typedef uint8_t octets __attribute__((vector_size(4 * WIDTH), aligned(1), may_alias));
 typedef uint64_t pairs __attribute__((vector_size(4 * WIDTH)));
 #if NARROW_SUMS
 typedef int16_t partials __attribute__((vector_size(4 * WIDTH)));
@@ -50,6 +53,8 @@ INLINE words repeated(const uint8_t *bytes, const int size);
 INLINE partials add_products(partials partial, words codes, words x, const int width);
 /* Such sums in 32 bits. */
 INLINE words settled(partials partial);
+/* For each byte of `nibbles`, that entry of the 16 that `table` repeats. */
+INLINE octets look_up(octets table, octets nibbles);
 
 INLINE vec as_floats(words v) { return __builtin_convertvector(v, vec); }
 
@@ -61,10 +66,16 @@ INLINE vec as_floats(words v) { return __builtin_convertvector(v, vec); }
 #include "activations.h"
 #include "token_product.h"
 #include "strip_product.h"
+#include "butterfly.h"
+#include "trellis_codes.h"
+#include "trellis_tokens.h"
+#include "trellis_product.h"
 
 const Routines NAME = {
     MOST_VECTORS * WIDTH, read_floats, in_range, derive, differentiate,
     count_rows, enter_tile, tile_product, leave_tile,
     find_blocks, decode, enter_token, token_product, leave_token,
     enter_strip, strip_product, leave_strip,
+    hash_channels, butterfly, write_floats,
+    find_tiles, find_order, decode_trellis_row, enter_batch, batch_product, restore_order,
 };

@@ -57,5 +57,7 @@ static void decode_blocks(Work *work) {
     share(work->call.threads, DIVIDE_UP(work->call.tokens, ROW_BLOCK), decode_block, work);
 }
 
-/* y[k] = row x[k] of the grouped core, for `tokens` 64-bit indices. */
-int decode_rows(const Call *call) { return perform(&(Work){0}, call, lay_out_a_row, decode_blocks); }
+/* y[k] = row x[k] of the grouped or trellis core, for `tokens` 64-bit indices. */
+int decode_rows(const Call *call) {
+    return call->core == TRELLIS ? decode_trellis_rows(call) : perform(&(Work){0}, call, lay_out_a_row, decode_blocks);
+}

@@ -40,5 +40,7 @@ HIDDEN int perform(Work *, const Call *, LayOut *, Steps *);
 HIDDEN void count_block(void *work, int64_t block, int thread);
 HIDDEN int accumulate_counts(Work *);
 HIDDEN int find_rows(Work *, Rows *, int64_t first, int64_t last);
+HIDDEN void lay_out_tiles(const Call *, Layout *, Space *);
 
-HIDDEN int by_tiles(const Call *), by_tokens(const Call *), by_strips(const Call *);
+HIDDEN int by_tiles(const Call *), by_tokens(const Call *), by_strips(const Call *), by_batches(const Call *);
+HIDDEN int decode_trellis_rows(const Call *);
