@@ -34,12 +34,11 @@ static void require(int holds, const char *what) {
     exit(1);
 }
 
-static double from_half(int half) { return ldexp((half & 0x8000 ? -1 : 1) * (1024 + (half & 1023)), (half >> 10 & 31) - 25); }
-
 static double number_at(const void *from, int64_t i, int64_t type) {
     if (type == FLOAT32) return ((const float *)from)[i];
     int half = ((const uint16_t *)from)[i];
-    if (type == FLOAT16) return half & 0x7c00 ? from_half(half) : ldexp(half & 0x8000 ? -(half & 1023) : half, -24);
+    int exponent = half >> 10 & 31, digits = (exponent ? 1024 : 0) + (half & 1023);
+    if (type == FLOAT16) return ldexp(half & 0x8000 ? -digits : digits, MAX(exponent, 1) - 25);
     return (union { uint32_t bits; float value; }){(uint32_t)half << 16}.value;
 }
 
@@ -88,7 +87,8 @@ static double *plain_codes(const Call *call) {
         const uint8_t *tables = core->tables + 48 * q;
         for (uint32_t j = 0, w = 0; j < m; j++)
             for (int i = 0, bit = 0; i < 16; i++) {
-                for (; bit < (i + 1) * q / 2; bit++) w = w << 1 | (core->codes[start + bit / 8 * m + j] >> (7 - bit % 8) & 1);
+                for (; bit < (i + 1) * q / 2; bit++)
+                    w = w << 1 | (core->codes[start + bit / 8 * m + j] >> (7 - bit % 8) & 1);
                 int level = tables[w & 15] + tables[16 + (w >> second & 15)] + tables[32 + (w >> third & 15)];
                 if (i < height) matrix[order[first + i] * n + j] = level - (q > 10 ? 127.5 : 63.5);
             }
@@ -96,7 +96,8 @@ static double *plain_codes(const Call *call) {
     }
     for (int64_t row = 0; row < call->outputs; row++) {
         for (int64_t k = 0; k < n - m; k++) matrix[row * n + m + k] = number_at(core->tail, row * (n - m) + k, FLOAT16);
-        for (int64_t j = 0; j < n; j++) matrix[row * n + j] *= ldexp(8 + core->scales[row] % 8, core->scales[row] / 8 - 27);
+        for (int64_t j = 0; j < n; j++)
+            matrix[row * n + j] *= ldexp(8 + core->scales[row] % 8, core->scales[row] / 8 - 27);
     }
     return start == core->code_bytes ? matrix : NULL;
 }
@@ -131,11 +132,12 @@ static Call random_layer(void) {
     if (damage == 1) rates[below(rows)] = KNOWN_RATES[below(11)];
     if (damage == 2) bytes = below(2) ? below(2 * bytes) : bytes + 2 * below(2) - 1;
     uint8_t *codes = array(bytes);
-    for (int64_t i = 0, stuck = 255 * below(2); i < bytes; i++) codes[i] = damage == 3 && below(50) ? stuck : below(256);
+    for (int64_t i = 0, stuck = 255 * below(2); i < bytes; i++)
+        codes[i] = damage == 3 && below(50) ? stuck : below(256);
     Trellis core = {bytes, tail, below(2), codes, rates, scales, random_numbers(rows * tail, FLOAT16), random_tables()};
     core.column_scales = (Floats){random_numbers(m + tail, type), type};
-    Call call = {.threads = 1 + below(3), .rounded = below(4) > 0, .inputs = m + tail, .outputs = rows, .core = TRELLIS};
-    call.trellis = core, call.type = below(3);
+    Call call = {.threads = 1 + below(3), .rounded = below(4) > 0, .inputs = m + tail, .outputs = rows};
+    call.core = TRELLIS, call.trellis = core, call.type = below(3);
     if (below(2)) call.bias = (Floats){random_numbers(rows, type), type};
     return call;
 }
@@ -172,7 +174,8 @@ static void check_matmul(Call call, const double *matrix) {
         for (int64_t row = 0; row < call.outputs; row++) {
             double sum = call.bias.at ? number_at(call.bias.at, row, call.bias.type) : 0, squares = 0;
             for (int64_t j = 0; j < n; j++) sum += matrix[row * n + j] * z[j], squares += pow(matrix[row * n + j], 2);
-            double allowed = sqrt(squares) * (5 * missed + 1e-5 * all) + fabs(sum) * last_digit(call.type) + 1e-5 * (1 + all);
+            double allowed = sqrt(squares) * (5 * missed + 1e-5 * all) + 1e-5 * (1 + all);
+            allowed += fabs(sum) * last_digit(call.type);
             require(fabs(number_at(call.y, t * call.outputs + row, call.type) - sum) <= allowed, "a matmul's output");
         }
     }

@@ -16,7 +16,7 @@ from .test_kernels import instruction_set, random_paths  # noqa: F401
 
 on_every_instruction_set = pytest.mark.usefixtures("instruction_set")
 RATES = (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
-TOKENS = (0, 1, 2, 3, 6, 7, 12, 13, 50)
+TOKENS = (0, 1, 2, 3, 4, 5, 7, 12, 13, 50)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 

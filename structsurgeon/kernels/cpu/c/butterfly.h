@@ -22,37 +22,39 @@ INLINE vec flip_lanes(vec x, const uint32_t *hashes, int stage) {
     return (vec)((unsigned_words)x ^ ((unsigned_words)*(const words *)hashes << stage & 1u << 31));
 }
 
-/* The last vector overlaps the one before it. */
-INLINE void forward_stage(float *to, const float *from, const uint32_t *hashes, int64_t n, int stage) {
-    int64_t half = n / 2;
-    if (n & 1) *to++ = flip(from[n - 1], hashes[n - 1], stage);
-    for (int64_t i = 0; half < WIDTH && i < half; i++) {
-        float a = flip(from[i], hashes[i], stage), b = flip(from[i + half], hashes[i + half], stage);
-        to[2 * i] = (a + b) * ROOT_HALF, to[2 * i + 1] = (a - b) * ROOT_HALF;
-    }
-    for (int64_t next = 0; half >= WIDTH && next < half; next += WIDTH) {
-        int64_t i = MIN(next, half - WIDTH);
-        vec a = flip_lanes(*(const vec *)(from + i), hashes + i, stage) * ROOT_HALF;
-        vec b = flip_lanes(*(const vec *)(from + i + half), hashes + i + half, stage);
-        vec sum = a + b * ROOT_HALF, difference = a - b * ROOT_HALF;
-        ((vec *)(to + 2 * i))[0] = SHUFFLE(sum, difference, FIRST_HALVES);
-        ((vec *)(to + 2 * i))[1] = SHUFFLE(sum, difference, SECOND_HALVES);
-    }
+/* One stage for WIDTH pairs of channels from pair `i`. `paired` is where the sums and differences begin. */
+INLINE void mix_lanes(
+    float *plain, float *paired, const uint32_t *hashes, int64_t half, int64_t i, int stage, const int transposed
+) {
+    vec *first = (vec *)(plain + i), *second = (vec *)(plain + half + i), *both = (vec *)(paired + 2 * i);
+    vec a = transposed ? SHUFFLE(both[0], both[1], EVENS) : flip_lanes(*first, hashes + i, stage);
+    vec b = transposed ? SHUFFLE(both[0], both[1], ODDS) : flip_lanes(*second, hashes + half + i, stage);
+    a *= ROOT_HALF;
+    KEEP(a);
+    vec sum = a + b * ROOT_HALF, difference = a - b * ROOT_HALF;
+    if (transposed) {
+        *first = flip_lanes(sum, hashes + i, stage);
+        *second = flip_lanes(difference, hashes + half + i, stage);
+    } else both[0] = SHUFFLE(sum, difference, FIRST_HALVES), both[1] = SHUFFLE(sum, difference, SECOND_HALVES);
 }
 
-INLINE void transposed_stage(float *to, const float *from, const uint32_t *hashes, int64_t n, int stage) {
+/* From `plain` to `paired`, or back if `transposed`. The last vector overlaps the one before it. */
+INLINE void mix_stage(float *plain, float *paired, const uint32_t *hashes, int64_t n, int stage, const int transposed) {
     int64_t half = n / 2;
-    if (n & 1) to[n - 1] = flip(*from++, hashes[n - 1], stage);
-    for (int64_t i = 0; half < WIDTH && i < half; i++) {
-        to[i] = flip((from[2 * i] + from[2 * i + 1]) * ROOT_HALF, hashes[i], stage);
-        to[i + half] = flip((from[2 * i] - from[2 * i + 1]) * ROOT_HALF, hashes[i + half], stage);
+    if (n & 1 && transposed) plain[n - 1] = flip(*paired++, hashes[n - 1], stage);
+    else if (n & 1) *paired++ = flip(plain[n - 1], hashes[n - 1], stage);
+    if (half >= WIDTH) {
+        _Pragma("GCC unroll 2") for (int64_t i = 0; i < half - WIDTH; i += WIDTH)
+            mix_lanes(plain, paired, hashes, half, i, stage, transposed);
+        mix_lanes(plain, paired, hashes, half, half - WIDTH, stage, transposed);
+        return;
     }
-    for (int64_t next = 0; half >= WIDTH && next < half; next += WIDTH) {
-        int64_t i = MIN(next, half - WIDTH);
-        vec first = ((const vec *)(from + 2 * i))[0], second = ((const vec *)(from + 2 * i))[1];
-        vec a = SHUFFLE(first, second, EVENS) * ROOT_HALF, b = SHUFFLE(first, second, ODDS);
-        *(vec *)(to + i) = flip_lanes(a + b * ROOT_HALF, hashes + i, stage);
-        *(vec *)(to + i + half) = flip_lanes(a - b * ROOT_HALF, hashes + i + half, stage);
+    for (int64_t i = 0, j = half; i < half; i++, j++, paired += 2) {
+        float a = transposed ? paired[0] : flip(plain[i], hashes[i], stage);
+        float b = transposed ? paired[1] : flip(plain[j], hashes[j], stage);
+        float sum = (a + b) * ROOT_HALF, difference = (a - b) * ROOT_HALF;
+        if (transposed) plain[i] = flip(sum, hashes[i], stage), plain[j] = flip(difference, hashes[j], stage);
+        else paired[0] = sum, paired[1] = difference;
     }
 }
 
@@ -60,8 +62,8 @@ INLINE void transposed_stage(float *to, const float *from, const uint32_t *hashe
 ROUTINE float *butterfly(float *x, float *spare, const uint32_t *hashes, int64_t n, int transposed) {
     int stages = n > 1 ? 64 - __builtin_clzll(n - 1) : 0;
     for (int stage = 0; stage < stages; stage++) {
-        if (transposed) transposed_stage(spare, x, hashes, n, stages - 1 - stage);
-        else forward_stage(spare, x, hashes, n, stage);
+        if (transposed) mix_stage(spare, x, hashes, n, stages - 1 - stage, 1);
+        else mix_stage(x, spare, hashes, n, stage, 0);
         float *mixed = spare;
         spare = x, x = mixed;
     }

@@ -2,9 +2,9 @@
 #include "work.h"
 
 enum {
-    BATCH_BYTES = 3 << 20,  /* of activations, which every job reads again */
+    BATCH_BYTES = 3 << 20,    /* of activations, which every job reads again */
     LEAST_BATCH = 4 * BUNDLE, /* tokens that repay the unpacking */
-    PANEL_BYTES = 160 << 10, /* of unpacked tiles, which stay in the second-level cache */
+    PANEL_BYTES = 160 << 10,  /* of unpacked tiles, which stay in the second-level cache */
     MOST_PANEL_TILES = 8,
     JOBS_FOR_EACH_THREAD = 4,
     /* Each job costs a little to begin, but a thread that falls behind should not keep the others waiting for long. */
@@ -75,8 +75,9 @@ static void multiply(void *given, int64_t job, int thread) {
 static void leave(void *given, int64_t job, int thread) {
     Work *work = given;
     Batches *batches = given;
-    for (int64_t t = job * BUNDLE; t < MIN((job + 1) * BUNDLE, batches->batch.count); t++)
-        work->run->restore_order(&work->call, &batches->layout, batches->batch.first_token + t, own_space(work, thread));
+    const Batch *batch = &batches->batch;
+    for (int64_t t = job * BUNDLE; t < MIN((job + 1) * BUNDLE, batch->count); t++)
+        work->run->restore_order(&work->call, &batches->layout, batch->first_token + t, own_space(work, thread));
 }
 
 static void steps(Work *work) {

@@ -69,6 +69,8 @@ INLINE vec as_floats(words v) { return __builtin_convertvector(v, vec); }
 #include "butterfly.h"
 #include "trellis_codes.h"
 #include "trellis_tokens.h"
+#include "trellis_streams.h"
+#include "trellis_panels.h"
 #include "trellis_product.h"
 
 const Routines NAME = {

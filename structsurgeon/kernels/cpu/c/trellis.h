@@ -1,15 +1,16 @@
 /* What the trellis core's entry points share with its routines. Part of call.h. */
 
 enum {
-    TILE = 16,         /* rows in one bit stream */
-    RATES = 17,        /* a rate, in half bits, is below this */
-    MOST_TAIL = 8,     /* columns that are stored in float16 */
-    RANK_BLOCK = 1024, /* rows between two running counts of each rate */
-    PADDING = 64,      /* columns: the bytes of the longest vector */
-    RUN = 32,          /* columns whose products may be summed in 16 bits */
-    RUN_BYTES = 44,    /* what an operand takes for each run, at most */
-    BUNDLE = 12,       /* tokens that one job mixes: whole bands, with any instruction set */
-    FEW_OPERANDS = 6,  /* up to here a tile is multiplied as it is decoded, and not unpacked */
+    TILE = 16,            /* rows in one bit stream */
+    RATES = 17,           /* a rate, in half bits, is below this */
+    MOST_TAIL = 8,        /* columns that are stored in float16 */
+    RANK_BLOCK = 1024,    /* rows between two running counts of each rate */
+    PADDING = 64,         /* columns: the bytes of the longest vector */
+    RUN = 32,             /* columns whose products may be summed in 16 bits */
+    RUN_BYTES = 44,       /* what an operand takes for each run, at most */
+    BUNDLE = 12,          /* tokens that one job mixes: whole bands, with any instruction set */
+    FEW_OPERANDS = 4,     /* up to here a tile is multiplied as it is decoded, and not unpacked */
+    UNPACKED_HEAD = 1024, /* bytes of an unpacked tile before its levels */
 };
 
 /* Where the tiles and their rows lie. Each call derives it from the rates. */
@@ -45,4 +46,4 @@ typedef struct {
 
 /* The bytes of a tile that is copied so that vectors may overhang it, and of one that is unpacked. */
 SHARED int64_t tile_copy_bytes(const Layout *layout) { return TILE * layout->padded + 2 * PADDING; }
-SHARED int64_t unpacked_bytes(const Layout *layout) { return (TILE + 1) * layout->padded + 1024; }
+SHARED int64_t unpacked_bytes(const Layout *layout) { return (TILE + 1) * layout->padded + UNPACKED_HEAD; }

@@ -145,6 +145,11 @@ INLINE unsigned_halves plane(const Cursor *cursor, int b, int q) {
 INLINE octets nibbles_before(const Cursor *cursor, int end, int q) {
     int b = (end + 15) / 8 - 2, shift = 8 * (b + 1) - end;
     if (shift <= 4) return (octets)(plane(cursor, b, q) >> shift) & 15;
+    if (q == 4 || q == 6 || q == 12) { /* At the other rates, several nibbles share `across`. */
+        uint8_t newest = 255 >> shift, oldest = 15 - newest;
+        return ((octets)(plane(cursor, b - 1, q) << (8 - shift)) & oldest) |
+               ((octets)(plane(cursor, b, q) >> shift) & newest);
+    }
     unsigned_halves across = (plane(cursor, b - 1, q) & 0x0f0f) << 4 | (plane(cursor, b, q) >> 4 & 0x0f0f);
     return (octets)(across >> (shift - 4)) & 15;
 }

@@ -8,16 +8,16 @@ enum {
     RUN_WORDS = RUN / 4,
 };
 
-/* RUN columns of a band. All but the codes is for 16-bit sums: see `add_run`. A word's first two columns go to one such
- * sum, and its last two to another. */
+/* RUN columns of a band. All but the codes is for `add_narrow`, where the first two columns of each word go to one
+ * 16-bit sum, and the last two to another. */
 typedef struct {
     int32_t codes[BAND][RUN_WORDS];
-    int32_t offsets[BAND];    /* for each of the two sums, -64 times its codes, in 16 bits */
+    int32_t offsets[BAND];       /* for each of the two sums, -64 times its codes, in 16 bits */
     int32_t whole_offsets[BAND]; /* the same for both together, in 32 */
-    int32_t energy;           /* the most that the squares of one sum's codes add up to */
+    int32_t energy;              /* the most that the squares of one sum's codes add up to */
 } Run;
 
-_Static_assert(sizeof(Run) <= BAND * RUN_BYTES && BUNDLE % BAND == 0 && BAND % 2 == 0, "The bands must fit their space.");
+_Static_assert(sizeof(Run) <= BAND * RUN_BYTES && BUNDLE % BAND == 0 && BAND % 2 == 0, "Bands must fit their space.");
 
 INLINE int operands_of(const Call *call) { return call->trellis.refined ? 2 : 1; }
 
@@ -33,28 +33,39 @@ ROUTINE int32_t quantize(int8_t *restrict codes, float *restrict z, int64_t coun
     return sum;
 }
 
-/* Copies an operand's codes to its place in a band, which was zeroed. */
-ROUTINE void join_band(Run *runs, int place, const int8_t *codes, int64_t padded) {
-    for (int64_t r = 0; r < padded / RUN; r++, codes += RUN) {
+typedef int16_t run_halves __attribute__((vector_size(RUN), aligned(1), may_alias));
+typedef uint16_t unsigned_run_halves __attribute__((vector_size(RUN)));
+typedef uint32_t run_words __attribute__((vector_size(RUN)));
+
+/* Adding 256 to each pair of codes keeps both halves of a word positive, so that whole words can be summed. */
+INLINE void measure_run(Run *run, int place, const int8_t *codes) {
+    run_halves both = *(const run_halves *)codes, even = (run_halves)((unsigned_run_halves)both << 8) >> 8;
+    run_halves odd = both >> 8;
+    run_words sums = (run_words)(even + odd + 256);
+    run_words squares = (run_words)((unsigned_run_halves)(even * even) + (unsigned_run_halves)(odd * odd));
+    uint32_t sum = 0, first = 0, second = 0;
+    for (int k = 0; k < RUN_WORDS; k++) sum += sums[k], first += squares[k] & 0xffff, second += squares[k] >> 16;
+    int32_t low = (int32_t)(sum & 0xffff) - 256 * RUN_WORDS, high = (int32_t)(sum >> 16) - 256 * RUN_WORDS;
+    run->offsets[place] = (uint32_t)(-64 * high) << 16 | (uint16_t)(-64 * low);
+    run->whole_offsets[place] = -64 * (low + high);
+    run->energy = MAX(run->energy, (int32_t)MAX(first, second));
+}
+
+/* Copies an operand's codes to its place in its band. The first clears the band, which may not be filled. */
+ROUTINE void join_band(const Batch *batch, int64_t operand, const int8_t *codes, int64_t count) {
+    Run *runs = (Run *)batch->columns + operand / BAND * count;
+    int place = operand % BAND;
+    if (!place) memset(runs, 0, count * sizeof(Run));
+    for (int64_t r = 0; r < count; r++, codes += RUN) {
         memcpy(runs[r].codes[place], codes, RUN);
-#if NARROW_SUMS
-        typedef int16_t run_halves __attribute__((vector_size(RUN), aligned(1), may_alias));
-        typedef uint16_t unsigned_run __attribute__((vector_size(RUN)));
-        typedef uint32_t run_words __attribute__((vector_size(RUN)));
-        run_halves both = *(const run_halves *)codes, even = (run_halves)((unsigned_run)both << 8) >> 8, odd = both >> 8;
-        run_words sums = (run_words)(even + odd + 256), squares = (run_words)((unsigned_run)(even * even) + (unsigned_run)(odd * odd));
-        uint32_t sum = 0, first = 0, second = 0;
-        for (int k = 0; k < RUN_WORDS; k++) sum += sums[k], first += squares[k] & 0xffff, second += squares[k] >> 16;
-        int32_t low = (int32_t)(sum & 0xffff) - 256 * RUN_WORDS, high = (int32_t)(sum >> 16) - 256 * RUN_WORDS;
-        runs[r].offsets[place] = (uint32_t)(-64 * high) << 16 | (uint16_t)(-64 * low);
-        runs[r].whole_offsets[place] = -64 * (low + high);
-        runs[r].energy = MAX(runs[r].energy, (int32_t)MAX(first, second));
-#endif
+        if (NARROW_SUMS) measure_run(runs + r, place, codes);
     }
 }
 
 /* Takes token `t` of the batch from after the fitted mixer. `x` and `spare` have room for whole vectors. */
-ROUTINE void enter_mixed(const Call *call, const Layout *layout, const Batch *batch, int64_t t, float *x, float *spare) {
+ROUTINE void enter_mixed(
+    const Call *call, const Layout *layout, const Batch *batch, int64_t t, float *x, float *spare
+) {
     int64_t n = call->inputs, m = layout->coded, padded = layout->padded;
     Summary *summary = batch->summaries + t;
     for (int64_t j = 0; j < n; j++) x[j] *= call->trellis.column_scales.at[j];
@@ -70,13 +81,11 @@ ROUTINE void enter_mixed(const Call *call, const Layout *layout, const Batch *ba
     for (int64_t j = 0; j < padded; j++) size = MAX(size, size_of(z[j]));
     summary->scale = step_for(size);
     for (int64_t fine = 0, operand = t * operands_of(call); fine < operands_of(call); fine++, operand++) {
-        int8_t *codes = batch->form == AS_BYTES ? (int8_t *)batch->columns + operand * padded : (int8_t *)(z == x ? spare : x);
+        int8_t *codes = (int8_t *)(z == x ? spare : x);
+        if (batch->form == AS_BYTES) codes = (int8_t *)batch->columns + operand * padded;
         float share = fine ? FINER : 1;
         summary->sum += share * quantize(codes, z, padded, share * summary->scale);
-        if (batch->form == AS_BYTES) continue;
-        Run *runs = (Run *)batch->columns + operand / BAND * (padded / RUN);
-        if (operand % BAND == 0) memset(runs, 0, padded / RUN * sizeof(Run));
-        join_band(runs, operand % BAND, codes, padded);
+        if (batch->form == AS_BANDS) join_band(batch, operand, codes, padded / RUN);
     }
 }
 
@@ -86,7 +95,7 @@ ROUTINE void enter_batch(
 ) {
     int64_t n = call->inputs, room = ROUND_UP(n, PADDING);
     float *spare = own + room, *strip = spare + room, *tokens = strip + STRIP * room;
-    if (!call->in_mixer.depth || last - first < 4) {
+    if (!call->in_mixer.depth || last - first < 4) { /* A strip that is mostly empty would not pay. */
         for (int64_t t = first; t < last; t++) {
             read_floats(own, call->x, (batch->first_token + t) * n, n, call->type);
             mix_token(&call->in_mixer, own, n);
@@ -114,10 +123,11 @@ ROUTINE void gather_rows(TileRows *rows, const Call *call, const Layout *layout,
         rows->scales[i] = from_bits(STEP_BITS(core->scales[order[i]]));
         rows->bias[i] = call->bias.at ? call->bias.at[order[i]] : 0;
     }
-    uint16_t halves[MOST_TAIL][TILE];
-    for (int64_t k = 0; k < core->tail_columns; k++)
-        for (int i = 0; i < TILE; i++) halves[k][i] = tail_at(core, order[i], k);
-    read_floats(rows->tail[0], halves, 0, core->tail_columns * TILE, FLOAT16);
+    for (int64_t k = 0; k < core->tail_columns; k++) {
+        uint16_t halves[TILE];
+        for (int i = 0; i < TILE; i++) halves[i] = tail_at(core, order[i], k);
+        _Pragma("GCC unroll 1") for (int i = 0; i < TILE; i++) rows->tail[k][i] = from_float16(halves[i]);
+    }
 }
 
 /* Finishes a tile's outputs for token `t` of the batch, from the sums of its levels times the token's codes. They go to
@@ -129,11 +139,12 @@ INLINE void write_tile(
     int64_t count = MIN(TILE, call->outputs - rows->first_place);
     int64_t at = (batch->first_token + t) * call->outputs + rows->first_place;
     float spare[TILE], *out = call->type == FLOAT32 && count == TILE ? (float *)call->y + at : spare;
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-        vec sum = (sums[v] - centre * summary->sum) * summary->scale;
-        for (int64_t k = 0; k < call->trellis.tail_columns; k++) sum += ((const vec *)rows->tail[k])[v] * summary->tail[k];
-        ((vec *)out)[v] = sum * ((const vec *)rows->scales)[v] + ((const vec *)rows->bias)[v];
-    }
+    vec all[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) all[v] = (sums[v] - centre * summary->sum) * summary->scale;
+    _Pragma("GCC unroll 1") for (int64_t k = 0; k < call->trellis.tail_columns; k++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) all[v] += ((const vec *)rows->tail[k])[v] * summary->tail[k];
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+        ((vec *)out)[v] = all[v] * ((const vec *)rows->scales)[v] + ((const vec *)rows->bias)[v];
     if (out == spare) write_floats(call->y, spare, at, count, call->type);
 }
 
