@@ -39,8 +39,9 @@ def random_grouped(rows, columns, bits, options):
 
 
 def copies(core, depth=0):
-    """Endless prepared calls, each beside the tensors that it reads."""
-    mixers = [random_mixer("bidiag", n, depth).kernel_form() if depth else None for n in (core.columns, core.rows)]
+    """Endless prepared calls, each beside the tensors that it reads. A vocabulary has no mixer."""
+    sides = core.columns, core.rows
+    mixers = [random_mixer("bidiag", n, depth).kernel_form() if depth and n <= 2**15 else None for n in sides]
     found = []
     for _ in range(-(-UNCACHED_BYTES // core.tensors[0].nbytes)):
         own = core._replace(tensors=[tensor.clone() for tensor in core.tensors])
