@@ -1,6 +1,5 @@
 """The butterfly mixer, which the trellis core has built in."""
 
-
 import torch
 from torch import Tensor
 

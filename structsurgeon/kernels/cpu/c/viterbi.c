@@ -1,5 +1,5 @@
 /* The trellis encoder: Viterbi's search for a tile's bit stream, with error feedback along the columns.
- * ../../../formats/trellis.py defines the stream, and ../viterbi.py packs `Search`. */
+ * formats/trellis.py defines the stream, and ../viterbi.py packs `Search`. */
 #include "call.h"
 #include "threads.h"
 
