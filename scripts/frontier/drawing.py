@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 LABELS = {
-    "low-bit": "structsurgeon --bits",
+    "trellis": "structsurgeon --bits",
+    "low-bit": "structsurgeon --bits, --core low-bit",
     "llama.cpp": "llama.cpp, with an importance matrix*",
     "hqq": "HQQ, no data",
     "int8": "8-bit weights, no data",
@@ -32,7 +33,7 @@ class Plot(NamedTuple):
 
 
 BYTES = Plot("bytes", "Size of the whole model, MB", (1, 1.05, 1.1, 1.25, 1.5, 2, 3))
-VALUES = Plot("values", "Values in the whole model, millions", (1, 1.1, 1.25, 1.5, 2, 3, 10, 100, 1500))
+VALUES = Plot("values", "Parameters in the whole model, millions", (1, 1.1, 1.25, 1.5, 2, 3, 10, 100, 1500))
 
 
 def draw(rows, plot, file):

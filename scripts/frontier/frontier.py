@@ -23,7 +23,7 @@ from structsurgeon.cli.main import main as structsurgeon
 from structsurgeon.models.source import Source
 from structsurgeon.recipes.effort import EFFORTS
 
-METHODS = "low-bit", "bidiag", "none", "hqq", "sparsegpt", "magnitude", "svd", "int8"
+METHODS = "trellis", "bidiag", "none", "hqq", "sparsegpt", "magnitude", "svd", "int8"
 COLUMNS = "method", "setting", "values", "bytes", "wiki", "web", "inputs"
 WINDOW, COUNTS = 1024, {"wiki": 12, "web": 6}
 
@@ -37,7 +37,7 @@ def arguments():
     parser.add_argument("--table", type=Path, default=Path("frontier.csv"), help="the plots go beside it, as SVG")
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--keep", nargs="+", type=float, default=(0.25, 0.35, 0.5, 0.7))
-    parser.add_argument("--bits", nargs="+", type=float, default=(3, 4), help="for low-bit and hqq")
+    parser.add_argument("--bits", nargs="+", type=float, default=(3, 4), help="for trellis and hqq")
     parser.add_argument("--peer", help="the Python of an environment with llm-compressor 0.14, for sparsegpt")
     parser.add_argument("--cache", help="a folder that keeps convert's statistics between runs")
     parser.add_argument(
@@ -99,7 +99,7 @@ def wanted(options, tokenizer, calibration, scratch):
         "svd": lambda keep: by_svd(source.model(), keep),
     }
     by_bits = {
-        "low-bit": functools.partial(converted, options, scratch, "bidiag", "bits"),
+        "trellis": functools.partial(converted, options, scratch, "bidiag", "bits"),
         "hqq": lambda bits: by_hqq(source.model(), int(bits) if bits == int(bits) else bits),
     }
     for name, model in [("original", options.model), *options.also]:

@@ -20,7 +20,7 @@ from ..kernels import cpu
 from ..kernels.butterfly import butterfly
 from ..kernels.packing import CoreForm, decode_scales
 from ..kernels.reference import widened
-from ..kernels.trellis_code import LEVELS, RATES, TILE, WINDOWS
+from ..kernels.trellis_code import LEVELS, LONGEST_TAIL, RATES, TILE, WINDOWS
 from .base import Format
 from .trellis_quantizer import TrellisQuantizer, longest_tail
 
@@ -57,7 +57,7 @@ class Trellis(Format):
     @classmethod
     def empty(cls, rows: int, columns: int, planes: int, tail: int, refined: bool = False) -> Self:
         """`planes` is the sum of the tiles' rates."""
-        if planes > RATES[-1] * math.ceil(rows / TILE) or tail > longest_tail(columns) or columns > _WIDEST:
+        if planes > RATES[-1] * math.ceil(rows / TILE) or tail > min(LONGEST_TAIL, columns - 1) or columns > _WIDEST:
             raise UserError(f"it declares more codes or columns than a {rows} x {columns} trellis core can have")
         shapes = (planes * (columns - tail),), (rows,), (rows,), (rows, tail, 2)
         codes, rates, scales, tails = (torch.zeros(shape, dtype=torch.uint8) for shape in shapes)
@@ -92,7 +92,7 @@ class Trellis(Format):
             raise UserError(f"the core's rates are not one byte for each row, each of {RATES}")
         if column_scales.ndim != 1 or not column_scales.is_floating_point() or not column_scales.isfinite().all():
             raise UserError("the core's column scales are not one finite number for each column")
-        if tail.shape[::2] != (rows, 2) or tail.shape[1] > longest_tail(columns) or (tail[..., 1] & 124 == 124).any():
+        if tail.shape[::2] != (rows, 2) or tail.shape[1] > LONGEST_TAIL or (tail[..., 1] & 124 == 124).any():
             raise UserError(f"the core's tail is not a few finite float16 numbers for each of its {rows} rows")
         ordered = rates.sort(descending=True).values
         if not torch.equal(ordered[::TILE].repeat_interleave(TILE)[:rows], ordered):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..kernels.butterfly import butterfly
 from ..kernels.cpu.viterbi import encode
 from ..kernels.packing import decode_scales
-from ..kernels.trellis_code import LEVELS, RATES, TILE
+from ..kernels.trellis_code import LEVELS, LONGEST_TAIL, RATES, TILE
 from ..kernels.trellis_tables import CODES
 from .base import Quantizer, Tile, in_halves
 from .ldl import LDL
@@ -24,7 +24,7 @@ _PROBES, _GOLDEN = 32, (5**0.5 - 1) / 2
 
 
 def longest_tail(columns: int) -> int:
-    return min(8, columns // 64)
+    return min(LONGEST_TAIL, columns // 64)
 
 
 class TrellisQuantizer(Quantizer):

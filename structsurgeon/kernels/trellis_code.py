@@ -7,6 +7,7 @@ from .trellis_tables import CODES, TABLES
 
 RATES = (*CODES,)
 TILE, WINDOWS = 16, 4096  # the rows that share a stream, and the values of a window of 12 bits
+LONGEST_TAIL = 8  # columns that are not coded
 
 
 def nibbles(rate: int, windows: Tensor) -> list[Tensor]:

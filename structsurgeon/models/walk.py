@@ -74,18 +74,18 @@ def own_norms(model: nn.Module) -> list[str]:
     ]
 
 
-def find_slots(model: nn.Module, *, tables: bool) -> list[Slot]:
-    """Projections, convolutions and experts, in the model's order. Then, with `tables`, the embeddings and the head."""
+def find_slots(model: nn.Module, *, embeddings: bool) -> list[Slot]:
+    """Projections, convolutions and experts, in the model's order. Then, with `embeddings`, the embeddings and the head."""
     places = {name: at for at, (name, _) in enumerate(model.named_modules())}
-    slots = [*_find_plain(model, tables=tables), *_find_lowerable(model)]
+    slots = [*_find_plain(model, embeddings=embeddings), *_find_lowerable(model)]
     return sorted(
         slots, key=lambda slot: len(places) if isinstance(slot, EmbeddingSlot) else places[slot.lowered or slot.name]
     )
 
 
-def _find_plain(model: nn.Module, *, tables: bool) -> list[Slot]:
+def _find_plain(model: nn.Module, *, embeddings: bool) -> list[Slot]:
     projections, head = find_projections(model), getattr(model, "get_output_embeddings", lambda: None)()
-    if not tables:  # Where a layer is called `head`, the word means that one.
+    if not embeddings:  # Where a layer is called `head`, the word means that one.
         named = any(each.name.rpartition(".")[2] == HEAD for each in projections)
         return [
             dataclasses.replace(each, patterns=(HEAD,)) if each.module is head and not named else each

@@ -71,7 +71,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
-    slots = find_slots(model, tables=recipe.quantizes)
+    slots = find_slots(model, embeddings=recipe.quantizes)
     require_matches(slots, recipe)
     targets, skipped, refused, naming = [], [], [], _naming(slots, recipe)
     for slot in slots:

@@ -99,7 +99,7 @@ def test_they_equal_their_dense_equivalent_reload_generate_and_export(family, op
 def observed(model):
     """The inputs and output gradients of each product of the experts, as calibration sees them, and the gradients
     of the embeddings."""
-    slots, seen = [slot for slot in find_slots(model, tables=False) if slot.lowered], {}
+    slots, seen = [slot for slot in find_slots(model, embeddings=False) if slot.lowered], {}
     with observable(model, slots):
         for slot in slots:
             model.get_submodule(slot.matmul_module).register_forward_hook(

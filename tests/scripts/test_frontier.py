@@ -66,7 +66,7 @@ def test_points_are_measured_once_and_drawn(script, monkeypatch, tmp_path, sourc
     given = ["--given", "a peer", "Q4", 0.02, 1.5, 2]
     for more in (
         ["--methods", "svd", *given],
-        ["--methods", "svd", "int8", "none", "low-bit", "--bits", 6, "--also", "a <b>", checkpoint, *given],
+        ["--methods", "svd", "int8", "none", "trellis", "--bits", 6, "--also", "a <b>", checkpoint, *given],
     ):
         monkeypatch.setattr(sys, "argv", ["frontier", *map(str, common + more)])
         frontier.main()
@@ -78,7 +78,7 @@ def test_points_are_measured_once_and_drawn(script, monkeypatch, tmp_path, sourc
         ("a <b>", "0.3"),
         ("int8", ""),
         ("none", "0.5"),
-        ("low-bit", "6"),
+        ("trellis", "6"),
     ]
     assert int(rows[0]["values"]) - int(rows[5]["values"]) == TARGETED / 2
     assert int(rows[3]["bytes"]) == (checkpoint / "model.safetensors").stat().st_size

@@ -42,7 +42,7 @@ def test_a_tables_moments_are_the_curvature_of_the_divergence(tokenizer, tmp_pat
     p = model(IDS).logits[0].softmax(-1).detach()
     curvatures = torch.einsum("ocri,ocd,odrj->rij", jacobian, p.diag_embed() - p[:, :, None] * p[:, None], jacobian)
 
-    slots = [slot for slot in find_slots(model, tables=True) if slot.name in (WORDS, "lm_head")]
+    slots = [slot for slot in find_slots(model, embeddings=True) if slot.name in (WORDS, "lm_head")]
     moments = observed(model, slots, tokenizer, Statistics(tmp_path), [IDS] * 150)
     words, head = moments[WORDS].embedding, moments["lm_head"].embedding
     for found, expected in [
@@ -58,7 +58,7 @@ def test_a_tables_moments_are_the_curvature_of_the_divergence(tokenizer, tmp_pat
 def test_tables_change_no_layers_moments_and_first_inputs_are_kept(tokenizer, tmp_path, weighted):
     model, batches, seen = small(), [IDS, IDS.flip(1).repeat(200, 1)], []
     layers = [slot for slot in find_projections(model) if slot.name == LAYER]
-    tables = [slot for slot in find_slots(model, tables=True) if isinstance(slot, EmbeddingSlot)]
+    tables = [slot for slot in find_slots(model, embeddings=True) if isinstance(slot, EmbeddingSlot)]
     alone, together = (
         observed(model, slots, tokenizer, Statistics(tmp_path / str(len(slots)), weighted=weighted), batches)[LAYER]
         for slots in (layers, layers + tables)
@@ -72,7 +72,7 @@ def test_tables_change_no_layers_moments_and_first_inputs_are_kept(tokenizer, tm
 
 def test_rows_that_were_never_seen_keep_a_floor(tokenizer, tmp_path):
     model, statistics = small(), Statistics(tmp_path)
-    slots = [slot for slot in find_slots(model, tables=True) if isinstance(slot, EmbeddingSlot)]
+    slots = [slot for slot in find_slots(model, embeddings=True) if isinstance(slot, EmbeddingSlot)]
     moments = observed(model, slots, tokenizer, statistics)
     assert moments.keys() == {WORDS, POSITIONS}
     for slot in slots:
@@ -85,7 +85,7 @@ def test_rows_that_were_never_seen_keep_a_floor(tokenizer, tmp_path):
 def test_a_head_that_was_observed_as_a_layer_is_observed_again_as_a_table(tokenizer, tmp_path):
     model, statistics = small(tie_word_embeddings=False), Statistics(tmp_path)
     for tables in (False, True, False):
-        slots = [slot for slot in find_slots(model, tables=tables) if slot.name == "lm_head"]
+        slots = [slot for slot in find_slots(model, embeddings=tables) if slot.name == "lm_head"]
         moments = observed(model, slots, tokenizer, statistics)["lm_head"]
         assert (moments.embedding is not None, moments.gradients is None) == (tables, tables)
 

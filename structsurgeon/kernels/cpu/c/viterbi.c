@@ -136,12 +136,13 @@ SHARED void encode(const Search *search, int64_t tile, Paths *paths, const int r
             target = target > -1e3f ? MIN(target, 1e3f) : -1e3f;
             uint8_t *branches = paths->branches[column % DEPTH][row];
             const int size = window_bits(rate), even = bits_of_row(rate, 0), odd = bits_of_row(rate, 1);
-            float *zero = paths->costs[0], *one = paths->costs[1];
+            float *from = paths->costs[row % 2], *to = paths->costs[1 - row % 2];
             if (rate == UNIFORM) {
                 windows[at] = (int)MIN(MAX(target + 128, 0), 255);
                 errors[at] = targets[at] - levels[windows[at]];
-            } else if (row % 2) advance(zero, branches, one, paths->spread, levels, target, weight, size, odd, even, avx2);
-            else advance(one, branches, zero, paths->spread, levels, target, weight, size, even, odd, avx2);
+            } else if (row % 2 && odd != even)
+                advance(to, branches, from, paths->spread, levels, target, weight, size, odd, even, avx2);
+            else advance(to, branches, from, paths->spread, levels, target, weight, size, even, odd, avx2);
         }
         if (rate != UNIFORM) trace(search, tile, column, paths, rate);
     }
@@ -154,13 +155,13 @@ SHARED void encode(const Search *search, int64_t tile, Paths *paths, const int r
 }
 
 #define RATE(rate) case rate: encode(search, tile, (Paths *)search->scratch + thread, rate, avx2); break;
-#define ENCODER(name, wide)                                                                          \
-    static void name(void *given, int64_t tile, int thread) {                                        \
-        const Search *search = given;                                                                \
-        const int avx2 = wide;                                                                       \
-        switch (search->rates[tile]) {                                                               \
+#define ENCODER(name, wide)                                                                            \
+    static void name(void *given, int64_t tile, int thread) {                                          \
+        const Search *search = given;                                                                  \
+        const int avx2 = wide;                                                                         \
+        switch (search->rates[tile]) {                                                                 \
             RATE(2) RATE(3) RATE(4) RATE(5) RATE(6) RATE(7) RATE(8) RATE(9) RATE(10) RATE(12) RATE(16) \
-        }                                                                                            \
+        }                                                                                              \
     }
 
 ENCODER(encode_portably, 0)
