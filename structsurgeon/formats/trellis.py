@@ -85,7 +85,7 @@ class Trellis(Format):
         return cls(torch.cat(planes).to(rates.device), rates, scales, halves, **others)
 
     def check(self) -> None:
-        (codes, rates, scales, tail, column_scales), (rows, columns) = self.tensors().values(), self.shape
+        (codes, rates, scales, tail, column_scales), rows = self.tensors().values(), self.shape[0]
         if {codes.dtype, rates.dtype, scales.dtype, tail.dtype} != {torch.uint8} or scales.shape != rates.shape:
             raise UserError("the core's codes, rates, scales and tail are not bytes, with a scale for each rate")
         if rates.ndim != 1 or not torch.isin(rates, rates.new_tensor(RATES)).all():

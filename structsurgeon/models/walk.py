@@ -75,7 +75,7 @@ def own_norms(model: nn.Module) -> list[str]:
 
 
 def find_slots(model: nn.Module, *, embeddings: bool) -> list[Slot]:
-    """Projections, convolutions and experts, in the model's order. Then, with `embeddings`, the embeddings and the head."""
+    """Projections, convolutions and experts, in the model's order. Then, if asked, the embeddings and the head."""
     places = {name: at for at, (name, _) in enumerate(model.named_modules())}
     slots = [*_find_plain(model, embeddings=embeddings), *_find_lowerable(model)]
     return sorted(

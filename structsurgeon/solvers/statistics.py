@@ -103,7 +103,9 @@ class Statistics:
         """
         seen, places = indices.flatten().to(gradient.device).unique(return_inverse=True)
         rows = gradient.detach().reshape(-1, gradient.shape[-1]).float()
-        sums = rows.new_zeros(len(seen), rows.shape[1]).index_put_((places,), rows, accumulate=True)
+        sums = rows.new_zeros(len(seen), rows.shape[1])
+        # Each of these adds in an order that varies from run to run on the other kind of device.
+        sums = sums.index_add_(0, places, rows) if rows.is_cpu else sums.index_put_((places,), rows, accumulate=True)
         self._add(f"{embedding}.lookups", sums)
         energies = sums.new_zeros(height).index_put_((seen,), sums.square().sum(1))
         self._add_vector(f"{embedding}.lookup-energies", energies, len(seen))

@@ -114,3 +114,17 @@ def test_with_no_data_errors_count_against_the_weights_own_size(table):
         )
         assert torch.equal(inputs, torch.eye(8))
     assert problem(0 * weight).fisher.isfinite().all()
+
+
+def test_several_threads_sum_the_lookups_as_one_does(tmp_path):
+    indices, gradient, before, found = torch.randint(4, (4096,)), torch.randn(4096, 32), torch.get_num_threads(), []
+    for threads in (1, 4):
+        statistics = Statistics(tmp_path)
+        torch.set_num_threads(threads)
+        try:
+            with statistics.collecting(["words"], ["words"]):
+                statistics.add_lookups("words", 4, indices, gradient)
+        finally:
+            torch.set_num_threads(before)
+        found.append(statistics.moments("words", (4, 32)).embedding.lookup_energies)
+    assert torch.equal(*found)
