@@ -19,7 +19,7 @@ _SIZE_POWER, _HESSIAN_POWER = 0.875, -0.0625  # of a column's scale
 _TAIL_COST = 16.0  # The bits of an uncoded column are worth the error of so many usual ones.
 _ROWS_FOR_A_THREAD = 384  # Tiles that are encoded side by side pass no error on, which costs with their share of rows.
 _INT8_NOISE = (3.3 / 127) ** 2 / 12  # of normal activations, whose largest is about 3.3 deviations
-_MOST_INT8_NOISE = 0.02  # of the weights' error
+_MOST_INT8_NOISE = 0.05  # of the weights' error. A layer with more takes refined activations, which cost time.
 _PROBES, _GOLDEN = 32, (5**0.5 - 1) / 2
 
 
