@@ -112,13 +112,18 @@ def test_evaluate_finds_the_checkpoints_perplexity(run, decoder, text_file):
     assert result["value"] == pytest.approx(result["against"]["value"], 1e-5) and result["against"]["divergence"] < 1e-6
 
 
-def test_int8_products_keep_the_file_small_and_the_logits_near(run, decoder):
+def test_int8_products_are_stored_as_they_run_and_keep_the_logits_near(run, decoder):
     checkpoint, products = decoder[1].parent / "gpt2", ("--products", "int8", "--out", "int8")
     assert "is for --format onnx" in run("export", checkpoint, *products, status=2)
     report = run("export", checkpoint, "--format=onnx", *products, "--json")["onnx"]
     assert report["products"] == "int8" and report["differences"]["logits"] < 0.06
-    assert report["bytes"]["after"] < 1.2 * report_in(decoder[1])["bytes"]["after"]
-    assert "MatMulNBits" not in {node.op_type for node in onnx.load("int8/model.onnx").graph.node}
+    graph = onnx.load("int8/model.onnx").graph
+    stored = {each.name: each for each in graph.initializer}
+    weights = [stored[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    layers = [module for module in decoder[0].transformer.h.modules() if isinstance(module, Quantized)]
+    assert [len(each.raw_data) for each in weights] == [layer.coded_parameters for layer in layers]
+    assert "GatherBlockQuantized" in {node.op_type for node in graph.node}
+    assert not [each for each in stored.values() if decoder[0].config.vocab_size in each.dims and each in weights]
 
 
 def test_bench_times_the_file(run, decoder, monkeypatch):

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
 from structsurgeon.export.onnx import grouped as low_bit
-from structsurgeon.export.onnx import int8, mixers
-from structsurgeon.export.onnx.nodes import Nodes
+from structsurgeon.export.onnx import mixers
+from structsurgeon.export.onnx.nodes import DOMAIN, Nodes
 from structsurgeon.formats.grouped import BITS
 from structsurgeon.kernels.packing import pack_order
 from structsurgeon.recipes.effort import EFFORTS
@@ -26,7 +26,7 @@ SHAPES = [(70, 128), (33, 72), (9, 200)]
 def through(write, part, x, *, rounded=False):
     """The nodes' output in ONNX Runtime, with activations in float unless they are `rounded`."""
     given = ir.val("x", ir.tensor(x).dtype, [*(f"axis{at}" for at in range(x.ndim - 1)), x.shape[-1]])
-    graph = ir.Graph([given], [], nodes=[], opset_imports={"": 21, low_bit.DOMAIN: 1}, name="test")
+    graph = ir.Graph([given], [], nodes=[], opset_imports={"": 21, DOMAIN: 1}, name="test")
     op = Nodes(graph)
     with torch.no_grad():
         graph.outputs.append(op("Identity", write(op, given, part)))
@@ -52,12 +52,9 @@ def test_a_low_bit_core_multiplies_and_looks_up_as_its_matrix(shape, widths):
 def test_an_int8_product_is_near_its_matrix_whatever_else_is_in_the_batch(shape, widths):
     form, dense = random_form(*shape, widths, outliers=0.02 * (shape[0] > 10))
     x = torch.randn(4, shape[1]) * torch.tensor([[1], [1e4], [1e-4], [0]])
-    assert_close(
-        through(lambda op, _, form: low_bit.matrix(op, form), form, x) * form.column_scales, dense, atol=1e-5, rtol=1e-5
-    )
-    found, expected = through(int8.matmul, form, x), x.double() @ dense.T
+    found, expected = through(low_bit.int8_matmul, form, x), x.double() @ dense.T
     assert ((found - expected).norm(dim=1) <= 0.05 * expected.norm(dim=1)).all()
-    assert torch.equal(through(int8.matmul, form, x[2:3]), found[2:3])
+    assert torch.equal(through(low_bit.int8_matmul, form, x[2:3]), found[2:3])
 
 
 @pytest.mark.parametrize("width", [2, 15, 64])

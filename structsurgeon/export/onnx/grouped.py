@@ -8,6 +8,7 @@ For one token a call takes as long in its small nodes as in its matmuls. So the 
 width, are joined when it is loaded, and one matmul gives the outputs in their order.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -16,12 +17,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...formats.grouped import Grouped
+from ...formats.matmul import decode_rows
 from ...kernels.packing import GROUP, decode_scales
 from ...nn.cores.quantized import Quantized
 from ...recipes.recipe import RUNTIME_BITS
-from .nodes import Nodes
+from . import int8
+from .nodes import DOMAIN, Nodes
 
-DOMAIN = "com.microsoft"
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # as an `accuracy_level`
 _PANEL = 2**22  # weights that are unpacked at once
 _MOST_APART = 1 / 3  # With a larger share of 8-bit rows, all are multiplied at 8 bits.
@@ -79,6 +81,14 @@ def matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) ->
     return op("ScatterElements", y, places, joined, axis=-1, reduction="add")
 
 
+def int8_matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) -> ir.Value:
+    """The same, with each row quantized again to one scale."""
+    unscaled = dataclasses.replace(form, column_scales=torch.ones_like(form.column_scales))
+    codes, scales = zip(*(int8.quantize(decode_rows(unscaled, rows)) for _, rows in form.panels()), strict=True)
+    y = int8.matmul(op, op("Mul", x, form.column_scales), torch.cat(codes), torch.cat(scales))
+    return y if bias is None else op("Add", y, bias)
+
+
 def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
     """`W[indices]`, from (count,) to (count, columns). Only these rows are decoded."""
     (rows, columns), (every, wider, halves) = form.shape, _loaded(op, form)
@@ -95,19 +105,6 @@ def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
     return op("Mul", y, form.column_scales)
 
 
-def matrix(op: Nodes, form: Grouped) -> ir.Value:
-    """`W` before its column scales. Its operators are standard ones, so the runtime computes it on loading."""
-    (rows, columns), (every, _, halves) = form.shape, _loaded(op, form, bits=8)
-    levels = op("Sub", op("Cast", every.codes, to=ir.DataType.FLOAT), 128.0)
-    y = op("Mul", levels, op("Unsqueeze", every.scales, [2]))
-    if halves is not None:
-        y = op("Add", y, op("Unsqueeze", halves, [2]))
-    y = op("Reshape", op("Slice", op("Flatten", y), [0], [columns], [1]), [-1])
-    if len(form.outlier_positions):
-        y = op("ScatterElements", y, form.outlier_positions, form.outlier_values, reduction="add")
-    return op("Reshape", y, [rows, columns])
-
-
 def _decoded(op: Nodes, rows: Rows, places: ir.Value) -> ir.Value:
     settings: dict[str, Any] = {"domain": DOMAIN, "bits": rows.bits, "block_size": GROUP, "quantize_axis": 2}
     return op("GatherBlockQuantized", rows.codes, places, op("Unsqueeze", rows.scales, [2]), **settings)
@@ -119,10 +116,10 @@ def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
     return op("ReduceMean", op("Reshape", x, [*[0] * (rank - 1), -(-columns // GROUP), GROUP]), [-1], keepdims=0)
 
 
-def _loaded(op: Nodes, form: Grouped, bits: int | None = None) -> Loaded:
+def _loaded(op: Nodes, form: Grouped) -> Loaded:
     """All of this depends on constants alone. The runtime's 2-bit matmul is slower than its 4-bit one."""
     row_bits, count = runtime_bits(form.widths), form.shape[0]
-    bits = bits or (8 if (row_bits == 8).float().mean() > _MOST_APART else 4)
+    bits = 8 if (row_bits == 8).float().mean() > _MOST_APART else 4
     scales = op("Gather", decode_scales(torch.arange(256)), form.scales.int())
     scales = _times(op, scales, torch.where(form.widths < row_bits, 0.5, 1.0))
     groups = {own: (row_bits == own).nonzero()[:, 0] for own in row_bits.unique().tolist()}

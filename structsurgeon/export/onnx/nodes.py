@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...checkpoint.folder import digest
 
+DOMAIN = "com.microsoft"  # of ONNX Runtime's own operators
 _TYPES = {torch.float32: ir.DataType.FLOAT, torch.int32: ir.DataType.INT32}
 _NARROWER = {torch.float32: (torch.float16, torch.bfloat16), torch.int32: (torch.uint8, torch.uint16)}
 _WORTH_NARROWING = 64  # values. Fewer save less than the node that widens them takes.

@@ -16,9 +16,10 @@ from ...mixers.base import Mixer
 from ...nn.cores.base import Core, Factorization
 from ...nn.cores.quantized import Quantized
 from ...nn.cores.sparse import Sparse
+from ...nn.embedding import StructuredEmbedding
 from ...nn.linear import StructuredLinear
-from . import grouped, int8, mixers
-from .nodes import Nodes
+from . import grouped, mixers
+from .nodes import DOMAIN, Nodes
 
 _DOMAIN = "structsurgeon"
 
@@ -60,7 +61,11 @@ def _has_no_operator(core: nn.Module) -> bool:
 def stand_in(model: nn.Module, products: str) -> list[Writer]:
     """After this the model can only be traced. Returns what writes each stand-in, by its number."""
     writers: list[Writer] = []
-    matmul = int8.matmul if products == "int8" else grouped.matmul
+    looked_up = {module.table.core for module in model.modules() if isinstance(module, StructuredEmbedding)}
+
+    def matmul(core: Quantized) -> Callable[..., ir.Value]:
+        """A tied output head shares the codes of its embedding."""
+        return grouped.int8_matmul if products == "int8" and core not in looked_up else grouped.matmul
 
     def traced(write: Callable[..., ir.Value], part: Any, width: int, *, lookup: bool = False) -> Callable:
         writers.append(lambda op, x: write(op, x, part))
@@ -71,7 +76,7 @@ def stand_in(model: nn.Module, products: str) -> list[Writer]:
         if isinstance(module, Quantized):
             form = module.matrix
             rows = traced(grouped.lookup, form, module.in_features, lookup=True)
-            vars(module).update(forward=traced(matmul, form, module.out_features), rows=rows)
+            vars(module).update(forward=traced(matmul(module), form, module.out_features), rows=rows)
             vars(module)["to_dense"] = lambda rows=rows, count=module.out_features: rows(torch.arange(count))
         elif isinstance(module, Mixer):
             mixer = Mixer.rebuild(module.describe())
@@ -79,7 +84,7 @@ def stand_in(model: nn.Module, products: str) -> list[Writer]:
             vars(module).update(mix=traced(mixers.mix, mixer, mixer.width))
             vars(module).update(after=traced(mixers.mix_after, mixer, mixer.width))
         elif _is_plain_quantized(module):  # Its matmul adds the bias too.
-            biased = functools.partial(matmul, bias=module.bias)
+            biased = functools.partial(matmul(module.core), bias=module.bias)
             vars(module).update(forward=traced(biased, module.core.matrix, module.out_features))
     return writers
 
@@ -105,4 +110,4 @@ def write_out(op: Nodes, writers: list[Writer]) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         op.graph.remove(node, safe=True)
     op.graph.opset_imports.pop(_DOMAIN, None)
-    op.graph.opset_imports[grouped.DOMAIN] = 1
+    op.graph.opset_imports[DOMAIN] = 1
