@@ -13,6 +13,7 @@ import torch
 from random_weights import random_low_bit, random_mixer
 from torch.nn.functional import linear
 
+from structsurgeon.formats.trellis import Trellis
 from structsurgeon.kernels import gpu, reference
 from structsurgeon.kernels.packing import Form, pack_mask, sparse_form
 from structsurgeon.nn.cores.sparse import Sparse
@@ -26,6 +27,12 @@ def copies(function, *tensors):
     """`function(x, *tensors)` as functions of x, each with its own copy of the tensors on the GPU."""
     count = min(32, max(2, COPIED_BYTES // sum(tensor.nbytes for tensor in tensors)))
     return [lambda x, own=own: function(x, *own) for own in ([t.cuda() for t in tensors] for _ in range(count))]
+
+
+def random_trellis(rows, columns, dtype):
+    """At 4 bits, with no tail."""
+    empty = Trellis.empty(rows, columns, planes=8 * -(-rows // 16), tail=0)
+    return empty.codes.random_(), empty.rates + 8, empty.scales + 120, empty.tail, empty.column_scales.to(dtype)
 
 
 def contenders(rows, columns, depth, dtype):
@@ -42,6 +49,8 @@ def contenders(rows, columns, depth, dtype):
     form, sparse = random_low_bit(rows, columns, dtype), half_of(Sparse)
     every = torch.arange(rows, device="cuda")
     yield "dense", copies(linear, torch.randn(rows, columns).to(dtype))
+    trellis = random_trellis(rows, columns, dtype)
+    yield "trellis", copies(lambda x, *own: gpu.matmul(x, Trellis(*own).kernel_form()), *trellis)
     yield "low-bit", copies(lambda x, *own: gpu.matmul(x, type(form)(*own).kernel_form()), *form.tensors().values())
     yield (
         "  plain torch",

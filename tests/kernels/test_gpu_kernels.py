@@ -9,19 +9,24 @@ from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
 from structsurgeon.formats.grouped import Grouped
+from structsurgeon.formats.trellis import Trellis
 from structsurgeon.kernels import gpu, reference
 from structsurgeon.kernels.cpu import library
 from structsurgeon.kernels.packing import BITS, Form, Kind, pack_mask, pack_order
+from structsurgeon.nn.cores.quantized import Quantized
 from structsurgeon.nn.cores.sparse import Sparse
 from structsurgeon.nn.cores.two_four import TwoFour
+from structsurgeon.nn.embedding import EmbeddingMatrix
 from structsurgeon.registry import MIXERS
 from structsurgeon.solvers.budget import Budget
 
 from ..random_matrices import random_form
 from ..tiny import shake
+from .test_trellis_kernels import RATES, random_trellis, slow_dense
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 triton_low_bit = pytest.importorskip("structsurgeon.kernels.triton.grouped")
+triton_trellis = pytest.importorskip("structsurgeon.kernels.triton.trellis")
 
 needs_gpu = pytest.mark.skipif(
     DEVICE == "cpu", reason="the interpreter has no bfloat16, and is too slow for real sizes"
@@ -126,6 +131,52 @@ def test_what_does_not_fit_a_low_bit_matrix_reads_nothing():
     assert found[:3].isnan().all() and found[3].isfinite().all()
     with pytest.raises(ValueError, match="takes 8 channels"):
         gpu.matmul(torch.zeros(9, device=DEVICE), form)
+
+
+def trellis_and_matrix(*sizes, dtype):
+    form = random_trellis(*sizes, dtype=dtype)
+    return form._replace(tensors=[tensor.to(DEVICE) for tensor in form.tensors]), slow_dense(form)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "columns", "tail", "rates"),
+    [
+        (171, 70, 1, RATES),
+        (21, 33, 0, (2, 5)),
+        (16, 520, 8, (3,)),
+        pytest.param(4096, 4096, 3, RATES, marks=needs_gpu),
+        pytest.param(50257, 768, 0, RATES, marks=needs_gpu),
+        pytest.param(100, 4611, 8, RATES, marks=needs_gpu),
+    ],
+)
+def test_a_trellis_matrix_multiplies_and_gives_its_rows(rows, columns, tail, rates, dtype):
+    form, dense = trellis_and_matrix(rows, columns, tail, rates, dtype=dtype)
+    for shape in ((0,), (), (2,), (1, 3)):
+        x = torch.randn(*shape, 2 * columns).to(DEVICE, dtype)[..., ::2]
+        assert_rounds_to(gpu.matmul(x, form), x.cpu().double() @ dense.T, dtype)
+    for picks in (torch.tensor([[rows - 1, 0, 7], [rows // 2, 0, 9]]), torch.zeros(0, dtype=torch.long)):
+        assert_rounds_to(gpu.decode_rows(form, picks.to(DEVICE)), dense[picks], dtype)
+
+
+def test_a_trellis_matrix_takes_many_tokens_in_wide_tiles_and_in_panels(monkeypatch):
+    monkeypatch.setattr(triton_trellis, "PANEL", 1)
+    form, dense = trellis_and_matrix(70, 32, 0, (2, 7, 16), dtype=torch.float16)
+    for tokens in (33, 65):
+        x = torch.randn(tokens, 32).half()
+        assert_rounds_to(gpu.matmul(x.to(DEVICE), form), x.double() @ dense.T, torch.float16)
+
+
+@torch.no_grad()
+def test_a_trellis_embedding_runs_in_the_kernels_and_gives_nan_for_a_row_that_it_lacks(monkeypatch):
+    monkeypatch.setattr("structsurgeon.kernels.triton.butterfly._LONGEST_STEP", 16)
+    monkeypatch.delattr(Trellis, "unpack")
+    form, dense = trellis_and_matrix(20, 67, 1, (8, 9), dtype=torch.float32)
+    table, x = EmbeddingMatrix(Quantized.holding(Trellis(*form.tensors)), None, torch.zeros(67)), torch.randn(1, 67)
+    assert_rounds_to(table.to(DEVICE)(x.to(DEVICE)), x.double() @ dense.T, torch.float32)
+    found = table.lookup(torch.tensor([-1, 20, 2**40, 19], device=DEVICE))
+    assert found[:3].isnan().all()
+    assert_rounds_to(found[3], dense[19], torch.float32)
 
 
 @needs_gpu
