@@ -11,7 +11,8 @@ from ..surgery.test_insertion import as_if_trained
 from ..tiny import build, outputs
 
 
-@pytest.mark.parametrize("options", [{"mixer": "capacitance"}, {"insert": "before-mlp"}], ids=str)
+@pytest.mark.usefixtures("float_activations")
+@pytest.mark.parametrize("options", [{}, {"mixer": "capacitance", "keep": 0.5}, {"insert": "before-mlp"}], ids=str)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "neox", "t5", "vit"])
 def test_the_export_has_the_originals_layout_and_the_checkpoints_outputs(run, family, options):
     model = build(family)

@@ -53,6 +53,10 @@ def exported(folder, name, model, processor):
     return out
 
 
+def modules_of(model, kind):
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
 def report_in(folder):
     return json.loads((folder / "report.json").read_text())["onnx"]
 
@@ -83,7 +87,7 @@ def test_the_file_holds_each_code_once_and_nothing_of_ours(decoder):
     assert {node.domain for node in graph.node} == {"", "com.microsoft"}
     assert {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in graph.node}
     codes = [each for each in graph.initializer if each.data_type == onnx.TensorProto.UINT8 and len(each.dims) == 3]
-    cores = [module for module in model.modules() if isinstance(module, Quantized)]
+    cores = modules_of(model, Quantized)
     padded = sum(int(core.widths.sum()) * core.scales.shape[1] * 8 for core in cores)
     assert sum(len(each.raw_data) for each in codes) == padded
     assert str(Path(structsurgeon.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()
@@ -120,10 +124,30 @@ def test_int8_products_are_stored_as_they_run_and_keep_the_logits_near(run, deco
     graph = onnx.load("int8/model.onnx").graph
     stored = {each.name: each for each in graph.initializer}
     weights = [stored[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
-    layers = [module for module in decoder[0].transformer.h.modules() if isinstance(module, Quantized)]
+    layers = modules_of(decoder[0].transformer.h, Quantized)
     assert [len(each.raw_data) for each in weights] == [layer.coded_parameters for layer in layers]
-    assert "GatherBlockQuantized" in {node.op_type for node in graph.node}
-    assert not [each for each in stored.values() if decoder[0].config.vocab_size in each.dims and each in weights]
+    assert {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in graph.node}  # for the tied embedding
+
+
+@pytest.mark.usefixtures("float_activations")
+@torch.no_grad()
+def test_a_trellis_decoder_takes_a_byte_a_weight_and_gives_the_checkpoints_logits(tmp_path, tokenizer):
+    model = build("gpt2", hidden_size=64, num_hidden_layers=1, initializer_range=0.1)
+    structsurgeon.convert(model, effort="fast")
+    for layer in (model.transformer.wte.table, model.transformer.h[0].mlp.c_fc):
+        layer.in_mixer = shake(MIXERS["bidiag"].factors(64, 2), 0.1)
+    folder, cores = exported(tmp_path, "gpt2", model, tokenizer), modules_of(model, Quantized)
+    assert {core.kind for core in cores} == {"trellis"} and model.lm_head.table is model.transformer.wte.table
+    ids = torch.randint(model.config.vocab_size, (3, 11))
+    found = Exported(folder / "model.onnx")(input_ids=ids, attention_mask=torch.ones_like(ids))["logits"]
+    assert_close(found, model(ids).logits, atol=1e-4, rtol=1e-4)
+    stored = onnx.load(folder / "model.onnx").graph.initializer
+    codes = [each for each in stored if each.data_type == onnx.TensorProto.UINT8 and len(each.dims) == 3]
+    assert sum(len(each.raw_data) for each in codes) == sum(core.coded_parameters for core in cores)
+    floats = [each for each in stored if each.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)]
+    assert max(np.prod(each.dims) for each in floats) < min(core.coded_parameters for core in cores)
+    (note,) = report_in(folder)["notes"]
+    assert "`convert --runtime onnx` gives a smaller file" in note
 
 
 def test_bench_times_the_file(run, decoder, monkeypatch):
@@ -142,7 +166,7 @@ def test_a_sparse_encoder_with_every_mixer_embeds_as_in_the_guide(tmp_path, toke
     layers = ("query", "key", "value", "intermediate.dense")
     rules = [{"targets": [layer], "mixer": mixer} for layer, mixer in zip(layers, MIXERS, strict=True)]
     recipe.write_text(json.dumps({"rules": [*rules, {"targets": ["attention.output.dense"], "core": "lu"}]}))
-    structsurgeon.convert(model, patch=recipe)
+    structsurgeon.convert(model, keep=0.5, patch=recipe)
     names = ["input_ids", "token_type_ids", "attention_mask"]
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer, model_input_names=names
@@ -161,7 +185,7 @@ def test_a_sparse_encoder_with_every_mixer_embeds_as_in_the_guide(tmp_path, toke
 @pytest.mark.usefixtures("float_activations")
 def test_an_image_model_keeps_its_convolutions_low_bit_and_says_what_widening_adds(tmp_path):
     model = build("convnext", num_stages=1, hidden_sizes=[64], depths=[1])
-    structsurgeon.convert(model, bits=3.5, effort="fast")
+    structsurgeon.convert(model, bits=3.5, core="low-bit", effort="fast")
     folder = exported(tmp_path, "images", model, processor_for(model, None))
     assert_close(Exported(folder / "model.onnx")(**example(model))["logits"], outputs(model), atol=1e-4, rtol=1e-4)
     assert any(isinstance(module, LoweredConvolution) for module in model.modules())

@@ -1,5 +1,7 @@
 """Cores and mixers as ONNX nodes, against their float64 matrices. Nothing is traced here."""
 
+from functools import partial
+
 import onnx_ir as ir
 import onnxruntime
 import pytest
@@ -8,28 +10,35 @@ from torch.testing import assert_close
 
 from structsurgeon import StructuredLinear
 from structsurgeon.export.onnx import grouped as low_bit
-from structsurgeon.export.onnx import mixers
+from structsurgeon.export.onnx import mixers, trellis
 from structsurgeon.export.onnx.nodes import DOMAIN, Nodes
 from structsurgeon.formats.grouped import BITS
+from structsurgeon.formats.trellis import Trellis
 from structsurgeon.kernels.packing import pack_order
 from structsurgeon.recipes.effort import EFFORTS
 from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.solvers.budget import Budget
 from structsurgeon.solvers.problem import Problem
 
+from ..kernels.test_trellis_kernels import RATES, inputs_for, random_trellis, slow_dense
 from ..random_matrices import random_form
 from ..tiny import shake
 
 SHAPES = [(70, 128), (33, 72), (9, 200)]
 
 
-def through(write, part, x, *, rounded=False):
-    """The nodes' output in ONNX Runtime, with activations in float unless they are `rounded`."""
+def graph_of(write, part, x):
     given = ir.val("x", ir.tensor(x).dtype, [*(f"axis{at}" for at in range(x.ndim - 1)), x.shape[-1]])
     graph = ir.Graph([given], [], nodes=[], opset_imports={"": 21, DOMAIN: 1}, name="test")
     op = Nodes(graph)
     with torch.no_grad():
         graph.outputs.append(op("Identity", write(op, given, part)))
+    return graph
+
+
+def through(write, part, x, *, rounded=False):
+    """The nodes' output in ONNX Runtime, with activations in float unless they are `rounded`."""
+    graph = graph_of(write, part, x)
     for node in () if rounded else graph:
         node.attributes.pop("accuracy_level", None)
     session = onnxruntime.InferenceSession(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
@@ -55,6 +64,33 @@ def test_an_int8_product_is_near_its_matrix_whatever_else_is_in_the_batch(shape,
     found, expected = through(low_bit.int8_matmul, form, x), x.double() @ dense.T
     assert ((found - expected).norm(dim=1) <= 0.05 * expected.norm(dim=1)).all()
     assert torch.equal(through(low_bit.int8_matmul, form, x[2:3]), found[2:3])
+
+
+@pytest.mark.parametrize("rates", [RATES, (2, 10), (12, 16)], ids=str)
+@pytest.mark.parametrize(("columns", "tail"), [(32, 0), (33, 0), (70, 1), (147, 2), (200, 0), (576, 8), (768, 0)])
+def test_a_trellis_core_multiplies_and_looks_up_as_its_matrix(columns, tail, rates):
+    stored = random_trellis(171, columns, tail, rates)
+    form, dense = Trellis(*stored.tensors), slow_dense(stored)
+    x, ids, bias = torch.randn(2, 3, columns), torch.randint(171, (300,)), torch.randn(171)
+    expected = x.double() @ dense.T + bias
+    assert_close(through(partial(trellis.matmul, bias=bias), form, x), expected, atol=1e-4, rtol=1e-4)
+    assert_close(through(trellis.lookup, form, ids), dense[ids], atol=1e-5, rtol=1e-5)
+    for write in (trellis.matmul, trellis.int8_matmul):
+        assert (through(partial(write, bias=bias), form, x, rounded=True) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_int8_products_hold_the_trellis_levels_of_up_to_five_bits_exactly():
+    stored = random_trellis(150, 128, 2, RATES[:-2])
+    x = inputs_for(torch.randint(2, (4, 128)) * 2.0 - 1, stored)  # Quantizing these changes nothing.
+    found = through(trellis.int8_matmul, Trellis(*stored.tensors), x)
+    assert_close(found, x.double() @ slow_dense(stored).T, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("columns", [384, 576, 768, 3072, 4096])
+def test_the_butterfly_of_a_usual_width_is_two_matmuls(columns):
+    form = Trellis(*random_trellis(16, columns, rates=(8,)).tensors)
+    operators = [node.op_type for node in graph_of(trellis.matmul, form, torch.zeros(1, columns))]
+    assert operators.count("MatMul") == 2 and len(operators) <= 18
 
 
 @pytest.mark.parametrize("width", [2, 15, 64])

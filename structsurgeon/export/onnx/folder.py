@@ -27,7 +27,7 @@ def save_folder(
     before, widened = size_of(model).bytes, grouped.widened_bytes(model)
     with progress("Exporting", 3) as bar, staged(out) as folder:
         inputs, expected = expected_of(model.float(), processor)
-        dense_layers = parts.multiply_out(model)
+        dense_layers, in_bytes = parts.multiply_out(model), parts.has_trellis(model)
         bar.update()
         graph.save(graph.build(model, processor, products), folder / FILE)
         bar.update()
@@ -39,7 +39,7 @@ def save_folder(
             "differences": found,
             "inputs": [*exported.shapes],
             "outputs": exported.names,
-            "notes": _notes(dense_layers, widened if size > _NOTABLE_GROWTH * before else 0, found),
+            "notes": _notes(dense_layers, in_bytes, widened if size > _NOTABLE_GROWTH * before else 0, products, found),
         }
         del exported  # It holds the file open.
         if "bytes" in report:
@@ -55,14 +55,21 @@ def save_folder(
         bar.update()
 
 
-def _notes(dense_layers: int, widened: int, found: dict[str, float]) -> list[str]:
+def _notes(dense_layers: int, in_bytes: bool, widened: int, products: str, found: dict[str, float]) -> list[str]:
     notes = []
     if dense_layers:
         notes.append(
             f"{dense_layers} layers are stored as dense matrices, since ONNX has no smaller form that runs them. "
             "A conversion with --bits or --size stays small."
         )
-    if widened:
+    if products == "int8":
+        notes.append("With --products int8 each weight of a matmul takes a byte. Without it the file can be smaller.")
+    if in_bytes:
+        notes.append(
+            "ONNX Runtime cannot decode trellis codes, so each of their weights takes a byte. "
+            "`convert --runtime onnx` gives a smaller file."
+        )
+    elif widened and products != "int8":
         notes.append(
             f"Codes of 3, 5 and 6 bits were widened without loss, which adds {show_bytes(widened)}. "
             "`convert --runtime onnx` uses none of them."

@@ -57,11 +57,16 @@ def widened_bytes(model: nn.Module) -> int:
     return sum(int((runtime_bits(each.widths) - each.widths).sum()) * each.shape[1] // 8 for each in grouped)
 
 
+def nbits_settings(columns: int) -> dict[str, Any]:
+    """The attributes of `MatMulNBits` that follow from its input."""
+    level = _INT8_ACTIVATIONS if columns > 3 * GROUP else _FLOAT_ACTIVATIONS  # Where our kernels refine every group.
+    return {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": level}
+
+
 def matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) -> ir.Value:
     """`x @ W.T + bias`, for an `x` whose rank is known."""
     columns, (every, wider, halves) = form.shape[1], _loaded(op, form)
-    level = _INT8_ACTIVATIONS if columns > 3 * GROUP else _FLOAT_ACTIVATIONS  # Where our kernels refine every group.
-    settings: dict[str, Any] = {"domain": DOMAIN, "K": columns, "block_size": GROUP, "accuracy_level": level}
+    settings = nbits_settings(columns)
     scaled, extras = op("Mul", x, form.column_scales), () if bias is None else (None, None, bias)
     y = op("MatMulNBits", scaled, *every[2:], *extras, bits=every.bits, N=len(every.indices), **settings)
     if halves is not None:

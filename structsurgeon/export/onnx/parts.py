@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from ...formats.grouped import Grouped
+from ...formats.trellis import Trellis
 from ...mixers.base import Mixer
 from ...nn.cores.base import Core, Factorization
 from ...nn.cores.quantized import Quantized
 from ...nn.cores.sparse import Sparse
 from ...nn.embedding import StructuredEmbedding
 from ...nn.linear import StructuredLinear
-from . import grouped, mixers
+from . import grouped, mixers, trellis
 from .nodes import DOMAIN, Nodes
 
 _DOMAIN = "structsurgeon"
+_FORMATS: dict[type, Any] = {Grouped: grouped, Trellis: trellis}  # Each has `matmul`, `int8_matmul` and `lookup`.
 
 Writer = Callable[[Nodes, ir.Value], ir.Value]
 
@@ -54,8 +56,12 @@ def multiply_out(model: nn.Module) -> int:
     return count
 
 
+def has_trellis(model: nn.Module) -> bool:
+    return any(isinstance(module, Quantized) and module.format is Trellis for module in model.modules())
+
+
 def _has_no_operator(core: nn.Module) -> bool:
-    return isinstance(core, Sparse) or (isinstance(core, Quantized) and core.format is not Grouped)
+    return isinstance(core, Sparse) or (isinstance(core, Quantized) and core.format not in _FORMATS)
 
 
 def stand_in(model: nn.Module, products: str) -> list[Writer]:
@@ -65,7 +71,8 @@ def stand_in(model: nn.Module, products: str) -> list[Writer]:
 
     def matmul(core: Quantized) -> Callable[..., ir.Value]:
         """A tied output head shares the codes of its embedding."""
-        return grouped.int8_matmul if products == "int8" and core not in looked_up else grouped.matmul
+        nodes = _FORMATS[core.format]
+        return nodes.int8_matmul if products == "int8" and core not in looked_up else nodes.matmul
 
     def traced(write: Callable[..., ir.Value], part: Any, width: int, *, lookup: bool = False) -> Callable:
         writers.append(lambda op, x: write(op, x, part))
@@ -75,7 +82,7 @@ def stand_in(model: nn.Module, products: str) -> list[Writer]:
     for module in model.modules():
         if isinstance(module, Quantized):
             form = module.matrix
-            rows = traced(grouped.lookup, form, module.in_features, lookup=True)
+            rows = traced(_FORMATS[module.format].lookup, form, module.in_features, lookup=True)
             vars(module).update(forward=traced(matmul(module), form, module.out_features), rows=rows)
             vars(module)["to_dense"] = lambda rows=rows, count=module.out_features: rows(torch.arange(count))
         elif isinstance(module, Mixer):
