@@ -56,6 +56,13 @@ def test_a_low_bit_core_multiplies_and_looks_up_as_its_matrix(shape, widths):
     assert_close(through(low_bit.lookup, form, ids), dense[ids], atol=1e-5, rtol=1e-5)
 
 
+def test_a_lookup_leaves_no_zero_point_to_the_runtimes_default():
+    form, _ = random_form(70, 128, (2, 4, 4, 4, 4, 4, 4, 8))
+    nodes = graph_of(low_bit.lookup, form, torch.arange(3))
+    gathers = [node for node in nodes if node.op_type == "GatherBlockQuantized"]
+    assert {node.attributes.get_int("bits"): len(node.inputs) for node in gathers} == {4: 4, 8: 4}
+
+
 @pytest.mark.parametrize("widths", [BITS, (2,), (4,), (8,)], ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_an_int8_product_is_near_its_matrix_whatever_else_is_in_the_batch(shape, widths):

@@ -111,8 +111,11 @@ def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
 
 
 def _decoded(op: Nodes, rows: Rows, places: ir.Value) -> ir.Value:
+    """The zero points are the default ones. They are written out, since a CUDA kernel took missing ones for 0."""
     settings: dict[str, Any] = {"domain": DOMAIN, "bits": rows.bits, "block_size": GROUP, "quantize_axis": 2}
-    return op("GatherBlockQuantized", rows.codes, places, op("Unsqueeze", rows.scales, [2]), **settings)
+    scales, middle = op("Unsqueeze", rows.scales, [2]), torch.full((8 // rows.bits,), 2 ** (rows.bits - 1))
+    zero_points = op("Expand", _in_bytes(middle, rows.bits), op("Shape", scales))
+    return op("GatherBlockQuantized", rows.codes, places, scales, zero_points, **settings)
 
 
 def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
