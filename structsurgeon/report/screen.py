@@ -12,6 +12,7 @@ from .schema import Onnx, Report, estimates_of
 
 TIMED = ("prompt", "token", "batch", "compiled")
 _FEW = 20  # samples
+_LEAST_ONNX_RUNTIME = "1.23"  # the first whose GatherBlockQuantized takes 8 bits and zero points
 NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: test the model on its task."
 
 
@@ -33,9 +34,10 @@ def summarize(report: Report) -> str:
     ]
     if low_bit and "bits" in report:
         rows[1:3] = [change_row("Bits per parameter", report["bits"], "{:.2f}".format)]
+    whose = " of the checkpoint" * ("onnx" in report)
     for score in estimates_of(quality):
         if None not in (score.get("before"), score.get("after")) and score.get("samples", 1):
-            rows.append(change_row(_capitalized(metric_name(score["metric"])), score, "{:.4g}".format))
+            rows.append(change_row(_capitalized(metric_name(score["metric"])) + whose, score, "{:.4g}".format))
     rows += speed_rows(report.get("speed"))
     parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples") or {}), _skipped(report)]
     parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
@@ -63,6 +65,7 @@ def describe_onnx(onnx: Onnx) -> str:
     differences = ", ".join(f"{name} by {difference:.2g}" for name, difference in onnx["differences"].items())
     lines = [
         f"Inputs: {listed(onnx['inputs'])}. Outputs: {listed(onnx['outputs'])}.",
+        f"It needs ONNX Runtime {_LEAST_ONNX_RUNTIME} or later.",
         f"In ONNX Runtime it differs from the checkpoint, relative to each output's norm: {differences}.",
     ]
     sizes = table([("", "checkpoint", "ONNX", ""), change_row("Bytes on disk", onnx["bytes"], show_bytes)])
@@ -139,6 +142,8 @@ def _notes(report: Report) -> Iterable[str]:
     if "quality" not in report:
         return
     quality, calibration, contribution = report["quality"], report["calibration"], report["mixer_contribution"]
+    if "onnx" in report:
+        yield "All scores and samples here are the checkpoint's, not the ONNX file's. `evaluate` measures the file."
     if calibration:
         yield f"Fitted on {calibration['tokens']:,} tokens of {calibration['data']}."
     if quality["metric"] is None:

@@ -98,6 +98,13 @@ def test_the_file_holds_each_code_once_and_nothing_of_ours(decoder):
     assert 1e-5 < report["differences"]["logits"] < 0.03 and not report["notes"]
 
 
+def test_the_card_names_the_runtime_and_calls_no_score_the_files_own(decoder):
+    card = (decoder[1] / "README.md").read_text(encoding="utf-8")
+    assert re.search(r"needs ONNX Runtime [\d.]+ or later", card)[0] in GUIDE
+    assert re.findall(r"^Perplexity\D*?(?= +\d)", card, re.MULTILINE) == ["Perplexity of the checkpoint"]
+    assert card.index("not the ONNX file's") < card.index("KL divergence")
+
+
 @pytest.mark.usefixtures("float_activations")
 def test_the_guide_generates_the_checkpoints_text(decoder, tokenizer):
     model, folder = decoder
