@@ -1,6 +1,7 @@
 """A folder with the graph, and with all that a checkpoint has beside its weights."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -14,7 +15,8 @@ from ...report.card import write_card
 from ...report.schema import Report, set_bytes
 from ...report.screen import show_bytes
 from . import FILE, graph, grouped, parts
-from .runtime import Exported, differences, expected_of
+from .checks import Case, cases_of, differences, require_agreement
+from .runtime import Exported
 
 _NOTABLE_DIFFERENCE = 0.1  # Quantized activations give a few hundredths.
 _NOTABLE_GROWTH = 1.05
@@ -25,14 +27,18 @@ def save_folder(
 ) -> None:
     """This uses the model up. The report gets the file's size, and how its outputs differ from the model's."""
     before, widened = size_of(model).bytes, grouped.widened_bytes(model)
-    with progress("Exporting", 3) as bar, staged(out) as folder:
-        inputs, expected = expected_of(model.float(), processor)
+    with progress("Exporting", 4) as bar, staged(out) as folder:
+        model.set_attn_implementation("eager")  # It has the fewest nodes.
+        cases = cases_of(model.float(), processor)
         dense_layers, in_bytes = parts.multiply_out(model), parts.has_trellis(model)
         bar.update()
-        graph.save(graph.build(model, processor, products), folder / FILE)
+        traced = graph.trace(model, processor)
+        bar.update()
+        _check_trace(traced, cases, type(model).__name__, folder)
+        graph.save(graph.build(traced, products), folder / FILE)
         bar.update()
         exported = Exported(folder / FILE)
-        found, size = differences(exported, inputs, expected), exported.stored_bytes
+        found, size = differences(exported, cases[0]), exported.stored_bytes
         report["onnx"] = {
             "bytes": {"before": before, "after": size},
             "products": products,
@@ -53,6 +59,12 @@ def save_folder(
         write_card(folder, report, out.resolve().name)
         write_report(folder, report)
         bar.update()
+
+
+def _check_trace(traced: graph.Traced, cases: list[Case], name: str, folder: Path) -> None:
+    with TemporaryDirectory(dir=folder) as scratch:
+        graph.save(graph.with_float_activations(traced), Path(scratch, FILE))
+        require_agreement(Exported(Path(scratch, FILE)), cases, name)
 
 
 def _notes(dense_layers: int, in_bytes: bool, widened: int, products: str, found: dict[str, float]) -> list[str]:

@@ -1,12 +1,13 @@
 """A converted model's graph, by way of transformers' exporter."""
 
-import contextlib
 import io
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -21,29 +22,46 @@ from .nodes import Nodes, narrowed
 
 _OPSET, _IR_VERSION = 21, 10
 _LARGEST_FILE = 2**31 - 2**26  # Protobuf's limit, less room for the nodes.
+_LONGEST_CAUSE = 300  # characters
 _BATCH, _LENGTH, _EARLIER = 2, 3, 4  # A size of 1, or two that are equal, would be taken for fixed.
 
 
+class Traced(NamedTuple):
+    model: ir.Model  # with a stand-in node for each part
+    writers: list[parts.Writer]
+
+
 @torch.no_grad()
-def build(model: PreTrainedModel, processor: Any, products: str) -> ir.Model:
+def trace(model: PreTrainedModel, processor: Any) -> Traced:
     """This uses the float32 `model` up."""
-    model.set_attn_implementation("eager")  # It has the fewest nodes.
     flat = Flat(model).eval()
     inputs = _traced_inputs(flat, processor)
-    writers = parts.stand_in(model, products)
+    writers = parts.stand_in(model)
     shapes = {name: _dynamic(name, value) for name, value in inputs.items()}
     config = OnnxConfig(dynamic_shapes=shapes, opset_version=_OPSET)
     with explained(f"{type(model).__name__} cannot be traced", Exception, cause=_root_cause), _quiet():
-        exported, _ = OnnxExporter().export_program(flat, inputs, config)
+        return Traced(OnnxExporter().export_program(flat, inputs, config)[0], writers)
+
+
+def build(traced: Traced, products: str) -> ir.Model:
+    exported = traced.model.clone()
     op = Nodes(exported.graph)
     _narrow_weights(op)
-    parts.write_out(op, writers)
+    parts.write_out(op, traced.writers, products)
     exported.graph.sort()
     for tidy in (passes.IdentityEliminationPass, passes.RemoveUnusedNodesPass, passes.ClearMetadataAndDocStringPass):
         tidy()(exported)  # The metadata holds paths of the machine that traced.
     _name_axes(exported.graph)
     _forget_inner_shapes(exported.graph)
     exported.ir_version = _IR_VERSION
+    return exported
+
+
+def with_float_activations(traced: Traced) -> ir.Model:
+    """It computes what the checkpoint does, but for the order of sums."""
+    exported = build(traced, "low-bit")
+    for node in exported.graph:
+        node.attributes.pop("accuracy_level", None)
     return exported
 
 
@@ -100,18 +118,23 @@ def _forget_inner_shapes(graph: ir.Graph) -> None:
         value.shape = value.type = None
 
 
-@contextlib.contextmanager
+@contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter reports its stages, and its libraries warn of one another's future."""
+    """The exporter reports its stages and prints the graph of a failed trace. Its libraries warn of one another."""
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(logging.NOTSET)
 
 
 def _root_cause(error: Exception) -> str:
+    """With the model's own line that raised it, since the tracer's message speaks only of its symbols."""
     while isinstance(error.__cause__, Exception):
         error = error.__cause__
-    return first_line(error)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "model" in Path(frame.filename).name]
+    places = (
+        f"\nThe cause is `{frame.line}`, in {frame.name} of {Path(frame.filename).name}." for frame in frames[::-1]
+    )
+    return first_line(error)[:_LONGEST_CAUSE] + next(places, "")

@@ -1,6 +1,7 @@
 """A model's inputs and outputs, under the names that Optimum and sentence-transformers expect."""
 
 import inspect
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicSlidingWindowLayer
 
 from ...data.tasks import is_causal
 from ...errors import UserError
@@ -48,6 +49,8 @@ def require_exportable(model: PreTrainedModel, record: dict[str, Any]) -> None:
         reason = "writes about images"
     elif is_causal(model) and not (_cache_argument(model) in arguments and _keeps_keys_and_values(model)):
         reason = "keeps another state than keys and values"
+    elif is_causal(model) and _has_gap_in_cache(model):
+        reason = "has a layer that shares its keys and values, or has none, before one that keeps its own"
     elif record["recipe"].get("insert") == "sequence":
         reason = "has mixers along the sequence"
     if reason:
@@ -60,19 +63,26 @@ def _cache_argument(model: PreTrainedModel) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else PAST
 
 
+def _cache_layers(model: PreTrainedModel) -> list[type]:
+    """A `DummyLayer` stands for a layer that stores nothing, as one does that reads an earlier layer's keys."""
+    return [*map(type, DynamicCache(config=model.config).layers)]
+
+
 def _keeps_keys_and_values(model: PreTrainedModel) -> bool:
-    return all(
-        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=model.config).layers
-    )
+    return {*_cache_layers(model)} <= {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}
+
+
+def _has_gap_in_cache(model: PreTrainedModel) -> bool:
+    return any(first is DummyLayer and second is not DummyLayer for first, second in pairwise(_cache_layers(model)))
 
 
 def example(model: PreTrainedModel, processor: Any, batch: int, length: int) -> dict[str, Tensor]:
-    """What the graph takes, but for the cache. The last text is padded: a decoder's on the left."""
+    """What the graph takes, but for the cache. A quarter of the second text is padding: a decoder's on the left."""
     arguments, inputs = inspect.signature(model.forward).parameters, {}
     if model.main_input_name == "input_ids":
         ids = _ids(model, getattr(processor, "tokenizer", processor), batch * length).view(batch, length)
         mask = torch.ones_like(ids)
-        mask[-1, 0 if is_causal(model) else -1] = 0
+        mask[1:2, slice(length // 4) if is_causal(model) else slice(length - length // 4, None)] = 0
         inputs = {"input_ids": ids, "attention_mask": mask}
         if is_causal(model) and "position_ids" in arguments:
             inputs["position_ids"] = positions(mask)

@@ -25,7 +25,7 @@ from .nodes import DOMAIN, Nodes
 _DOMAIN = "structsurgeon"
 _FORMATS: dict[type, Any] = {Grouped: grouped, Trellis: trellis}  # Each has `matmul`, `int8_matmul` and `lookup`.
 
-Writer = Callable[[Nodes, ir.Value], ir.Value]
+Writer = Callable[[Nodes, ir.Value, str], ir.Value]  # It also takes the choice of `--products`.
 
 
 class _Dense(nn.Module):
@@ -64,26 +64,26 @@ def _has_no_operator(core: nn.Module) -> bool:
     return isinstance(core, Sparse) or (isinstance(core, Quantized) and core.format not in _FORMATS)
 
 
-def stand_in(model: nn.Module, products: str) -> list[Writer]:
+def stand_in(model: nn.Module) -> list[Writer]:
     """After this the model can only be traced. Returns what writes each stand-in, by its number."""
     writers: list[Writer] = []
     looked_up = {module.table.core for module in model.modules() if isinstance(module, StructuredEmbedding)}
 
-    def matmul(core: Quantized) -> Callable[..., ir.Value]:
-        """A tied output head shares the codes of its embedding."""
-        nodes = _FORMATS[core.format]
-        return nodes.int8_matmul if products == "int8" and core not in looked_up else nodes.matmul
-
     def traced(write: Callable[..., ir.Value], part: Any, width: int, *, lookup: bool = False) -> Callable:
-        writers.append(lambda op, x: write(op, x, part))
+        writers.append(lambda op, x, _: write(op, x, part))
         return functools.partial(_node, len(writers) - 1, width, lookup)
+
+    def matmul(core: Quantized, bias: Tensor | None = None) -> Callable:
+        nodes, form, tied = _FORMATS[core.format], core.matrix, core in looked_up  # A tied head shares its codes.
+        by_products = {"low-bit": nodes.matmul, "int8": nodes.matmul if tied else nodes.int8_matmul}
+        writers.append(lambda op, x, products: by_products[products](op, x, form, bias))
+        return functools.partial(_node, len(writers) - 1, core.out_features, False)
 
     module: Any
     for module in model.modules():
         if isinstance(module, Quantized):
-            form = module.matrix
-            rows = traced(_FORMATS[module.format].lookup, form, module.in_features, lookup=True)
-            vars(module).update(forward=traced(matmul(module), form, module.out_features), rows=rows)
+            rows = traced(_FORMATS[module.format].lookup, module.matrix, module.in_features, lookup=True)
+            vars(module).update(forward=matmul(module), rows=rows)
             vars(module)["to_dense"] = lambda rows=rows, count=module.out_features: rows(torch.arange(count))
         elif isinstance(module, Mixer):
             mixer = Mixer.rebuild(module.describe())
@@ -91,8 +91,7 @@ def stand_in(model: nn.Module, products: str) -> list[Writer]:
             vars(module).update(mix=traced(mixers.mix, mixer, mixer.width))
             vars(module).update(after=traced(mixers.mix_after, mixer, mixer.width))
         elif _is_plain_quantized(module):  # Its matmul adds the bias too.
-            biased = functools.partial(matmul(module.core), bias=module.bias)
-            vars(module).update(forward=traced(biased, module.core.matrix, module.out_features))
+            vars(module).update(forward=matmul(module.core, module.bias))
     return writers
 
 
@@ -108,11 +107,11 @@ def _node(number: int, width: int, lookup: bool, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def write_out(op: Nodes, writers: list[Writer]) -> None:
+def write_out(op: Nodes, writers: list[Writer], products: str) -> None:
     """The graph is left unsorted."""
     for node in [node for node in op.graph if node.domain == _DOMAIN]:
         (x,), (old,) = node.inputs, node.outputs
-        new = op("Identity", writers[node.attributes.get_int("number")](op, x))
+        new = op("Identity", writers[node.attributes.get_int("number")](op, x, products))
         new.name, new.shape, new.dtype = old.name, old.shape, old.dtype
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         op.graph.remove(node, safe=True)

@@ -1,4 +1,4 @@
-"""Run an exported file, and compare it with its checkpoint."""
+"""Run an exported file."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -7,16 +7,12 @@ import numpy as np
 import onnxruntime
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ...errors import explained
-from ...kernels import cpu
 from ...models.source import Source
 from . import DATA, FILE
-from .interface import PAST, PRESENT, Flat, example, positions
-
-_BATCH, _LENGTH = 5, 8  # Neither is a size that was traced.
+from .interface import PAST, PRESENT, positions
 
 
 class Exported:
@@ -29,6 +25,7 @@ class Exported:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would slow the other model.
+        options.log_severity_level = 4  # An error is raised as well as logged.
         with explained(f"ONNX Runtime cannot open {file}", Exception):
             self.session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
         self.shapes = {each.name: each.shape for each in self.session.get_inputs()}
@@ -78,31 +75,3 @@ class Exported:
     def _run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
         with explained("ONNX Runtime cannot run the graph", Exception):
             return self.session.run(None, feed)
-
-
-@torch.no_grad()
-def expected_of(model: PreTrainedModel, processor: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Some inputs and the model's outputs, with float activations."""
-    inputs = example(model, processor, _BATCH, _LENGTH)
-    with cpu.activations("float"), explained(f"{type(model).__name__} fails on a padded batch", Exception):
-        outputs = Flat(model)(**inputs)
-    return inputs, {name: value for name, value in outputs.items() if name != PRESENT}
-
-
-def differences(exported: Exported, inputs: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
-    """For each output, the norm of the difference over that of the checkpoint's, with padding left out.
-
-    A decoder takes its last token from the cache. Its logits count from their mean, which changes no probability.
-    """
-    mask = inputs.get("attention_mask")
-    if mask is not None and any(name.startswith(PAST) for name in exported.shapes):
-        prompt = exported.step(inputs["input_ids"][:, :-1], mask[:, :-1], {})
-        logits = torch.cat([prompt["logits"], exported.step(inputs["input_ids"][:, -1:], mask, prompt)["logits"]], 1)
-        found, expected = ({"logits": each - each.mean(-1, keepdim=True)} for each in (logits, expected["logits"]))
-    else:
-        found = exported(**inputs)
-    result = {}
-    for name, wanted in expected.items():
-        real = mask.bool() if mask is not None and wanted.shape[:2] == mask.shape else slice(None)
-        result[name] = float((found[name] - wanted)[real].norm() / wanted[real].norm().clamp_min(1e-30))
-    return result
