@@ -97,11 +97,11 @@ def int8_matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = Non
 def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
     """`W[indices]`, from (count,) to (count, columns). Only these rows are decoded."""
     (rows, columns), (every, wider, halves) = form.shape, _loaded(op, form)
-    y = _decoded(op, every, indices)
+    y = _decoded(op, every, groups := form.scales.shape[1], indices)
     if wider is not None:
         among = op("Gather", torch.zeros(rows).index_fill(0, wider.indices, 1)[:, None, None], indices)
         places = op("Gather", _places(wider.indices, rows), indices)
-        y = op("Add", y, op("Mul", _decoded(op, wider, places), among))
+        y = op("Add", y, op("Mul", _decoded(op, wider, groups, places), among))
     if halves is not None:
         y = op("Add", y, op("Gather", op("Unsqueeze", halves, [2]), indices))
     y = op("Slice", op("Flatten", y), [0], [columns], [1]) if columns % GROUP else op("Flatten", y)
@@ -110,11 +110,11 @@ def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
     return op("Mul", y, form.column_scales)
 
 
-def _decoded(op: Nodes, rows: Rows, places: ir.Value) -> ir.Value:
+def _decoded(op: Nodes, rows: Rows, groups: int, places: ir.Value) -> ir.Value:
     """The zero points are the default ones. They are written out, since a CUDA kernel took missing ones for 0."""
     settings: dict[str, Any] = {"domain": DOMAIN, "bits": rows.bits, "block_size": GROUP, "quantize_axis": 2}
     scales, middle = op("Unsqueeze", rows.scales, [2]), torch.full((8 // rows.bits,), 2 ** (rows.bits - 1))
-    zero_points = op("Expand", _in_bytes(middle, rows.bits), op("Shape", scales))
+    zero_points = op("Expand", _in_bytes(middle, rows.bits), [len(rows.indices), groups, 1])
     return op("GatherBlockQuantized", rows.codes, places, scales, zero_points, **settings)
 
 
