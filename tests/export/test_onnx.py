@@ -23,6 +23,7 @@ from structsurgeon.export.onnx.runtime import Exported
 from structsurgeon.models.convolutions import LoweredConvolution
 from structsurgeon.nn.cores.quantized import Quantized
 from structsurgeon.registry import MIXERS
+from structsurgeon.report.card import model_card
 
 from ..tiny import build, example, outputs, processor_for, shake
 
@@ -98,8 +99,9 @@ def test_the_file_holds_each_code_once_and_nothing_of_ours(decoder):
     assert 1e-5 < report["differences"]["logits"] < 0.03 and not report["notes"]
 
 
-def test_the_card_names_the_runtime_and_calls_no_score_the_files_own(decoder):
-    card = (decoder[1] / "README.md").read_text(encoding="utf-8")
+def test_the_card_names_the_runtime_and_calls_no_score_the_files_own(decoder, checkpoint):
+    measured = json.loads((checkpoint / "report.json").read_text())
+    card = model_card(measured | {"onnx": report_in(decoder[1])}, decoder[1], "small")
     assert re.search(r"needs ONNX Runtime [\d.]+ or later", card)[0] in GUIDE
     assert re.findall(r"^Perplexity\D*?(?= +\d)", card, re.MULTILINE) == ["Perplexity of the checkpoint"]
     assert card.index("not the ONNX file's") < card.index("KL divergence")
