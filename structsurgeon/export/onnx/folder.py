@@ -1,6 +1,7 @@
 """A folder with the graph, and with all that a checkpoint has beside its weights."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -14,7 +15,8 @@ from ...report.card import write_card
 from ...report.schema import Report, set_bytes
 from ...report.screen import show_bytes
 from . import FILE, graph, grouped, parts
-from .runtime import Exported, differences, expected_of
+from .checks import Case, cases_of, differences, require_agreement
+from .runtime import Exported
 
 _NOTABLE_DIFFERENCE = 0.1  # Quantized activations give a few hundredths.
 _NOTABLE_GROWTH = 1.05
@@ -25,21 +27,25 @@ def save_folder(
 ) -> None:
     """This uses the model up. The report gets the file's size, and how its outputs differ from the model's."""
     before, widened = size_of(model).bytes, grouped.widened_bytes(model)
-    with progress("Exporting", 3) as bar, staged(out) as folder:
-        inputs, expected = expected_of(model.float(), processor)
-        dense_layers = parts.multiply_out(model)
+    with progress("Exporting", 4) as bar, staged(out) as folder:
+        model.set_attn_implementation("eager")  # It has the fewest nodes.
+        cases = cases_of(model.float(), processor)
+        dense_layers, in_bytes = parts.multiply_out(model), parts.has_trellis(model)
         bar.update()
-        graph.save(graph.build(model, processor, products), folder / FILE)
+        traced = graph.trace(model, processor)
+        bar.update()
+        _check_trace(traced, cases, type(model).__name__, folder)
+        graph.save(graph.build(traced, products), folder / FILE)
         bar.update()
         exported = Exported(folder / FILE)
-        found, size = differences(exported, inputs, expected), exported.stored_bytes
+        found, size = differences(exported, cases[0]), exported.stored_bytes
         report["onnx"] = {
             "bytes": {"before": before, "after": size},
             "products": products,
             "differences": found,
             "inputs": [*exported.shapes],
             "outputs": exported.names,
-            "notes": _notes(dense_layers, widened if size > _NOTABLE_GROWTH * before else 0, found),
+            "notes": _notes(dense_layers, in_bytes, widened if size > _NOTABLE_GROWTH * before else 0, products, found),
         }
         del exported  # It holds the file open.
         if "bytes" in report:
@@ -55,14 +61,27 @@ def save_folder(
         bar.update()
 
 
-def _notes(dense_layers: int, widened: int, found: dict[str, float]) -> list[str]:
+def _check_trace(traced: graph.Traced, cases: list[Case], name: str, folder: Path) -> None:
+    with TemporaryDirectory(dir=folder) as scratch:
+        graph.save(graph.with_float_activations(traced), Path(scratch, FILE))
+        require_agreement(Exported(Path(scratch, FILE)), cases, name)
+
+
+def _notes(dense_layers: int, in_bytes: bool, widened: int, products: str, found: dict[str, float]) -> list[str]:
     notes = []
     if dense_layers:
         notes.append(
             f"{dense_layers} layers are stored as dense matrices, since ONNX has no smaller form that runs them. "
             "A conversion with --bits or --size stays small."
         )
-    if widened:
+    if products == "int8":
+        notes.append("With --products int8 each weight of a matmul takes a byte. Without it the file can be smaller.")
+    if in_bytes:
+        notes.append(
+            "ONNX Runtime cannot decode trellis codes, so each of their weights takes a byte. "
+            "`convert --runtime onnx` gives a smaller file."
+        )
+    elif widened and products != "int8":
         notes.append(
             f"Codes of 3, 5 and 6 bits were widened without loss, which adds {show_bytes(widened)}. "
             "`convert --runtime onnx` uses none of them."
