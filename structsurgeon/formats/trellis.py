@@ -112,7 +112,7 @@ class Trellis(Format):
             plane = nn.functional.embedding(starts + (byte + rates) % rates, planes).int()
             words = 256 * words + torch.where(byte[:, None] < 0, nn.functional.pad(plane[:, :-1], (1, 0)), plane)
         windows = words // (2 ** (8 * last + 8 - ends)).int()[:, None] % WINDOWS
-        return LEVELS.to(planes.device).flatten()[windows + WINDOWS * rates.int()[:, None]]
+        return LEVELS.to(planes.device).flatten()[windows + WINDOWS * rates[:, None]]
 
     def decode_tail(self, rows: Tensor) -> Tensor:
         """(len(rows), uncoded columns), in levels. By arithmetic, since not every tracer reinterprets bytes."""

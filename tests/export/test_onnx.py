@@ -232,10 +232,11 @@ def test_bad_options_and_a_missing_extra_are_named(run, decoder, monkeypatch):
 
 
 @pytest.mark.usefixtures("float_activations")
+@pytest.mark.parametrize("mixer", ["none", "bidiag"])
 @torch.no_grad()
-def test_a_users_own_export_as_in_the_guide(run):
+def test_a_users_own_export_as_in_the_guide(run, mixer):
     model = build("gpt2", num_hidden_layers=1)
-    structsurgeon.convert(model, bits=5, mixer="none", targets="wte", effort="fast")
+    structsurgeon.convert(model, bits=5, mixer=mixer, targets="wte", effort="fast")
     model.save_pretrained("gpt2-4bit")
     exec(snippet("Your own export"), {})
     ids = torch.randint(model.config.vocab_size, (3, 7))
