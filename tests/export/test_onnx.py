@@ -19,6 +19,7 @@ import structsurgeon
 from structsurgeon.cli.main import main
 from structsurgeon.cli.screens import bench_table
 from structsurgeon.data.sampling import generate
+from structsurgeon.export.onnx.folder import _notes
 from structsurgeon.export.onnx.runtime import Exported
 from structsurgeon.models.convolutions import LoweredConvolution
 from structsurgeon.nn.cores.quantized import Quantized
@@ -157,6 +158,12 @@ def test_a_trellis_decoder_takes_a_byte_a_weight_and_gives_the_checkpoints_logit
     assert max(np.prod(each.dims) for each in floats) < min(core.coded_parameters for core in cores)
     (note,) = report_in(folder)["notes"]
     assert "`convert --runtime onnx` gives a smaller file" in note
+
+
+@pytest.mark.parametrize("is_trellis", [False, True])
+def test_only_grouped_integers_are_said_to_be_smaller_without_int8(is_trellis):
+    (note,) = _notes(0, is_trellis, 0, "int8", {})
+    assert ("Without it the file can be smaller" in note) != is_trellis
 
 
 def test_bench_times_the_file(run, decoder, monkeypatch):

@@ -72,9 +72,9 @@ def _notes(dense_layers: int, in_bytes: bool, widened: int, products: str, found
     if dense_layers:
         notes.append(
             f"{dense_layers} layers are stored as dense matrices, since ONNX has no smaller form that runs them. "
-            "A conversion with --bits or --size stays small."
+            "A conversion with --runtime onnx stays small."
         )
-    if products == "int8":
+    if products == "int8" and not in_bytes:
         notes.append("With --products int8 each weight of a matmul takes a byte. Without it the file can be smaller.")
     if in_bytes:
         notes.append(
