@@ -1,5 +1,7 @@
 """The butterfly mixer, which the trellis core has built in."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -35,10 +37,16 @@ class Butterfly(Mixer):
         return self.after(torch.eye(self.width))
 
     def diagnose(self) -> dict[str, float]:
-        matrix = self.to_dense()
-        spectrum = diagnostics.singular_values(matrix)
-        return {
-            "largest singular value": float(spectrum[0]),
-            "smallest singular value": float(spectrum[-1]),
-            "largest entry": float(matrix.abs().max()),
-        }
+        return {**_diagnosis(self.width)}
+
+
+@functools.cache
+def _diagnosis(width: int) -> dict[str, float]:
+    """A model has hundreds of butterflies, but only a few widths."""
+    matrix = Butterfly(width).to_dense()
+    spectrum = diagnostics.singular_values(matrix)
+    return {
+        "largest singular value": float(spectrum[0]),
+        "smallest singular value": float(spectrum[-1]),
+        "largest entry": float(matrix.abs().max()),
+    }

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from structsurgeon.mixers import Butterfly
+from structsurgeon.mixers import Butterfly, diagnostics
 
 from ..kernels.test_trellis_kernels import channel_hash
 
@@ -41,3 +41,10 @@ def test_it_spreads_every_channel(width):
     found = Butterfly(width).diagnose()
     assert found["largest entry"] < 4 / width**0.5
     assert found["smallest singular value"] == pytest.approx(found["largest singular value"], abs=1e-4)
+
+
+def test_each_width_is_diagnosed_once(monkeypatch):
+    expected = Butterfly(40).diagnose()
+    monkeypatch.delattr(diagnostics, "singular_values")
+    Butterfly(40).diagnose().clear()
+    assert expected and Butterfly(40).diagnose() == expected
