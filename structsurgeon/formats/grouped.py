@@ -168,7 +168,7 @@ def _plane_lines(first: Tensor, plane: int) -> Tensor:
 
 def _as_groups(rows: Tensor, size: int) -> list[Tensor]:
     """(rows, length) as (rows, groups, size) for the whole groups, and (rows, 1, less) for a short one."""
-    whole, rest = divmod(rows.shape[1], size)
+    whole, rest = divmod(int(rows.shape[1]), size)
     parts = [rows[:, : whole * size].unflatten(1, (whole, size))] if whole else []
     return [*parts, rows[:, None, whole * size :]] if rest else parts
 

@@ -7,6 +7,7 @@ Each of its ceil(log2 n) stages flips some signs, then maps channels i and i + n
 import torch
 from torch import Tensor
 
+from ..integrations.pytorch import is_traced
 from . import cpu
 from .reference import widened
 
@@ -28,10 +29,10 @@ def signs(width: int, device: torch.device | None = None) -> Tensor:
 
 def reference(x: Tensor, transposed: bool = False) -> Tensor:
     """On the last axis, in plain torch."""
-    width = x.shape[-1]
+    width = int(x.shape[-1])  # torch.jit.trace gives sizes as tensors.
     rows = widened(x).reshape(-1, width).T
     flips = signs(width, x.device).to(rows.dtype)[..., None]
-    whole = torch.compiler.is_compiling() or not x.is_cpu
+    whole = torch.compiler.is_compiling() or is_traced() or not x.is_cpu
     panels = [rows] if whole else rows.split(max(16, _CACHED // width), 1)
     mixed = [(_backwards if transposed else _forwards)(panel.contiguous(), flips).T for panel in panels]
     return torch.cat(mixed).reshape(x.shape).to(x.dtype)

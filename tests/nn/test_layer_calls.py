@@ -169,6 +169,14 @@ def test_a_prepared_call_keeps_no_weight_alive_and_gives_way_to_gradients_and_tr
     assert storage() is None
 
 
+@with_each_core
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_layer_that_torchscript_traced_takes_other_batches(core):
+    layer, x = layer_of(core), torch.randn(4000, 40)
+    traced = torch.jit.trace(layer, x[:2], check_trace=False)
+    assert_close(traced(x), x @ layer.to_dense().T + layer.bias, atol=1e-4, rtol=1e-4)
+
+
 def test_generate_with_a_static_cache_compiles_as_one_graph():
     model, graphs = build("llama", num_hidden_layers=1).eval(), []
     linears = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
