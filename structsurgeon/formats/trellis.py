@@ -52,7 +52,8 @@ class Trellis(Format):
 
     @classmethod
     def suits(cls, rows: int, columns: int) -> bool:
-        return rows >= TILE and _NARROWEST <= columns <= _WIDEST
+        """The rows that fill up the last tile take bytes too. Above a quarter more, that loses what the code gains."""
+        return rows >= max(TILE, 4 * (-rows % TILE)) and _NARROWEST <= columns <= _WIDEST
 
     @classmethod
     def empty(cls, rows: int, columns: int, planes: int, tail: int, refined: bool = False) -> Self:

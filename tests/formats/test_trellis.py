@@ -130,6 +130,24 @@ def test_each_code_has_its_stated_error_and_packs_to_its_levels(rate):
     assert_close(matrix.unpack(torch.arange(32)), (targets - errors).mT.flatten(0, 1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_encoder_ignores_the_default_dtype(dtype):
+    arguments = 30 * torch.randn(2, 64, TILE), torch.full((2,), 8), LEVELS, torch.ones(2, TILE), torch.ones(64)
+    expected = encode(*arguments)
+    torch.set_default_dtype(dtype)
+    try:
+        found = encode(*arguments)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("rows", "suits"), [(16, True), (18, False), (22, False), (30, True), (56, True)])
+def test_it_suits_the_heights_at_which_it_beats_grouped_integers(rows, suits):
+    problem = Problem(torch.randn(rows, 64), torch.eye(rows), torch.eye(64))
+    assert Trellis.suits(rows, 64) == suits == (error_at(problem, Trellis, 5) < error_at(problem, Grouped, 5))
+
+
 @pytest.mark.parametrize("bits", [3, 4, 5])
 def test_it_leaves_far_less_error_than_grouped_integers(bits):
     problem = random_problem(192, 320)

@@ -20,7 +20,7 @@ def encode(
     feedback: Tensor | None = None,
     gains: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The windows of each tile's stream, and the targets less their levels. Both are on the CPU, like `targets`.
+    """The windows of each tile's stream, and the targets less their levels. Both are on the CPU.
 
     Args:
         targets: (tiles, columns, TILE).
@@ -38,9 +38,10 @@ def encode(
     misshapen = any(each is not None and each.shape != shape for each, shape in zip(floats, shapes, strict=True))
     if misshapen or len(rates) != tiles or not {*rates.tolist()} <= {*RATES}:
         raise ValueError(f"The encoder's tensors do not fit {tiles} tiles of {columns} columns.")
-    errors, windows = torch.zeros(targets.shape), torch.zeros(targets.shape, dtype=torch.int16)
+    errors = torch.zeros(targets.shape, dtype=torch.float32, device="cpu")
+    windows = torch.zeros_like(errors, dtype=torch.int16)
     threads = min(torch.get_num_threads(), tiles)
-    scratch = torch.empty(threads * library.load().viterbi_scratch(), dtype=torch.uint8)
+    scratch = errors.new_empty(threads * library.load().viterbi_scratch(), dtype=torch.uint8)
     inputs = [None if each is None else each.to("cpu", torch.float32).contiguous() for each in floats]
     tensors = rates.to("cpu", torch.uint8).contiguous(), *inputs, errors, windows, scratch
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
