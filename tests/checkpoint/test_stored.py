@@ -93,8 +93,10 @@ def test_trellis_codes_are_stored_at_every_rate_and_with_tails():
 
 def store(folder, recipe):
     """One block, with a different core in each of its four layers, or all quantized, with outliers and mixers."""
-    width = 32 if folder.name.endswith("trellis") else 16
-    model = build("gpt2", hidden_size=width, num_hidden_layers=1, n_inner=24, vocab_size=16, max_position_embeddings=8)
+    width, inner = (32, 28) if folder.name.endswith("trellis") else (16, 24)
+    model = build(
+        "gpt2", hidden_size=width, num_hidden_layers=1, n_inner=inner, vocab_size=16, max_position_embeddings=8
+    )
     layers = zip(("c_attn", "attn.c_proj", "c_fc", "mlp.c_proj"), CORES, strict=False)
     rules = "".join(f"\n  - {{targets: {name}, core: '{core}'}}" for name, core in layers)
     for matrix in (model.transformer.wte.weight, model.transformer.h[0].mlp.c_fc.weight) if "bits" in recipe else ():
@@ -105,9 +107,9 @@ def store(folder, recipe):
     if "bits" in recipe and (mixer := MIXERS.get(report["recipe"]["mixer"])):  # None pays in so small a model.
         table, layer = model.transformer.wte.table, model.transformer.h[0].mlp.c_fc
         table.in_mixer, layer.in_mixer = mixer.factors(width, 2), mixer.factors(width, 2)
-        layer.out_mixer = None if layer.core.format.has_own_mixer else mixer.factors(24, 2)
+        layer.out_mixer = None if layer.core.format.has_own_mixer else mixer.factors(inner, 2)
     if "insert" not in recipe:
-        model.transformer.h[0].mlp.c_fc.add_low_rank(torch.zeros(24, 2), torch.zeros(2, width))
+        model.transformer.h[0].mlp.c_fc.add_low_rank(torch.zeros(inner, 2), torch.zeros(2, width))
     save(folder, model, report, ids=torch.arange(16).view(2, 8))
 
 

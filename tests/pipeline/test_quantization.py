@@ -183,7 +183,7 @@ def test_narrow_layers_take_grouped_integers_beside_the_others(run):
     build("gpt2", n_inner=24, max_position_embeddings=12).save_pretrained("narrow")
     report, foretold = (run(command, "narrow", "--json") for command in ("convert", "inspect"))
     saved = Source("narrow-bidiag").record()["layers"]
-    expected = {name: "low-bit" if name.endswith(("mlp.c_proj", "wpe")) else "trellis" for name in saved}
+    expected = {name: "low-bit" if name.endswith(("c_fc", "mlp.c_proj", "wpe")) else "trellis" for name in saved}
     assert {name: layer["core"]["kind"] for name, layer in saved.items()} == expected and len(saved) == 10
     assert all({layer["name"]: layer["core"] for layer in each["layers"]} == expected for each in (report, foretold))
     assert report["recipe"]["core"] == "trellis" and outputs(load("narrow-bidiag")).isfinite().all()
