@@ -37,7 +37,8 @@ setup(
             extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi", *threads],
             extra_link_args=threads,
             py_limited_api=True,
-            optional=True,  # With no compiler the package still installs, and runs on plain torch.
+            # With no compiler, and on Windows, which lacks GNU C and POSIX threads, the package runs on plain torch.
+            optional=True,
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

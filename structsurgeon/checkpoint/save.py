@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..errors import UserError, explained
+from ..models.precision import in_stored_precision
 from ..models.source import Source
 from ..recipes.file import write_recipe
 from ..report.card import write_card
@@ -29,7 +30,7 @@ def save_checkpoint(
     stub: bool = False,
 ) -> None:
     """The report gets the true size of the files. `adapter` is a folder to copy in."""
-    with staged(out) as folder:
+    with staged(out) as folder, in_stored_precision(model):
         model.save_pretrained(folder, max_shard_size="4GB")
         if processor is not None:
             processor.save_pretrained(folder)

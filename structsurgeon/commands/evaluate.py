@@ -10,6 +10,7 @@ from ..data.reading import characters_for, read_inputs
 from ..data.tasks import task_for
 from ..errors import UserError
 from ..export.onnx.opening import export_report, opener
+from ..measure.numbering import require_same_numbering
 from ..measure.quality import quality_of, quality_warnings
 from ..measure.scores import as_is, collect
 from ..models.health import require_finite
@@ -46,6 +47,7 @@ def evaluate(
         raise UserError(f"{corpus.name} has no labels for this model. Give labelled data, or pass --against MODEL.")
     model, *reference = map(as_is, models)
     scores = collect(model, reference[0] if reference else None, task, split.batches, "Evaluating")
+    require_same_numbering(scores, task, corpus.name)
 
     result: dict[str, Any] = {"model": source.name, "data": corpus.name, "predictions": len(scores["group"])}
     quality: Any = quality_of(scores, task, corpus.name)

@@ -26,6 +26,7 @@ from ..data.reading import characters_for, read_inputs
 from ..data.tasks import WINDOW, Task, is_causal, task_for
 from ..errors import UserError, require_choice
 from ..kernels.linalg import fast_matmul
+from ..measure.numbering import check_numbering
 from ..measure.quality import RUINED, quality_warnings
 from ..measure.saved_dtype import warnings_in_saved_dtype
 from ..models.convolutions import LoweredConvolution
@@ -103,7 +104,8 @@ def _train(
     """Goes on from the state in `file` if there is one. The run is recorded in the report."""
     saved = read_position(file)
     version = STATE_VERSION if saved is None else saved.version
-    corpus, other = read_inputs(inputs, characters_for(options.most_tokens if version > 1 else options.max_tokens))
+    limit = characters_for(options.most_tokens if version > 1 else options.max_tokens)
+    corpus, other = read_inputs(inputs, limit, only_start=version < 3)
     model, processor = checkpoint.model(), checkpoint.processor()
     if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
@@ -114,6 +116,8 @@ def _train(
     task.original = None if options.task_weight == 1 else teacher_model
     torch.manual_seed(options.seed)
     examples, held_out = divide(task, corpus, other) if corpus else (None, held_out_alone(task, other, teacher_model))
+    if saved is None:
+        check_numbering(model, task, held_out)
     can_score = held_out.batches[0].labels is not None
     first = examples[:1] if examples and can_score else []
     labelled = any(example.is_labelled for example in first) and task.batches(first, 1)[0].labels is not None

@@ -1,6 +1,7 @@
 """A user's data in memory: texts, conversations, images or sounds."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import UserError
@@ -9,6 +10,7 @@ IMAGE, AUDIO = "image", "audio"
 PAIR = "text_pair"
 HUB = re.compile(r"(zip://[^:]*::)?hf://datasets/[^:]+")  # a file of a Hub data set, perhaps in one of its archives
 _PASSAGE = 800  # characters, or about 200 tokens
+STRETCH = 4096  # characters of plain text that are sampled together: about a window
 LONGEST_TEXT = 100_000  # characters: far more than a window holds, and a tokenizer takes 100 bytes or more for each
 _LONGEST_LABELLED = 1_000_000  # for a text with answers or tags, which cannot be cut
 
@@ -39,6 +41,11 @@ class Example(NamedTuple):
         said = len(self.chat) or sum(len(content) for _, content in self.messages)
         return sum(map(len, self.texts.values())) + media + said
 
+    def stretches(self, length: int = STRETCH) -> Iterator["Example"]:
+        """Plain text in pieces of `length` characters and the rest of their last line."""
+        pieces = re.finditer(rf"(?s)(.{{1,{length}}}[^\n]{{0,{LONGEST_TEXT}}})\n?", self.text)
+        return (Example(piece[1]) for piece in pieces)
+
     def shortened(self) -> "Example":
         """With no more of each text than a model could read."""
         if self.size + len(self.label or "") <= LONGEST_TEXT:
@@ -61,10 +68,13 @@ class Corpus(NamedTuple):
     labels_are_answers: bool = False
     labels_are_of_pairs: bool = False  # such as scores, which say nothing of one text
     main_text: str | None = None  # Of a pair that was found by name, the half that can stand alone.
-    is_plain: bool = False  # Each row is a whole text file.
+    is_plain: bool = False  # Each row is a whole text file or, in a sample, a stretch of one.
+    is_sample: bool = False
 
     def without(self, other: "Corpus") -> "Corpus":
         taken = {row._replace(label=None) for row in other.rows}
+        if self.is_sample and self.is_plain:
+            taken |= {stretch for row in other.rows for stretch in row.stretches()}
         return self._replace(rows=[row for row in self.rows if row._replace(label=None) not in taken])
 
     def passages(self) -> list[Example]:

@@ -1,18 +1,20 @@
 """Find and read what `--data` names."""
 
+import functools
 import itertools
 import logging
+import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
 from ..recipes.recipe import Inputs
-from .corpus import AUDIO, IMAGE, PAIR, Corpus, Example
+from .corpus import AUDIO, IMAGE, LONGEST_TEXT, PAIR, STRETCH, Corpus, Example
 from .readers import conll
 from .readers.cells import conversation, encodable, is_empty, nested, text
 from .readers.columns import Columns, Reading, Table, read_examples
@@ -20,6 +22,7 @@ from .readers.delimited import DELIMITERS, delimited_rows, is_delimited
 from .readers.files import ARCHIVES, open_text, suffix, unpacked
 from .readers.folders import KINDS, commonest, files_in_split, is_media
 from .readers.json_rows import as_cells, json_rows
+from .readers.spread import PARTS, sample, spread_order
 from .readers.tables import file_table, hub_table, streamed
 
 logger = logging.getLogger(__name__)
@@ -27,12 +30,14 @@ logger = logging.getLogger(__name__)
 Data = str | os.PathLike[str] | Iterable[Any]
 Corpora = tuple[Corpus | None, Corpus | None]  # the data, and the data to measure on
 
-SAMPLE, WHOLE = 16_000_000, 200_000_000  # The characters read to calibrate on, and the most that are ever read.
+SAMPLE, WHOLE = 16_000_000, 200_000_000  # The characters kept to calibrate on, and the most that are ever kept.
 _MOST_ROWS = 5_000_000  # Each takes 200 bytes, however short it is.
+_SCANNED_FILES = 64  # Of a folder with many files, so many times the limit are scanned, in bytes.
+_SCANNED_STREAM = 16  # Of a pipe or an iterator, which may never end, so many times the rows that fill the limit.
 _UNREADABLE = {".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf", ".rtf", ".7z", ".rar", ".m4a"}
 
 
-def read_inputs(inputs: Inputs, limit: int) -> Corpora:
+def read_inputs(inputs: Inputs, limit: int, *, only_start: bool = False) -> Corpora:
     columns, other = Columns.of(inputs), inputs.eval_data
     if other is None and inputs.eval_split:
         other = inputs.data
@@ -41,9 +46,10 @@ def read_inputs(inputs: Inputs, limit: int) -> Corpora:
     ):
         raise UserError("--split, --eval-split and --data-config choose a part of --data, which is not given.")
     config = inputs.data_config if inputs.data in (other, None) else None
+    read = functools.partial(read_corpus, only_start=only_start)
     return (
-        None if inputs.data is None else read_corpus(inputs.data, columns, inputs.data_config, inputs.split, limit),
-        None if other is None else read_corpus(other, columns, config, inputs.eval_split, SAMPLE),
+        None if inputs.data is None else read(inputs.data, columns, inputs.data_config, inputs.split, limit),
+        None if other is None else read(other, columns, config, inputs.eval_split, SAMPLE),
     )
 
 
@@ -53,12 +59,22 @@ def characters_for(tokens: int | None) -> int:
 
 
 def read_corpus(
-    data: Data, columns: Columns | None = None, config: str | None = None, split: str | None = None, limit: int = SAMPLE
+    data: Data,
+    columns: Columns | None = None,
+    config: str | None = None,
+    split: str | None = None,
+    limit: int = SAMPLE,
+    *,
+    only_start: bool = False,
 ) -> Corpus:
-    """A path, a Hub data set, or texts or conversations. Reading stops after `limit` characters, and says so."""
-    columns = columns or Columns()
+    """A path, a Hub data set, or texts or conversations. Of more than `limit` characters, a sample is kept.
+
+    `only_start` keeps the start in its place, which is what a stored training run may have been started on.
+    """
+    columns, is_stream = columns or Columns(), False
     if not isinstance(data, str | os.PathLike):
         name, reading = "the given texts", _given(data, columns)
+        is_stream = not isinstance(data, Sized)
     elif not os.path.exists(path := Path(os.path.expanduser(data))):
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(data)) or suffix(path) in {*KINDS, *_UNREADABLE, *ARCHIVES}:
             raise UserError(f"Cannot read {str(data)[:200]}: No such file or folder.")
@@ -75,16 +91,10 @@ def read_corpus(
         raise UserError(f"{data} is a single file, so it has no split {split!r}.")
     else:
         name, reading = path.name, _read_file(path, columns, limit)
+        is_stream = not path.is_file()
 
-    name, rows, size = _normalized(name), [], 0
-    for example in reading.examples:
-        rows.append(example)
-        size += example.size + len(example.label or "") * reading.corpus.labels_are_answers
-        if not reading.corpus.labels_are_folders and (size >= limit or len(rows) == _MOST_ROWS):
-            logger.warning("%s is large, so only its start is read: about %s characters.", name, f"{size:,}")
-            name = f"the start of {name}"
-            break
-    media = reading.corpus.media
+    corpus = _kept(_normalized(name), reading, limit, is_stream=is_stream, only_start=only_start)
+    name, rows, media = corpus[:3]
     if rows and media is None and isinstance(rows[0].media, str):
         media = AUDIO if KINDS.get(suffix(Path(rows[0].media))) == AUDIO else IMAGE
     if not any(row.media or row.messages or row.text.strip() for row in rows):
@@ -93,7 +103,39 @@ def read_corpus(
         if len({getattr(row, trait) == Example._field_defaults[trait] for row in rows}) > 1:
             what = {"other_texts": "a second text", "label": "a label", "media": "a file"}.get(trait, trait)
             raise UserError(f"The rows of {name} are not alike: only some have {what}.")
-    return reading.corpus._replace(name=name, rows=rows, media=media)
+    return corpus._replace(media=media)
+
+
+def _kept(name: str, reading: Reading, limit: int, *, is_stream: bool, only_start: bool) -> Corpus:
+    """All the rows if none follows the one that reaches the limit, and else a sample."""
+    examples, corpus, thinned = reading
+    rows, size = [], 0
+
+    def size_of(example: Example) -> int:
+        return example.size + len(example.label or "") * corpus.labels_are_answers
+
+    for example in examples:
+        rows.append(example)
+        size += size_of(example)
+        if not corpus.labels_are_folders and (size >= limit or len(rows) == _MOST_ROWS):
+            break
+    else:
+        return corpus._replace(name=name, rows=rows)
+    if only_start:
+        rows[-1] = Example(rows[-1].text[:limit]) if corpus.is_plain else rows[-1]
+        return corpus._replace(name=f"the start of {name}", rows=rows)
+    if (following := next(examples, None)) is None:
+        return corpus._replace(name=name, rows=rows)
+    logger.warning("%s is large, so it is sampled, to about %s characters.", name, f"{limit:,}")
+    scanned = itertools.chain(rows, [following], examples) if thinned is None else thinned(2 * len(rows))
+    if corpus.is_plain:
+        scanned = (each for row in scanned for each in row.stretches(min(STRETCH, math.ceil(limit / PARTS))))
+    first = itertools.islice(
+        scanned, _SCANNED_STREAM * max(len(rows), corpus.is_plain * limit // STRETCH) if is_stream else None
+    )
+    rows = sample(first, size_of, limit, _MOST_ROWS)
+    name = f"a sample of {name}" if next(scanned, None) is None else f"a sample of the start of {name}"
+    return corpus._replace(name=name, rows=rows, is_sample=True)
 
 
 def _normalized(name: str) -> str:
@@ -152,7 +194,7 @@ def _read_file(file: Path, columns: Columns, limit: int) -> Reading:
     if len(tabs := [line.strip().count("\t") for line in head if line.strip()]) > 4 and min(tabs) == max(tabs) > 0:
         advice = "If it is a table, add a header such as `label` and `text`, or name its --text-column."
         logger.warning("%s is read as plain text, with the tabs in each line. %s", file.name, advice)
-    return Reading(iter([Example(_plain_text(file, limit))]), Corpus("", [], is_plain=True))
+    return Reading(map(Example, _plain_text(file, limit)), Corpus("", [], is_plain=True))
 
 
 def _head(file: Path) -> list[str]:
@@ -166,21 +208,40 @@ def _head(file: Path) -> list[str]:
     return head.split("\n")[: -1 if len(head) == 2**16 else None]
 
 
-def _plain_text(file: Path, limit: int) -> str:
+def _plain_text(file: Path, limit: int) -> Iterator[str]:
+    """The whole text or, if it reaches the limit, blocks of whole lines."""
     with open_text(file) as stream:
-        content = stream.read(limit)
-    return content if len(content) == limit else content.rstrip("\n")
+        if len(block := stream.read(limit)) < limit:
+            yield block.rstrip("\n")
+            return
+        while block:
+            yield block + stream.readline(LONGEST_TEXT)
+            block = stream.read(min(limit, 2**22))
 
 
 def _read_files(files: list[Path], name: str, columns: Columns, limit: int) -> Reading:
     chosen, metadata, captions = commonest(files, name)
     if is_media(chosen[0]) and not metadata:
         labelled = len({file.parent.name for file in chosen}) > 1
-        texts = (_plain_text(txt, limit) if (txt := file.with_suffix(".txt")) in captions else "" for file in chosen)
+        texts = (
+            next(_plain_text(txt, limit)) if (txt := file.with_suffix(".txt")) in captions else "" for file in chosen
+        )
         labels = (_normalized(file.parent.name) if labelled else None for file in chosen)
         corpus = Corpus("", [], KINDS[suffix(chosen[0])], labels_are_folders=True)
         return Reading(map(Example, texts, labels, map(str, chosen)), corpus)
-    readings = ((file, _read_file(file, columns, limit)) for file in metadata or chosen)
+    if metadata:
+        reading = _joined(metadata, name, columns, limit)
+        return reading._replace(examples=_described(reading.examples, chosen))
+    reading = _joined(chosen, name, columns, limit)
+    size = sum(file.stat().st_size for file in chosen if file.exists())
+    if (count := max(PARTS, len(chosen) * _SCANNED_FILES * limit // max(1, size))) >= len(chosen):
+        return reading
+    some = [chosen[at] for at in sorted(spread_order(len(chosen))[:count])]
+    return reading._replace(thinned=lambda _: _joined(some, name, columns, limit).examples)
+
+
+def _joined(files: list[Path], name: str, columns: Columns, limit: int) -> Reading:
+    readings = ((file, _read_file(file, columns, limit)) for file in files)
     readings = (each for each in readings if each[1].corpus != Corpus("", []))  # An empty table tells nothing.
     first_file, first = next(readings, (Path(), Reading(iter(()))))
 
@@ -191,7 +252,7 @@ def _read_files(files: list[Path], name: str, columns: Columns, limit: int) -> R
                 raise UserError(f"{first_file.name} and {file.name} in {name} differ in their columns or classes.")
             yield from reading.examples
 
-    return first._replace(examples=_described(examples(), chosen) if metadata else examples())
+    return first._replace(examples=examples())
 
 
 def _described(examples: Iterable[Example], files: list[Path]) -> Iterator[Example]:

@@ -73,6 +73,10 @@ def norm_after(experts: Any) -> Callable[..., Any]:
     return _private(experts, "_apply_post_expert_norm", "Converting fused experts")
 
 
+def attention_implementation(config: Any) -> Any:
+    return _private(config, "_attn_implementation", "Caching a conversion's work")
+
+
 def compiles_whole(model: Any) -> bool:
     return _private(model, "_can_compile_fullgraph", "--compile")
 

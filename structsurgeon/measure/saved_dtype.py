@@ -13,9 +13,9 @@ from ..data.tasks import Batch, Task
 from ..errors import UserError
 from ..integrations.pytorch import TorchDispatchMode, tree_map_only
 from ..models.placement import Placement, evaluating
+from ..models.precision import HALVES
 from .scores import Scores, Variant, collect, mean
 
-_HALVES = (torch.float16, torch.bfloat16)
 _MATMULS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")}
 _SLACK, _NOISE = 1.25, 0.02
 
@@ -25,13 +25,13 @@ class _WideMatmuls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         dtypes = {each.dtype for each in args if isinstance(each, Tensor)} if func in _MATMULS else set()
-        if len(dtypes) == 1 and args[0].dtype in _HALVES and args[0].is_cpu:
+        if len(dtypes) == 1 and args[0].dtype in HALVES and args[0].is_cpu:
             return func(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {})).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
 
 
 def is_widened(model: PreTrainedModel, placement: Placement) -> bool:
-    return model.dtype in _HALVES and (placement.device or model.device).type == "cpu"
+    return model.dtype in HALVES and (placement.device or model.device).type == "cpu"
 
 
 def compare_as_saved(

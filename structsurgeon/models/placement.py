@@ -35,6 +35,8 @@ class Placement(NamedTuple):
         if self.device is None or self.device.type == "cpu":
             return self._replace(stream=self.stream or 8 * count_parameters(model) > psutil.virtual_memory().available)
         size = sum(parameter.nbytes for parameter in model.parameters())
+        if self.device.type == "mps":  # Apple's GPUs use the CPU's memory.
+            return self._replace(stream=self.stream or 2 * size > psutil.virtual_memory().available)
         return self._replace(stream=self.stream or 2 * size > torch.accelerator.get_memory_info(self.device)[0])
 
 

@@ -22,6 +22,7 @@ class Slot(ABC):
     name: str
     block: str | None  # The repeated block that holds it.
     patterns: tuple[str, ...]  # The words that choose it in `--targets`, beside its name.
+    chooses: bool = dataclasses.field(default=False, kw_only=True)  # Its output picks experts, keys or codes.
     layer_class: ClassVar[type[StructuredLinear]] = StructuredLinear
     word: ClassVar[str | None] = None  # Of a kind that `--keep` converts only where `--targets` names it.
     slides: ClassVar[bool] = False  # Its inputs are the overlapping patches of an image or a sound, and not tokens.

@@ -22,6 +22,7 @@ from ..errors import UserError, explained, first_line, missing_package, require_
 from ..integrations.transformers import from_config, unused_tensors
 from ..recipes.recipe import DTYPES
 from ..registry import METHOD
+from .precision import HALVES, remember_float32
 
 _MERGE = "Merge it into its base with PEFT's `merge_and_unload()`, and use the model that this gives."
 _CARD_KEYS = "license", "license_name", "license_link", "pipeline_tag", "library_name", "language"
@@ -107,6 +108,8 @@ class Source:
         leftovers = sorted(name for name in unused if not _CONSTANTS.search(name))
         if (lost := [name for name in leftovers if name in loading["unexpected_keys"]]) and not config.architectures:
             raise UserError(f"{self} would lose {lost[0]}. Name its class under `architectures` in config.json.")
+        if self.dtype == "auto" and model.dtype in HALVES:
+            remember_float32(model, self._weight_files("model.safetensors") or self._weight_files("pytorch_model.bin"))
         return model, leftovers
 
     def processor(self) -> Any:
@@ -154,10 +157,14 @@ class Source:
 
     def stored_bytes(self) -> int | None:
         """The size of the model's safetensors files, if it has such files."""
-        index = None if self.fetch("model.safetensors") else self.fetch("model.safetensors.index.json")
+        return sum(file.stat().st_size for file in self._weight_files("model.safetensors")) or None
+
+    def _weight_files(self, whole: str) -> list[Path]:
+        """The file of that name, or its shards."""
+        index = None if self.fetch(whole) else self.fetch(f"{whole}.index.json")
         with explained(f"{index} is damaged", ValueError, KeyError, TypeError, AttributeError):
-            names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
-        return sum(file.stat().st_size for name in names if (file := self.fetch(name))) or None
+            names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {whole}
+        return [file for name in sorted(names) if (file := self.fetch(name))]
 
     def card_metadata(self) -> dict[str, Any]:
         """What a derived model's card should say of this one: its id, if it is on the Hub, and its own card's keys."""

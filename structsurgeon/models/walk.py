@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -21,6 +21,9 @@ ROLES = {
 ATTENTION_OUTPUT = "attention-output"
 EMBEDDINGS, HEAD = "embeddings", "head"
 PATTERNS = (*ROLES, ATTENTION_OUTPUT, EMBEDDINGS, HEAD, CONVOLUTIONS, EXPERTS)
+_CHOOSER = re.compile(r"Router|Gating$|Indexer|Quantizer?$|EuclideanCodebook$")  # of a class
+_CHOOSING = re.compile(r"(^|_)(router|routing|indexer)(_|$)")  # of an attribute
+_GATES = ("gate", "wg", "gating", "gating_network")
 _EXITS = frozenset(["o", "o_proj", "out_proj", "out_lin", "c_proj", "dense", "wo", "down_proj"])
 
 
@@ -77,10 +80,30 @@ def own_norms(model: nn.Module) -> list[str]:
 def find_slots(model: nn.Module, *, embeddings: bool) -> list[Slot]:
     """Projections, convolutions and experts, in the model's order. Then, if asked, the embeddings and the head."""
     places = {name: at for at, (name, _) in enumerate(model.named_modules())}
-    slots = [*_find_plain(model, embeddings=embeddings), *_find_lowerable(model)]
+    found = (*_find_plain(model, embeddings=embeddings), *_find_lowerable(model))
+    slots = [
+        dataclasses.replace(slot, chooses=not isinstance(slot, Expert) and _chooses(model, slot)) for slot in found
+    ]
     return sorted(
         slots, key=lambda slot: len(places) if isinstance(slot, EmbeddingSlot) else places[slot.lowered or slot.name]
     )
+
+
+def _chooses(model: nn.Module, slot: Slot) -> bool:
+    """Whether it is part of a router, of a sparse attention's indexer or of a vector quantizer.
+
+    A router that is not called one stands beside its experts, as their gate or with an output for each.
+    """
+    for name in reversed([*ancestors(slot.name), slot.name]):
+        module, (parent, _, own) = model.get_submodule(name), name.rpartition(".")
+        if own == EXPERTS or hasattr(module, EXPERTS):  # A whole mixture may be called a router.
+            break
+        if _CHOOSER.search(type(module).__name__) or _CHOOSING.search(own):
+            return True
+        if (experts := getattr(model.get_submodule(parent), EXPERTS, None)) is not None:
+            count = len(experts) if isinstance(experts, Sized) else getattr(experts, "num_experts", None)
+            return own in _GATES or len(slot.weight) == count
+    return False
 
 
 def _find_plain(model: nn.Module, *, embeddings: bool) -> list[Slot]:

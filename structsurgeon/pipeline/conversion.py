@@ -10,6 +10,7 @@ import torch
 from ..checkpoint.loader import mark_converted
 from ..errors import UserError
 from ..kernels import cpu
+from ..kernels.cpu.library import remedy
 from ..models.health import require_finite
 from ..models.source import require_no_adapter, require_unconverted
 from ..recipes.recipe import Recipe
@@ -38,7 +39,7 @@ def convert_model(setup: Setup, recipe: Recipe, limit: Limit | None) -> Report |
     require_unconverted(model.config)
     require_no_adapter(model)
     if recipe.quantizes and not cpu.instruction_set():
-        raise UserError("Quantizing needs the compiled kernels. Install gcc or clang, and then structsurgeon again.")
+        raise UserError(f"Quantizing needs the compiled kernels. {remedy()}")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("Some of the model's weights are offloaded. `structsurgeon convert --stream` needs no room.")
     require_finite(model, f"The original, in {model.dtype},")

@@ -1,20 +1,23 @@
 """What the stages of one conversion share."""
 
 import functools
-import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..checkpoint.folder import digest
 from ..data.calibration import Calibration, prepare
 from ..data.reading import Corpora
-from ..data.tasks import Batch
+from ..data.tasks import IGNORED, Batch, Task
+from ..integrations.transformers import attention_implementation
+from ..kernels.cpu.library import quantizes_activations
 from ..kernels.linalg import fast_matmul
+from ..measure.numbering import without_misnumbered_labels
 from ..models.placement import Placement, evaluating
 from ..models.replay import replayable_blocks
 from ..recipes.recipe import Recipe
@@ -62,10 +65,8 @@ def start_job(setup: Setup, recipe: Recipe, *, for_a_limit: bool) -> Job:
     batches = functools.partial(prepare, model, processor, *corpora, effort.tokens, **choices)
     if recipe.insert:  # Nothing is fitted, so nothing is cached.
         with evaluating(model, placement):
-            return Job(model, placement, cache, batches(fitting=False), "")
-    origin = digest(
-        WORK_VERSION, recipe.seed, device, model.config.to_json_string(), tensors=model.state_dict().values()
-    )
+            return Job(model, placement, cache, _checked(model, batches(fitting=False)), "")
+    origin = digest(WORK_VERSION, recipe.seed, device, _model_digest(model))
     reconstructed: list[str] = []
     with evaluating(model, placement), fast_matmul(exact=False), torch.no_grad():
         data = batches(memoize=functools.partial(cache.memoized, origin))
@@ -74,15 +75,40 @@ def start_job(setup: Setup, recipe: Recipe, *, for_a_limit: bool) -> Job:
             first()
             if effort.reconstructs and not (reconstructed := replayable_blocks(model, first)):
                 logger.warning("This model's blocks cannot be trained one at a time, so --effort best only fits them.")
-    task = data.task and digest(type(data.task).__name__, data.task.head, tensors=data.task.head.state_dict().values())
-    key = digest(origin, task, data.fitting and batches_digest(data.fitting.batches))
+        data = _checked(model, data)
+    fitted_on = data.task and data.fitting and batches_digest(data.task, data.fitting.batches)
+    key = digest(origin, fitted_on, reconstructed, quantizes_activations())
     return Job(model, placement, cache, data, key, reconstructed)
 
 
-def batches_digest(batches: Sequence[Batch]) -> str:
+def _checked(model: PreTrainedModel, data: Calibration) -> Calibration:
+    if data.task is None or data.held_out is None:
+        return data
+    return data._replace(held_out=without_misnumbered_labels(model, data.task, data.held_out))
+
+
+def _model_digest(model: PreTrainedModel) -> str:
+    """Its structure and its unsaved buffers count too, since a model can be changed after it is built."""
+    tensors = model.state_dict() | dict(model.named_buffers())
+    configs = (model.config, getattr(model, "generation_config", None))
+    described = [config.to_json_string() for config in configs if config is not None]
+    return digest(repr(model), described, attention_implementation(model.config), _tensors_digest(tensors))
+
+
+def batches_digest(task: Task, batches: Sequence[Batch]) -> str:
+    """Of all that decides what a model gets from the batches, and which outputs the task makes of its own."""
     media = (example.media for batch in batches for example in batch.media)
     files = [
         digest(Path(item).read_bytes() if isinstance(item, str) and Path(item).is_file() else item) for item in media
     ]
     texts = [example[:2] for batch in batches for example in batch.media]
-    return digest(files, texts, tensors=itertools.chain.from_iterable(batch.inputs.values() for batch in batches))
+    contents = [
+        _tensors_digest({**inputs, "predicted": None if labels is None else labels != IGNORED, "marks": marks})
+        for inputs, labels, _, _, marks in batches
+    ]
+    return digest(task.settings(batches), files, texts, contents, _tensors_digest(task.head.state_dict()))
+
+
+def _tensors_digest(tensors: Mapping[str, Tensor | None]) -> str:
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return digest([(name, tensor.shape, tensor.dtype) for name, tensor in given.items()], tensors=given.values())

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.size import size_of
 from ..errors import UserError
+from ..models.precision import in_stored_precision
 from ..nn.cores.base import Factorization
 from ..recipes.recipe import Recipe
 from ..report.screen import show_bytes
@@ -60,7 +61,7 @@ def _spare_for_bits(targets: Sequence[Target]) -> int:
 
 def _file_size(model: PreTrainedModel, plan: Plan) -> int:
     """With room for the header to grow: its numbers get longer with the tensors."""
-    with swapped(model, plan.replacements(plan.empty_layers())):
+    with swapped(model, plan.replacements(plan.empty_layers())), in_stored_precision(model):
         size = size_of(model).bytes
         return size + min(size // 150, 32 * len(model.state_dict()))
 

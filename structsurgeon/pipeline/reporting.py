@@ -11,6 +11,7 @@ from ..data.calibration import Calibration
 from ..errors import UserError
 from ..measure.quality import quality_warnings
 from ..measure.scores import Variant
+from ..models.precision import in_stored_precision
 from ..models.slots import EmbeddingSlot
 from ..models.source import Source
 from ..nn.linear import StructuredLinear
@@ -79,9 +80,10 @@ def _sizes(
     targeted: int,
     skipped: list[Skipped],
 ) -> Report:
-    before = size_of(model)
-    with converted():
-        after = size_of(model)
+    with in_stored_precision(model):
+        before = size_of(model)
+        with converted():
+            after = size_of(model)
     report: Report = {
         "report_version": REPORT_VERSION,
         "source": located(model.name_or_path),

@@ -15,7 +15,7 @@ from ..measure.quality import compare_quality
 from ..measure.scores import as_is
 from ..recipes.recipe import PRUNING_CORE, Recipe
 from ..registry import CORES
-from ..report.schema import Search, estimates_of
+from ..report.schema import Quality, Search, estimates_of
 from ..report.screen import metric_name
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _STEPS = 50  # `keep` goes in fiftieths up to 0.98, and `bits` in eighths from 1.25 to 8.
 _SLOPE = 8.0  # Until two tries say otherwise, the cost falls as exp(-_SLOPE * step / _STEPS).
+_AGREEMENTS = ("agreement", "against_original")  # how the names of those scores end
 _GUESSES = 5  # After these many tries, bisection bounds the rest.
 
 
@@ -90,6 +91,24 @@ class Limit(NamedTuple):
         """In the limit's own unit."""
         return after / before if self.on_perplexity else round(100 * (before - after), 9)
 
+    def worst(self, quality: Quality) -> tuple[float, float]:
+        """Before and after: of the limited score or of the agreement with the original, whichever spends more.
+
+        A score alone cannot fall where the data does not suit the model, so that it is low from the start.
+        """
+        scores = estimates_of(quality)
+        limited = scores[self.rests_on([each["metric"] for each in scores]) or 0]
+        if not limited["samples"]:
+            raise UserError(f"{quality['data']} has nothing to measure {metric_name(limited['metric'])} on. Give more.")
+        pairs = [_signed(limited, self.on_perplexity)]
+        if self.on_perplexity:  # The ratio, were each token drawn from the original.
+            pairs.append((1.0, float(torch.tensor(quality["divergence"] or 0, dtype=torch.float64).exp())))
+        elif agreeing := [each for each in scores if str(each["metric"]).endswith(_AGREEMENTS) and each["samples"]]:
+            pairs.append(_signed(agreeing[0], self.on_perplexity))
+        elif limited["metric"] in ("accuracy", "entity_f1"):
+            pairs.append((1.0, quality["agreement"] or 0))
+        return max(pairs, key=lambda pair: math.inf if math.isnan(spent := self.spent(*pair)) else spent)
+
     def search(self, quality: Callable[[float], tuple[float, float] | None]) -> Search:
         """`quality` gives the metric before and after, or None for a `keep` or `bits` that is too small to try."""
         cost = math.log if self.on_perplexity else float
@@ -130,17 +149,17 @@ def quality_at(job: Job, whole: Plan, statistics: Statistics, limit: Limit, valu
     def compare() -> Tensor:
         with ready_to_run(job, modules):
             quality = compare_quality(as_is(job.model), functools.partial(swapped, job.model, modules), task, held_out)
-        scores = estimates_of(quality)
-        score = scores[limit.rests_on([each["metric"] for each in scores]) or 0]
-        if not score["samples"]:
-            raise UserError(f"{held_out.name} has nothing to measure {metric_name(score['metric'])} on. Give more.")
-        sign = -1 if score.get("lower_is_better") and not limit.on_perplexity else 1
-        return sign * torch.tensor([score["before"], score["after"]], dtype=torch.float64)
+        return torch.tensor(limit.worst(quality), dtype=torch.float64)
 
     truths = [(batch.examples, batch.labels is None or batch.labels.tolist()) for batch in held_out.batches]
-    key = recipe, limit.option, batches_digest(held_out.batches), digest(truths)
+    key = recipe, limit.option, batches_digest(task, held_out.batches), digest(truths)
     before, after = job.cache.memoized(job.key, key, compare).tolist()
     return before, after
+
+
+def _signed(score: Any, on_perplexity: bool) -> tuple[float, float]:
+    sign = -1 if score.get("lower_is_better") and not on_perplexity else 1
+    return sign * score["before"], sign * score["after"]
 
 
 def _guess(points: list[tuple[float, float]], allowed: float) -> float | None:

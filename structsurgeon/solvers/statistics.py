@@ -39,7 +39,7 @@ class Statistics:
         """A head is a layer to some cores and an embedding to others."""
         counts = self._counts(layer)
         whole = all((self.folder / f"{layer}.{side}").exists() for side in filter(counts.get, _SIDES))
-        return whole and counts.get("table") == embedding
+        return whole and counts.get("embedding") == embedding
 
     def expect(self, layers: Iterable[str]) -> None:
         """These have been observed, so files of theirs that are missing are lost, and do not stand for no data."""
@@ -61,13 +61,13 @@ class Statistics:
                 with self._scratch(f"{layer}.{side}").open("rb+") as written:
                     os.fsync(written.fileno())
                 self._scratch(f"{layer}.{side}").replace(self.folder / f"{layer}.{side}")
-            self._scratch(f"{layer}.json").write_text(json.dumps({**rows, "table": layer in embeddings}))
+            self._scratch(f"{layer}.json").write_text(json.dumps({**rows, "embedding": layer in embeddings}))
             self._scratch(f"{layer}.json").replace(self.folder / f"{layer}.json")
 
     def rows_seen(self, layer: str, side: str = "inputs") -> int:
         """For an embedding, the rows that were looked up count too."""
         counts = self._counts(layer)
-        if counts.get("table"):
+        if counts.get("embedding"):
             return counts["lookups"] + counts["inputs" if side == "inputs" else "head-energies"]
         return counts.get(side, 0)
 
@@ -129,7 +129,7 @@ class Statistics:
         """`shape` is the weight's (out, in)."""
         (rows, width), counts = shape, self._counts(layer)
         mean, inputs = self._read(layer, "inputs", width)
-        if counts.get("table"):
+        if counts.get("embedding"):
             heads, lookups = (
                 self._mapped(layer, side, rows).clone() if counts[side] else torch.zeros(rows)
                 for side in ("head-energies", "lookup-energies")

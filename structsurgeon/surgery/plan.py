@@ -74,8 +74,9 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
     slots = find_slots(model, embeddings=recipe.quantizes)
     require_matches(slots, recipe)
     targets, skipped, refused, naming = [], [], [], _naming(slots, recipe)
+    choosers = [each for each in recipe.targets if all(slot.chooses for slot in slots if _matches(slot, each))]
     for slot in slots:
-        if reason := why_not_chosen(slot, recipe, naming):
+        if reason := why_not_chosen(slot, recipe, naming) or _why_left_to_choose(slot, choosers):
             skipped.append((slot, reason))
             continue
         rule = next((each for each in recipe.rules if _matches(slot, *each.targets)), None)
@@ -160,6 +161,11 @@ def why_not_chosen(slot: Slot, recipe: Recipe, naming: Sequence[str] = ()) -> st
     if slot.block is None and not slot.word:
         return _why_unfit(slot) or "outside the repeated blocks"
     return None
+
+
+def _why_left_to_choose(slot: Slot, choosers: Sequence[str]) -> str | None:
+    """Such a layer holds few of the bytes, and a small error in it gives another choice, which no gradient shows."""
+    return "its output is a choice, as a router's is" if slot.chooses and not _matches(slot, *choosers) else None
 
 
 def _matches(slot: Slot, *patterns: str) -> bool:

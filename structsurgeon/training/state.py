@@ -15,7 +15,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from ..checkpoint.folder import write_tensors
 from ..errors import UserError, explained
 
-STATE_VERSION = 2  # In a run of version 1, all the data is read and tokenized whatever --max-steps is.
+# In a run of version 1, all the data is read and tokenized whatever --max-steps is. Up to version 2, large data is
+# read from its start.
+STATE_VERSION = 3
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 

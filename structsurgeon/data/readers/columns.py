@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -70,11 +70,13 @@ class Table(NamedTuple):
     rows: Iterable[Row]
     classes: dict[str, Sequence[str]] | None = None  # For a column of numbered classes, their names.
     folder: Path = Path()  # Where the files that it names lie.
+    thinned: Callable[[int], Iterable[Row]] | None = None  # At least about so many rows, from all over the table.
 
 
 class Reading(NamedTuple):
     examples: Iterator[Example]
     corpus: Corpus = Corpus("", [])  # What is known of them. For a `file_name` column, only the files tell the media.
+    thinned: Callable[[int], Iterator[Example]] | None = None  # The same as a table's, if a scan may take too long.
 
 
 def read_examples(table: Table, columns: Columns) -> Reading:
@@ -128,7 +130,11 @@ def read_examples(table: Table, columns: Columns) -> Reading:
         if halves:
             logger.warning("%d rows of %s have only one of %s.", halves, table.name, [chosen["text"], chosen[PAIR]])
 
-    return Reading(examples(), corpus)
+    def thinned(count: int) -> Iterator[Example]:
+        assert table.thinned is not None
+        return read_examples(table._replace(rows=table.thinned(count)), columns).examples
+
+    return Reading(examples(), corpus, thinned if table.thinned else None)
 
 
 def _remarks(head: list[Row], sample: dict[str, Any], columns: Columns) -> list[str]:

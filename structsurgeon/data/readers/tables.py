@@ -3,8 +3,10 @@
 CSV and JSON do not go through `datasets`, whose readers guess one type for each column and so change some cells.
 """
 
+import functools
 import glob
 import itertools
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -16,6 +18,7 @@ from .columns import Columns, Row, Table
 from .delimited import DELIMITERS, delimited_rows
 from .files import suffix
 from .json_rows import json_rows
+from .spread import PARTS, spread_order
 
 TABLES = {*DELIMITERS, ".json", ".jsonl", ".ndjson", ".parquet", ".arrow"}
 
@@ -50,7 +53,21 @@ def hub_table(name: str, config: str | None, split: str | None) -> Table:
     table = streamed(f"{name} ({', '.join(filter(None, (config, split)))})", stream := splits[split])
     if any(isinstance(kind, datasets.Audio) for kind in (stream.features or {}).values()):
         stream.info.features = None  # Giving even a sound's address its type needs torchcodec.
-    return table
+    return table._replace(thinned=functools.partial(_thinned, table.name, stream))
+
+
+def _thinned(name: str, stream: Any, count: int) -> Iterator[Row]:
+    """The start of files or row groups from all over a data set that has many. One that has few is read whole."""
+    with _reading(name):
+        stream = stream if stream.num_shards >= PARTS else stream.reshard()
+    total, taken = stream.num_shards, 0
+    share = math.ceil(count / PARTS) if total >= PARTS else None
+    for visited, at in enumerate(spread_order(total)):
+        if share and visited >= PARTS and taken >= count:
+            return
+        for place, row in itertools.islice(streamed(name, stream.shard(total, at)).rows, share):
+            taken += 1
+            yield f"{place} of a part", row
 
 
 def streamed(name: str, stream: Any) -> Table:

@@ -30,6 +30,9 @@ class AnsweringTask(TextTask):
         self.may_abstain |= any(example.answers == () for example in examples)
         return examples
 
+    def settings(self, batches: Sequence[Batch]) -> list[Any]:
+        return [*super().settings(batches), self.may_abstain]
+
     def _groups(self, examples: Sequence[Example], size: int) -> Iterator[list[Encoded]]:
         return ([(inputs, example) for inputs in self._windows(example)] for example in examples)
 

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -57,6 +57,7 @@ class Task:
     describes = False  # An example's text is what the model should write of its image or sound.
     one_at_a_time = False
     needs_labels = True  # Otherwise labels that are not the model's are set aside, with a warning.
+    guesses_numbering = False  # The model names its classes, and the data gives only numbers.
     media: str | None = None
     measuring = 1  # how many times the usual amount of held-out data its metrics need
     original: Callable[[], PreTrainedModel] | None = None  # It writes the texts that the data does not give.
@@ -67,7 +68,9 @@ class Task:
         self.head = nn.Sequential()  # what follows the model, and is not converted
         # Labels in the data mean nothing to a model that does not choose one class for each example.
         self.classifies = type(model).__name__.endswith(_CLASSIFIERS) and model.config.num_labels > 1
-        self.classifies &= getattr(model.config, "problem_type", None) in (None, "single_label_classification")
+        problem = getattr(model.config, "problem_type", None)
+        self.is_multi_label = self.classifies and problem == "multi_label_classification"
+        self.classifies &= problem in (None, "single_label_classification")
 
     def examples(self, corpus: Corpus) -> list[Example]:
         self._require_kind(corpus)
@@ -99,6 +102,8 @@ class Task:
         rows = logits if logits is not None else torch.cat(embeddings) if embeddings else next(iter(output.values()))
         if rows.ndim == 4:  # Images have their classes or features before their pixels.
             rows = rows.movedim(1, -1)
+        if self.is_multi_label:  # Each label is a choice between no and yes, whose softmax is the label's sigmoid.
+            rows = torch.stack([torch.zeros_like(rows), rows], -1)
         labels = None if batch.labels is None else batch.labels.to(rows.device)
         are_scores = rows.shape[-1] == 1 or getattr(self.config, "problem_type", None) == "regression"
         return Outputs(rows.flatten(0, -2), logits is not None and not are_scores, labels)
@@ -109,7 +114,9 @@ class Task:
 
     def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
         """What `metrics` needs to know of one model on one batch, for which `run` gave `outputs`."""
-        return []
+        if not self.is_multi_label:
+            return []
+        return [*map(tuple, outputs.rows.argmax(-1).view(-1, self.config.num_labels).tolist())]
 
     def generations(self, model: nn.Module, batches: Sequence[Batch]) -> list[Any]:
         """In place of `predictions`, where the model writes freely."""
@@ -120,7 +127,14 @@ class Task:
 
         The first is the headline, but for a task that predicts tokens, where they follow perplexity.
         """
-        return []
+        if not own or reference is None:
+            return []
+        same = [ours == theirs for ours, theirs in zip(own, reference, strict=True)]
+        return [Metric.mean("label_agreement", same, 1, chance=max(Counter(reference).values()) / len(same))]
+
+    def settings(self, batches: Sequence[Batch]) -> list[Any]:
+        """For a cache's key: all that the results on these batches depend on, but for them and for the weights."""
+        return [type(self).__name__, self.options]
 
     def _inputs(self, batch: Batch) -> dict[str, Tensor]:
         return {**batch.inputs, "attention_mask": torch.ones_like(batch.inputs["input_ids"])}
@@ -154,6 +168,7 @@ class Task:
         plain = {label: label.lower().removesuffix(".0") for label in labels}
         for known in ({at: names[name] for at, name in theirs.items() if name in names}, names, numbers):
             if known.keys() >= {*plain.values()}:
+                self.guesses_numbering |= known is numbers and "label_0" not in names
                 if known is numbers and theirs and "label_0" not in names:
                     logger.warning("The data's classes %s are taken for the model's %s.", their_names[:5], [*names][:5])
                 return {label: known[word] for label, word in plain.items()}

@@ -26,12 +26,16 @@ class EmbeddingTask(TextTask):
         self.encoder = copy.deepcopy(encoder, {id(encoder.transformers_model): model})
         super().__init__(model, self.encoder.tokenizer)
         self.head = nn.Sequential(*[*self.encoder][1:]).float().eval().requires_grad_(False)
-        self.classifies = self.needs_decoder_inputs = False
+        self.classifies = self.is_multi_label = self.needs_decoder_inputs = False
         if "labels" in self.arguments:  # It was saved with a head of its own, which the encoder leaves out.
             self.options = {"output_hidden_states": True}
 
     def examples(self, corpus: Corpus) -> list[Example]:
         return [*dict.fromkeys(Example(row.text, other_texts=row.other_texts) for row in super().examples(corpus))]
+
+    def settings(self, batches: Sequence[Batch]) -> list[Any]:
+        modules = [(repr(module), getattr(module, "get_config_dict", dict)()) for module in self.head]
+        return [*super().settings(batches), modules, self.encoder.truncate_dim, self.encoder.similarity_fn_name]
 
     def _groups(self, examples: Sequence[Example], size: int) -> Iterator[list[Encoded]]:
         seen: set[tuple[str | None, str]] = set()

@@ -43,6 +43,17 @@ class MediaTask(Task):
         parts = (examples[start : start + step] for start in range(0, len(examples), step))
         return [Batch({}, self._classes(part), tuple(part)) for part in parts]
 
+    def settings(self, batches: Sequence[Batch]) -> list[Any]:
+        """The processor runs only when a batch does. Its tokenizer is known by what it makes of the texts."""
+        parts = (self.processor, *(part for _, part in sorted(vars(self.processor).items())))
+        described = [(type(part).__name__, part.to_json_string()) for part in parts if hasattr(part, "to_json_string")]
+        tokenizer = getattr(self.processor, "tokenizer", None)
+        texts = [self._text(example) for batch in batches for example in batch.media] if tokenizer is not None else []
+        return [*super().settings(batches), described, [tokenizer(text, verbose=False).input_ids for text in texts]]
+
+    def _text(self, example: Example) -> str:
+        return example.text or example.label or f"an {self.media}"
+
     def _call(self, model: Any, batch: Batch) -> Any:
         return super()._call(model, batch._replace(inputs=_fitting(model, self._prepared(batch))))
 
@@ -51,7 +62,7 @@ class MediaTask(Task):
 
     def _prepared(self, batch: Batch) -> dict[str, Tensor]:
         example, paired = batch.media[0], "input_ids" in self.arguments and hasattr(self.processor, "tokenizer")
-        return self._processed(batch.media, (example.text or example.label or f"an {self.media}") if paired else None)
+        return self._processed(batch.media, self._text(example) if paired else None)
 
     def _processed(self, examples: Sequence[Example], text: str | None) -> dict[str, Tensor]:
         options: dict[str, Any] = {"return_tensors": "pt"} | ({} if text is None else {"text": [text]})
@@ -108,6 +119,9 @@ class DescribingTask(MediaTask):
                 self._made[example] = self._batch(example)
                 bar.update()
         return [self._made[example] for example in examples]
+
+    def settings(self, batches: Sequence[Batch]) -> list[Any]:
+        return [*super().settings(batches), self.prompt]
 
     def generations(self, model: nn.Module, batches: Sequence[Batch]) -> list[Written]:
         written = []

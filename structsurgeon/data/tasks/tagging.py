@@ -3,7 +3,8 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +20,11 @@ from .text import Encoded, TextTask, unpaired
 logger = logging.getLogger(__name__)
 
 _PREFIXES = {"B-": "B-", "I-": "I-", "E-": "E-", "S-": "S-", "L-": "E-", "U-": "S-"}  # BILOU, by its BIOES names
+_NO_WORD = -1
 
 
 class TaggingTask(TextTask):
-    """The model is fitted for every token. A word's tag is that of its first."""
+    """The model is fitted for every token. A word's tag is that of its first. A long sentence takes several windows."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model, tokenizer)
@@ -46,54 +48,87 @@ class TaggingTask(TextTask):
             return [example._replace(tags=()) for example in examples]
         return [each._replace(tags=tuple(numbers[names.get(tag, tag)] for tag in each.tags)) for each in examples]
 
-    def _sequences(self, examples: Sequence[Example], size: int) -> Iterator[Encoded]:
-        for example in examples:
-            text = " ".join(example.words) or example.text
-            encoded = self.tokenizer(text, truncation=True, max_length=self.window)
-            if example.words:
-                starts = itertools.accumulate((len(word) + 1 for word in example.words), initial=0)
-                firsts = [_first_token(encoded, start) for start, _ in zip(starts, example.words, strict=False)]
-            else:
-                words = encoded.word_ids()
-                firsts = [words.index(word) for word in {*words} - {None}]
-            if places := {at: word for word, at in enumerate(firsts) if at is not None}:
-                tokens = range(len(encoded.input_ids))
-                inputs = {"input_ids": encoded.input_ids, "marks": [at in places for at in tokens]}
+    def settings(self, batches: Sequence[Batch]) -> list[Any]:
+        return [*super().settings(batches), self.tags]
+
+    def _groups(self, examples: Sequence[Example], size: int) -> Iterator[list[Encoded]]:
+        return ([(inputs, example) for inputs in self._windows(example, at)] for at, example in enumerate(examples))
+
+    def _windows(self, example: Example, sentence: int) -> Iterator[dict[str, Any]]:
+        """A token's marks are the number of its sentence, and that of the word which it begins, if any."""
+        encoded = self.tokenizer(" ".join(example.words) or example.text, verbose=False)
+        if example.words:
+            starts = itertools.accumulate((len(word) + 1 for word in example.words[:-1]), initial=0)
+            words = {at: word for word, start in enumerate(starts) if (at := _first_token(encoded, start)) is not None}
+        else:
+            firsts = {word: at for at, word in reversed([*enumerate(encoded.word_ids())]) if word is not None}
+            words = {at: word for word, at in firsts.items()}
+        ids, halves = encoded.input_ids, encoded.sequence_ids()
+        own, special = ([at for at, half in enumerate(halves) if (half is None) == wanted] for wanted in (False, True))
+        for part in _cut_between_words(own, words, max(1, self.window - len(special))):
+            if words.keys() & part:
+                kept = sorted(special + part)
+                inputs = {
+                    "input_ids": [ids[at] for at in kept],
+                    "marks": [(sentence, words.get(at, _NO_WORD)) for at in kept],
+                }
                 if example.tags:
-                    inputs["labels"] = [int(example.tags[places[at]]) if at in places else IGNORED for at in tokens]
-                yield inputs, example
+                    inputs["labels"] = [int(example.tags[words[at]]) if at in words else IGNORED for at in kept]
+                yield inputs
 
     def run(self, model: nn.Module, batch: Batch) -> Outputs:
         return super().run(model, batch._replace(labels=None if batch.labels is None else batch.labels.flatten()))
 
     def predictions(self, model: nn.Module, batch: Batch, outputs: Outputs) -> list[Any]:
-        """For each sentence, the entities that the model finds, and the true ones."""
+        """For each window: its sentence's number and true tags, and the model's tag for each of its words."""
         assert batch.marks is not None
         if "O" not in self.tags.values():  # No tag stands for nothing, so accuracy tells the truth.
             return []
-        chosen = outputs.rows.argmax(-1).cpu().view(batch.marks.shape)
+        chosen = outputs.rows.argmax(-1).view(batch.marks.shape[:2]).tolist()
         return [
-            [None if side is None else self._entities(side[at, firsts].tolist()) for side in (chosen, batch.labels)]
-            for at, firsts in enumerate(batch.marks)
+            (
+                marks[0][0],
+                () if batch.labels is None else example.tags,
+                {word: tag for (_, word), tag in zip(marks, tags, strict=True) if word != _NO_WORD},
+            )
+            for example, marks, tags in zip(batch.examples, batch.marks.tolist(), chosen, strict=True)
         ]
 
     def metrics(self, own: list[Any], reference: list[Any] | None) -> list[Metric]:
         if not own:
             return []
-        (ours, truths), metrics = zip(*own, strict=True), []
-        theirs = None if reference is None else [found for found, _ in reference]
-        if truths[0] is not None:
+        given, metrics = {sentence: tags for sentence, tags, _ in own}, []
+        truths = [self._entities([self.tags[int(tag)] for tag in tags]) for tags in given.values()]
+        ours, theirs = self._found(own), None if reference is None else self._found(reference)
+        if any(given.values()):
             metrics.append(_f1("entity_f1", truths, ours, theirs))
         if theirs is not None:
             metrics.append(_f1("entity_agreement", theirs, ours, theirs))
         return metrics
 
-    def _entities(self, tags: list[int]) -> set[tuple[str, int, int]]:
+    def _found(self, windows: list[Any]) -> list[set[tuple[str, int, int]]]:
+        """The entities of each sentence, whole even where windows part them. A word with no token is in none."""
+        sentences = defaultdict[int, dict[int, str]](dict)
+        for sentence, _, tags in windows:
+            sentences[sentence] |= {word: self.tags[tag] for word, tag in tags.items()}
+        return [self._entities([tags.get(word, "O") for word in range(max(tags) + 1)]) for tags in sentences.values()]
+
+    def _entities(self, tags: list[str]) -> set[tuple[str, int, int]]:
         from seqeval.metrics.sequence_labeling import get_entities  # It takes seconds to import.
 
-        names = (re.sub("^([BIESLU])_", r"\1-", self.tags[tag]) for tag in tags)
+        names = (re.sub("^([BIESLU])_", r"\1-", tag) for tag in tags)
         plain = [n if n == "O" else _PREFIXES[n[:2]] + n[2:] if n[:2] in _PREFIXES else f"I-{n}" for n in names]
         return {*get_entities(plain)}
+
+
+def _cut_between_words(tokens: list[int], firsts: Container[int], room: int) -> Iterator[list[int]]:
+    """Parts of at most `room` tokens. Only a word that is longer than that is cut."""
+    start = 0
+    while (end := start + room) < len(tokens):
+        end = next((at for at in range(end, start, -1) if tokens[at] in firsts), end)
+        yield tokens[start:end]
+        start = end
+    yield tokens[start:]
 
 
 def _first_token(encoded: Any, start: int) -> int | None:

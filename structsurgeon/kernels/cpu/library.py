@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,15 +32,22 @@ def load() -> Any:
     try:
         if spec is not None:
             return ctypes.CDLL(spec.origin)
-        cause = "were not built: there was no C compiler, or it failed"
+        cause = "were not built"
     except OSError as error:
         cause = f"cannot be loaded: {error}"
     logger.warning(
-        "structsurgeon's kernels %s. So converted models run on plain torch, which is several times slower. Install "
-        "gcc or clang, then install structsurgeon again; `pip install -v` shows the compiler's errors.",
+        "structsurgeon's kernels %s. So converted models run on plain torch, which is several times slower. %s",
         cause,
+        remedy(),
     )
     return None
+
+
+def remedy() -> str:
+    """For missing kernels."""
+    if sys.platform == "win32":
+        return "The kernels cannot be built on Windows: install structsurgeon in WSL, with gcc or clang."
+    return "Install gcc or clang, then install structsurgeon again; `pip install -v` shows the compiler's errors."
 
 
 @functools.cache

@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "threads.h"
+
 #define INLINE static inline __attribute__((always_inline))
 #define EACH_TRIAL _Pragma("omp simd") for (int trial = 0; trial < TRIALS; trial++)
 
@@ -128,9 +130,24 @@ static void round_portably(const Tile *tile, int64_t row) { round_row(tile, row)
 WIDE static void estimate_widely(const Tile *tile, int64_t row) { estimate_row(tile, row); }
 WIDE static void round_widely(const Tile *tile, int64_t row) { round_row(tile, row); }
 
+enum { ROWS_IN_A_JOB = 32, MOST_ROWS_ALONE = 256 };
+
+typedef struct {
+    const Tile *tile;
+    Routine *routine;
+} Rows;
+
+static void some_rows(void *work, int64_t job, int thread) {
+    const Rows *rows = work;
+    int64_t start = job * ROWS_IN_A_JOB;
+    for (int64_t row = start; row < start + ROWS_IN_A_JOB && row < rows->tile->rows; row++)
+        rows->routine(rows->tile, row);
+}
+
+/* With row feedback each row needs the ones before it. */
 static void each_row(const Tile *tile, Routine *routine) {
-#pragma omp parallel for num_threads(tile->threads) if (!tile->row_feedback && tile->rows > 256)
-    for (int64_t row = 0; row < tile->rows; row++) routine(tile, row);
+    int threads = tile->row_feedback || tile->rows <= MOST_ROWS_ALONE ? 1 : tile->threads;
+    share(threads, (tile->rows + ROWS_IN_A_JOB - 1) / ROWS_IN_A_JOB, some_rows, &(Rows){tile, routine});
 }
 
 void estimate_group(const Tile *tile) { each_row(tile, tile->level ? estimate_widely : estimate_portably); }
