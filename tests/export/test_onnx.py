@@ -23,6 +23,7 @@ from structsurgeon.export.onnx.runtime import Exported
 from structsurgeon.models.convolutions import LoweredConvolution
 from structsurgeon.nn.cores.quantized import Quantized
 from structsurgeon.registry import MIXERS
+from structsurgeon.report.card import model_card
 
 from ..tiny import build, example, outputs, processor_for, shake
 
@@ -51,6 +52,10 @@ def exported(folder, name, model, processor):
                 attribute.i = 0
     onnx.save(graph, out / "model.onnx")
     return out
+
+
+def modules_of(model, kind):
+    return [module for module in model.modules() if isinstance(module, kind)]
 
 
 def report_in(folder):
@@ -83,7 +88,7 @@ def test_the_file_holds_each_code_once_and_nothing_of_ours(decoder):
     assert {node.domain for node in graph.node} == {"", "com.microsoft"}
     assert {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in graph.node}
     codes = [each for each in graph.initializer if each.data_type == onnx.TensorProto.UINT8 and len(each.dims) == 3]
-    cores = [module for module in model.modules() if isinstance(module, Quantized)]
+    cores = modules_of(model, Quantized)
     padded = sum(int(core.widths.sum()) * core.scales.shape[1] * 8 for core in cores)
     assert sum(len(each.raw_data) for each in codes) == padded
     assert str(Path(structsurgeon.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()
@@ -92,6 +97,14 @@ def test_the_file_holds_each_code_once_and_nothing_of_ours(decoder):
     assert report["inputs"][:4] == ["input_ids", "attention_mask", "position_ids", "past_key_values.0.key"]
     assert report["outputs"] == ["logits", "present.0.key", "present.0.value"]
     assert 1e-5 < report["differences"]["logits"] < 0.03 and not report["notes"]
+
+
+def test_the_card_names_the_runtime_and_calls_no_score_the_files_own(decoder, checkpoint):
+    measured = json.loads((checkpoint / "report.json").read_text())
+    card = model_card(measured | {"onnx": report_in(decoder[1])}, decoder[1], "small")
+    assert re.search(r"needs ONNX Runtime [\d.]+ or later", card)[0] in GUIDE
+    assert re.findall(r"^Perplexity\D*?(?= +\d)", card, re.MULTILINE) == ["Perplexity of the checkpoint"]
+    assert card.index("not the ONNX file's") < card.index("KL divergence")
 
 
 @pytest.mark.usefixtures("float_activations")
@@ -112,13 +125,38 @@ def test_evaluate_finds_the_checkpoints_perplexity(run, decoder, text_file):
     assert result["value"] == pytest.approx(result["against"]["value"], 1e-5) and result["against"]["divergence"] < 1e-6
 
 
-def test_int8_products_keep_the_file_small_and_the_logits_near(run, decoder):
+def test_int8_products_are_stored_as_they_run_and_keep_the_logits_near(run, decoder):
     checkpoint, products = decoder[1].parent / "gpt2", ("--products", "int8", "--out", "int8")
     assert "is for --format onnx" in run("export", checkpoint, *products, status=2)
     report = run("export", checkpoint, "--format=onnx", *products, "--json")["onnx"]
     assert report["products"] == "int8" and report["differences"]["logits"] < 0.06
-    assert report["bytes"]["after"] < 1.2 * report_in(decoder[1])["bytes"]["after"]
-    assert "MatMulNBits" not in {node.op_type for node in onnx.load("int8/model.onnx").graph.node}
+    graph = onnx.load("int8/model.onnx").graph
+    stored = {each.name: each for each in graph.initializer}
+    weights = [stored[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    layers = modules_of(decoder[0].transformer.h, Quantized)
+    assert [len(each.raw_data) for each in weights] == [layer.coded_parameters for layer in layers]
+    assert {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in graph.node}  # for the tied embedding
+
+
+@pytest.mark.usefixtures("float_activations")
+@torch.no_grad()
+def test_a_trellis_decoder_takes_a_byte_a_weight_and_gives_the_checkpoints_logits(tmp_path, tokenizer):
+    model = build("gpt2", hidden_size=64, num_hidden_layers=1, initializer_range=0.1)
+    structsurgeon.convert(model, effort="fast")
+    for layer in (model.transformer.wte.table, model.transformer.h[0].mlp.c_fc):
+        layer.in_mixer = shake(MIXERS["bidiag"].factors(64, 2), 0.1)
+    folder, cores = exported(tmp_path, "gpt2", model, tokenizer), modules_of(model, Quantized)
+    assert {core.kind for core in cores} == {"trellis"} and model.lm_head.table is model.transformer.wte.table
+    ids = torch.randint(model.config.vocab_size, (3, 11))
+    found = Exported(folder / "model.onnx")(input_ids=ids, attention_mask=torch.ones_like(ids))["logits"]
+    assert_close(found, model(ids).logits, atol=1e-4, rtol=1e-4)
+    stored = onnx.load(folder / "model.onnx").graph.initializer
+    codes = [each for each in stored if each.data_type == onnx.TensorProto.UINT8 and len(each.dims) == 3]
+    assert sum(len(each.raw_data) for each in codes) == sum(core.coded_parameters for core in cores)
+    floats = [each for each in stored if each.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)]
+    assert max(np.prod(each.dims) for each in floats) < min(core.coded_parameters for core in cores)
+    (note,) = report_in(folder)["notes"]
+    assert "`convert --runtime onnx` gives a smaller file" in note
 
 
 def test_bench_times_the_file(run, decoder, monkeypatch):
@@ -137,7 +175,7 @@ def test_a_sparse_encoder_with_every_mixer_embeds_as_in_the_guide(tmp_path, toke
     layers = ("query", "key", "value", "intermediate.dense")
     rules = [{"targets": [layer], "mixer": mixer} for layer, mixer in zip(layers, MIXERS, strict=True)]
     recipe.write_text(json.dumps({"rules": [*rules, {"targets": ["attention.output.dense"], "core": "lu"}]}))
-    structsurgeon.convert(model, patch=recipe)
+    structsurgeon.convert(model, keep=0.5, patch=recipe)
     names = ["input_ids", "token_type_ids", "attention_mask"]
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer, model_input_names=names
@@ -156,7 +194,7 @@ def test_a_sparse_encoder_with_every_mixer_embeds_as_in_the_guide(tmp_path, toke
 @pytest.mark.usefixtures("float_activations")
 def test_an_image_model_keeps_its_convolutions_low_bit_and_says_what_widening_adds(tmp_path):
     model = build("convnext", num_stages=1, hidden_sizes=[64], depths=[1])
-    structsurgeon.convert(model, bits=3.5, effort="fast")
+    structsurgeon.convert(model, bits=3.5, core="low-bit", effort="fast")
     folder = exported(tmp_path, "images", model, processor_for(model, None))
     assert_close(Exported(folder / "model.onnx")(**example(model))["logits"], outputs(model), atol=1e-4, rtol=1e-4)
     assert any(isinstance(module, LoweredConvolution) for module in model.modules())
