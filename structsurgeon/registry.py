@@ -36,3 +36,4 @@ CORES = _Cores(
 DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.
 METHOD = "structsurgeon"  # The `quant_method` under which transformers knows our checkpoints.
 STUB = "structsurgeon_loader.py"  # what `add-loader` puts into a checkpoint
+NEEDS_IMPORT = "run `import structsurgeon` before you load this model"  # transformers quotes it from config.json.

@@ -115,6 +115,7 @@ def staged(out: Path) -> Iterator[Path]:
 
 def write_report(folder: Path, report: Report) -> None:
     """Write the report last: it lists the folder's files, which is how --overwrite knows what is ours."""
+    report.setdefault("added_files", [])
     report["files"] = sorted({*_files_in(folder), REPORT})
     report["digests"] = {
         name: file_digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml"))
@@ -146,13 +147,21 @@ def edited_files(folder: Path) -> list[str]:
 
 
 def listed_in_report(folder: Path, key: str) -> dict[str, Any]:
-    """The files under `key` of our report, with their digests if it has any. Another tool's report lists none."""
+    """The files under `key` of our report, with their digests if it has any."""
+    try:
+        listed = our_report(folder)[key]
+        return listed if isinstance(listed, dict) else dict.fromkeys(listed)
+    except (KeyError, TypeError):
+        return {}
+
+
+def our_report(folder: Path) -> dict[str, Any]:
+    """Empty where the report is missing, damaged or another tool's."""
     try:
         report = json.loads((folder / REPORT).read_text(encoding="utf-8-sig"))
-        listed = report[key] if "recipe" in report else {}
-        return listed if isinstance(listed, dict) else dict.fromkeys(listed)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except (OSError, ValueError, RecursionError):
         return {}
+    return report if isinstance(report, dict) and "recipe" in report else {}
 
 
 def _flush(file: Path) -> None:

@@ -5,6 +5,7 @@ import logging
 import re
 import shlex
 import tempfile
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from transformers import PreTrainedModel
 from ..errors import UserError, explained, first_line
 from ..models.source import Source
 from ..report.schema import Report
-from .folder import CONFIG, REPORT, listed_in_report, written_by_us
+from .folder import CONFIG, REPORT, listed_in_report
 from .public import public_files, require_whole
 from .save import read_report, save_checkpoint
-from .side_files import find_side_files
+from .side_files import find_side_files, matching
 
 logger = logging.getLogger(__name__)
 
@@ -50,20 +51,29 @@ def require_access(repo: str, *, private: bool | None = None, token: Any = None,
     return repo
 
 
-def push(folder: Path, repo: str, *, private: bool = False) -> dict[str, Any]:
-    """Upload the files that we wrote in `folder`, and no others, in one commit."""
+def push(folder: Path, repo: str, *, private: bool = False, add_files: Collection[str] = ()) -> dict[str, Any]:
+    """Upload the files that we wrote in `folder`, and those that `add_files` names, in one commit."""
     require_whole(folder)
+    checkpoint = Source(str(folder))
+    added = matching(add_files, checkpoint.listing()[0], checkpoint)
     try:
-        commit = _upload(folder, require_access(repo, private=private))
+        commit = _upload(folder, require_access(repo, private=private), added)
     except Exception as error:
-        retry = shlex.join(["structsurgeon", "push", str(folder), repo, *["--private"] * private])
+        options = [*["--private"] * private, *(f"--add-file={pattern}" for pattern in add_files)]
+        retry = shlex.join(["structsurgeon", "push", str(folder), repo, *options])
         message = f"The upload failed: {_reason(error)}\nThe checkpoint is safe in {folder}. To try again:"
         raise UserError(f"{message}\n  {retry}") from None
     return {"repo": repo, "url": commit.commit_url}
 
 
 def push_model(
-    model: PreTrainedModel, repo_id: str, *, private: bool | None = None, token: str | bool | None = None, **commit: Any
+    model: PreTrainedModel,
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    token: str | bool | None = None,
+    add_files: str | Iterable[str] = (),
+    **commit: Any,
 ) -> CommitInfo:
     """A converted model's `push_to_hub`: as in transformers, and with the tokenizer, the report and the card."""
     if unknown := commit.keys() - {"commit_message", "commit_description", "revision", "create_pr"}:
@@ -77,21 +87,21 @@ def push_model(
     with tempfile.TemporaryDirectory() as folder:
         processor = loader.processor or (origin.processor() if origin.name else None)
         inputs = [record.recipe.get("data"), record.recipe.get("eval_data")]
-        if origin.is_local and (ours := written_by_us(Path(origin.name))):  # What the user has added stays at home.
-            inputs += [Path(origin.name, name) for name in origin.listing()[0].keys() - ours]
-        side_files = find_side_files(origin, inputs).without(_SAVED_FROM_MEMORY) if origin.fetch(CONFIG) else None
+        patterns = [add_files] if isinstance(add_files, str) else [*add_files]
+        has_files = patterns or origin.fetch(CONFIG)
+        side_files = find_side_files(origin, inputs, patterns).without(_SAVED_FROM_MEMORY) if has_files else None
         save_checkpoint(model, processor, report, Path(folder), side_files)
         require_whole(Path(folder))
         return _upload(Path(folder), repo, token=token, **commit)
 
 
-def _upload(folder: Path, repo: str, *, token: Any = None, **commit: Any) -> CommitInfo:
+def _upload(folder: Path, repo: str, added: Collection[str] = (), *, token: Any = None, **commit: Any) -> CommitInfo:
     api, revision = HfApi(token=token), commit.get("revision")
     if revision and not revision.startswith("refs/pr"):
         api.create_branch(repo, branch=revision, exist_ok=True)
     commit["commit_message"] = commit.get("commit_message") or "Upload a model converted by structsurgeon"
     with tempfile.TemporaryDirectory() as scratch:
-        files = public_files(folder, repo, Path(scratch))
+        files = public_files(folder, repo, Path(scratch), added)
         if stale := sorted(_earlier_files(api, repo, revision) - {*files}):
             logger.warning("This commit deletes %s from %s, whose history keeps them.", ", ".join(stale), repo)
         operations = [CommitOperationDelete(name) for name in stale]

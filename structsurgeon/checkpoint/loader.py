@@ -5,10 +5,12 @@ quantizer of that name before it loads any weights, whatever the architecture, a
 """
 
 import functools
-import re
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -16,13 +18,15 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import UserError
+from ..integrations.pytorch import unwrapped_modules
 from ..integrations.transformers import around_key_check
 from ..mixers.base import AnyMixer
 from ..mixers.structure import Structure
 from ..models.health import require_finite
 from ..models.lowered import Lowered
 from ..models.walk import enclosing_block
-from ..nn.embedding import EmbeddingMatrix, EmbeddingReader, StructuredEmbedding, embedding_readers
+from ..nn.embedding import EmbeddingMatrix, EmbeddingReader, StructuredEmbedding, adopt_orphans, embedding_readers
+from ..nn.lazy_weight import dropping_writes
 from ..nn.linear import StructuredLinear
 from ..registry import METHOD, WIDEST
 from ..report.schema import Report
@@ -30,7 +34,12 @@ from ..surgery.insertion import CHILD, Insertion, insert, insertion_of
 from ..surgery.lowering import lower
 from ..surgery.swap import guards, swap
 from ..surgery.ties import release_ties
+from .completeness import require_complete
+from .devices import buffers_to_parameters, parameters_to_buffers, require_unsharded
+from .marks import remove_marks, writing_marks
+from .names import Names, stored_names
 from .stub import forget_stub
+from .tensors import checksums, tensors_to_save
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
 
@@ -53,11 +62,18 @@ class SurgeryConfig(QuantizationConfigMixin):
         self.lowered: list[str] = fields.get("lowered", [])
         self.insertions: dict[str, Any] = fields.get("insertions", {})
         self.guard: str | None = fields.get("guard")
+        self.stored_names: dict[str, str] = fields.get("stored_names", {})
+        if fields.get("is_part"):  # A sub-config's record stands for that of the whole model.
+            self.is_part = True
 
     def describe(self, model: nn.Module) -> None:
         """Record the model's layers and insertions as they are now."""
-        modules = list(model.named_modules())
-        self.layers = {name: module.describe() for name, module in modules if type(module) is StructuredLinear}
+        modules = list(unwrapped_modules(model))
+        self.layers = {
+            name: module.describe()
+            for name, module in modules
+            if isinstance(module, StructuredLinear) and not isinstance(module, EmbeddingMatrix)
+        }
         matrices = {name: module.table for name, module in modules if isinstance(module, EmbeddingReader)}
         for name, matrix in matrices.items():
             if f"{name}.table" in dict(modules):
@@ -81,6 +97,11 @@ class SurgeryConfig(QuantizationConfigMixin):
             block = enclosing_block(model, host) or host
             own = [entry for entry in model.get_submodule(block).named_parameters(block) if CHILD not in entry[0]]
             self.guard = min(own, key=lambda entry: entry[1].numel())[0]
+        readers = (
+            each for layer in self.layers.values() for key in ("readers", "untied") for each in layer.get(key, ())
+        )
+        guard = [self.guard.rpartition(".")[0]] if self.guard else []
+        self.stored_names = stored_names(model, [*self.layers, *readers, *self.lowered, *self.insertions, *guard])
 
 
 @register_quantizer(METHOD)
@@ -93,57 +114,49 @@ class SurgeryLoader(HfQuantizer):
     is_compileable = True
     report: Report | None = None  # These two are set on a model that was converted in this process.
     processor: Any = None
+    given_state: dict[str, Tensor] | None = None  # what the running `save_pretrained` was called with
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one hook that sees the config before transformers looks for the weight files."""
+        require_unsharded(config)
+        remove_marks(config)
+        return config
+
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        config = self.quantization_config
         with _declared():
-            lowered = {name: lower(model, name) for name in _located(model, dict.fromkeys(config.lowered))}
+            if hasattr(self.quantization_config, "is_part"):
+                whole = json.loads(Path(kwargs["checkpoint_files"][0]).with_name("config.json").read_bytes())
+                self.quantization_config = SurgeryConfig(**whole["quantization_config"])
+            config = self.quantization_config
+            names = Names(model, config.stored_names)
+            lowered = {name: lower(model, name) for name in names.located(dict.fromkeys(config.lowered))}
             swap(model, lowered)
-            layers, declared = dict[str, nn.Module](), _located(model, config.layers)
+            layers, declared = dict[str, nn.Module](), names.located(config.layers)
             for name, saved in declared.items():
-                layers |= _rebuilt(model, name, saved)
-            hosts = _located(model, config.insertions)
+                layers |= _rebuilt(names, name, saved)
+            hosts = names.located(config.insertions)
             insertions = {name: _reinserted(model, name, saved) for name, saved in hosts.items()}
             swap(model, layers)
             release_ties(model)
             insert(model, insertions)
-            for module, name in self._guard(model):
+            for module, name in self._guard(names):
                 setattr(module, name, nn.Parameter(module.get_parameter(name)[..., None]))
-        names = {
-            *guards(model),
-            *(f"{name}.weight" for name, layer in layers.items() if isinstance(layer, EmbeddingReader)),
-        }
-        replaced = {rf"(^|\.){re.escape(_without_prefix(model, name))}$" for name in names}
-        is_guard = re.compile("|".join(replaced) or "$^").search
-
-        def require_complete(loading_info: Any, strike_out: Callable[[Any], None]) -> None:
-            """transformers fills a tensor that the file lacks with uninitialized memory, and only warns."""
-            ours = (*(f"{name}." for name in (*declared, *lowered)), *(f"{name}.{CHILD}." for name in hosts))
-            if absent := sorted(k for k in loading_info.missing_and_mismatched() if k.startswith(ours)):
-                loading_info.mismatched_keys.clear()  # Or transformers would advise to ignore them.
-                raise UserError(f"The checkpoint is damaged: {absent[0]} is missing, or has the wrong shape.")
-            # Before the class strikes out what it expects: GPT-2's `attn.bias` also matches a layer's `c_attn.bias`.
-            loading_info.unexpected_keys = {key for key in loading_info.unexpected_keys if not is_guard(key)}
-            inside = tuple(_without_prefix(model, name) for name in ours)
-            if surplus := [
-                key for key in loading_info.unexpected_keys if _without_prefix(model, key).startswith(inside)
-            ]:
-                raise UserError(f"The checkpoint is damaged: its config has no place for {min(surplus)}.")
-            strike_out(loading_info)
-            # Only a model of another class has tensors, such as a new head's, that the file need not hold.
-            if loading_info.missing_keys and type(model).__name__ in (model.config.architectures or ()):
-                raise UserError(f"The checkpoint is damaged: {min(loading_info.missing_keys)} is missing.")
-
-        around_key_check(model, require_complete)
+        self._buffers = buffers_to_parameters(model) if kwargs.get("device_map") else []
+        model.initialize_weights = dropping_writes()(model.initialize_weights)
+        readers = (f"{name}.weight" for name, layer in layers.items() if isinstance(layer, EmbeddingReader))
+        ours = (*(f"{name}." for name in (*declared, *lowered)), *(f"{name}.{CHILD}." for name in hosts))
+        around_key_check(model, functools.partial(require_complete, names, ours, {*guards(model), *readers}))
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        del model.initialize_weights
+        parameters_to_buffers(vars(self).pop("_buffers"))
         forget_stub(model.config)
         model.is_quantized = False  # Otherwise .half() and .float() refuse.
-        model.push_to_hub = functools.partial(_push_to_hub, model)
-        for module, name in self._guard(model):
+        _take_over_saving(model)
+        for module, name in self._guard(Names(model, self.quantization_config.stored_names)):
             if (guard := module.get_parameter(name)).is_meta:
                 raise UserError("The first block that holds an inserted mixer cannot be offloaded.")
             guard.data = guard.data[..., 0]
@@ -160,20 +173,23 @@ class SurgeryLoader(HfQuantizer):
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Add an empty tensor for each replaced weight or, where nothing is replaced, an axis to one small tensor.
 
-        Without this package, transformers skips the unknown method with a warning, and would leave the replaced
-        layers random and the insertions out. A tensor of the wrong shape makes it raise instead.
+        A tool that skips our config would leave the replaced layers random and the insertions out. A tensor of the
+        wrong shape makes it raise instead.
         """
-        config, state = self.quantization_config, model.state_dict()
+        adopt_orphans(model)
+        config, state = self.quantization_config, tensors_to_save(model, self.given_state)
         config.describe(model)
+        for name, checksum in checksums(model, self.given_state or {}):
+            config.layers[name]["core"]["checksum"] = checksum
         model.config.quantization_config = config
-        if config.guard:
+        if config.guard in state:
             state[config.guard] = state[config.guard][..., None]
         return {**state, **guards(model)}, {}
 
-    def _guard(self, model: PreTrainedModel) -> list[tuple[nn.Module, str]]:
+    def _guard(self, names: Names) -> list[tuple[nn.Module, str]]:
         """The module and the name of the tensor that is saved with an extra axis, if there is one."""
         owner, _, name = (self.quantization_config.guard or "").rpartition(".")
-        return [(model.get_submodule(found), name) for found in _located(model, {owner: None} if owner else {})]
+        return [(names.model.get_submodule(found), name) for found in names.located({owner: None} if owner else {})]
 
 
 def mark_converted(model: PreTrainedModel, report: Report, processor: Any) -> None:
@@ -183,12 +199,30 @@ def mark_converted(model: PreTrainedModel, report: Report, processor: Any) -> No
     model.config.quantization_config = config
     model.hf_quantizer = SurgeryLoader(config)
     model.hf_quantizer.report, model.hf_quantizer.processor = report, processor
-    model.push_to_hub = functools.partial(_push_to_hub, model)
+    _take_over_saving(model)
 
 
 def unmark_converted(model: PreTrainedModel) -> None:
     """Make `save_pretrained` write a plain checkpoint."""
-    del model.hf_quantizer, model.config.quantization_config, model.push_to_hub
+    del model.hf_quantizer, model.config.quantization_config, model.push_to_hub, model.save_pretrained
+
+
+def _take_over_saving(model: PreTrainedModel) -> None:
+    model.save_pretrained = functools.partial(_save_pretrained, model)
+    model.push_to_hub = functools.partial(_push_to_hub, model)
+
+
+def _save_pretrained(
+    model: PreTrainedModel,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    *more: Any,
+    **options: Any,
+) -> None:
+    """transformers would drop `state_dict` for the one that the quantizer gives."""
+    with patch.object(model.hf_quantizer, "given_state", state_dict), writing_marks(model):
+        type(model).save_pretrained(model, save_directory, is_main_process, state_dict, *more, **options)
 
 
 def _push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> Any:
@@ -206,8 +240,9 @@ def _declared() -> Iterator[None]:
         raise UserError(f"The checkpoint's config cannot be used: {cause.rstrip('.')}.") from None
 
 
-def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[str, nn.Module]:
+def _rebuilt(names: Names, name: str, saved: dict[str, Any]) -> dict[str, nn.Module]:
     """The declared sizes are compared with the model's before anything of those sizes is built."""
+    model = names.model
     module, core = model.get_submodule(name), saved["core"]
     rows, columns = module.weight.shape[:: -1 if saved["transposed"] else 1]
     features = [(saved[side] or {}).get("width", own) for side, own in (("out_mixer", rows), ("in_mixer", columns))]
@@ -220,10 +255,10 @@ def _rebuilt(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> dict[s
         return {name: StructuredLinear.rebuild(saved)}
     # This class may tie a head to the embedding that the saved one did not have. One that was saved untied stays so.
     ties = [{each.removesuffix(".weight") for each in pair} for pair in model.all_tied_weights_keys.items()]
-    names = {name, *_located(model, dict.fromkeys(saved["readers"]))}
-    names = names.union(*(pair for pair in ties if pair & names))
-    names -= _located(model, dict.fromkeys(saved.get("untied", ()))).keys() - {name}
-    readers = {each: model.get_submodule(each) for each in (name, *sorted(names - {name}))}
+    sharing = {name, *names.located(dict.fromkeys(saved["readers"]))}
+    sharing = sharing.union(*(pair for pair in ties if pair & sharing))
+    sharing -= names.located(dict.fromkeys(saved.get("untied", ()))).keys() - {name}
+    readers = {each: model.get_submodule(each) for each in (name, *sorted(sharing - {name}))}
     if not all(_is_embedding_or_head(each, (rows, columns)) for each in readers.values()):
         raise UserError(f"not all layers that share the weight of {name} are {rows} x {columns} embeddings or heads")
     return embedding_readers(readers, EmbeddingMatrix.rebuild(saved))
@@ -237,19 +272,3 @@ def _reinserted(model: PreTrainedModel, name: str, saved: dict[str, Any]) -> Ins
     if not any(saved["width"] in parameter.shape for parameter in model.get_submodule(name).parameters()):
         raise UserError(f"it declares a width of {saved['width']:,} for the mixer at {name}, which has no such width")
     return insertion_of(AnyMixer.rebuild(saved))
-
-
-def _without_prefix(model: PreTrainedModel, name: str) -> str:
-    return name.removeprefix(f"{model.base_model_prefix}.")
-
-
-def _located(model: PreTrainedModel, saved: dict[str, Any]) -> dict[str, Any]:
-    """`saved` under the names of this model, whose class may have another head than the saved one, or none."""
-    names, found = {name for name, _ in model.named_modules()}, {}
-    for name, entry in saved.items():
-        candidates = (name, _without_prefix(model, name), f"{model.base_model_prefix}.{name}")
-        if here := next((candidate for candidate in candidates if candidate in names), None):
-            found[here] = entry
-        elif type(model).__name__ in (model.config.architectures or ()):
-            raise UserError(f"The checkpoint names the layer {name}, which {type(model).__name__} does not have.")
-    return found

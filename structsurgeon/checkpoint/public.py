@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -20,6 +20,7 @@ from ..report.card import CARD, model_card
 from ..report.schema import to_json
 from .folder import ADAPTER, CONFIG, REPORT, edited_files, file_digest, listed_in_report, written_by_us
 from .save import read_report
+from .side_files import NOT_COPIED, is_from_hub, shareable_files
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +28,6 @@ _NAMES_A_PATH = re.compile(r"source|data|eval_data|base_model|\w*name_or_path")
 _READ_ON_LOADING = re.compile(
     r"(.*/)?(((tokenizer|\w*processor|generation|sentence_bert|adapter)_)?config|config_sentence_transformers"
     r"|tokenizer|vocab|modules|special_tokens_map|added_tokens|chat_template|.*\.index)\.json"
-)
-# What training leaves beside a model: data, predictions, logs and keys.
-_PERSONAL = re.compile(
-    r"(?i).*\.(csv|tsv|jsonl|ndjson|parquet|arrow|xlsx?|db|sqlite3?|ipynb|log|out|env|pem|key|zip|tar|tgz)(\.\w+)?"
-    r"|(data|datasets?|runs|logs?|wandb|mlruns)/.*|.*tfevents.*|trainer_state\.json"
-    r"|(.*/)?(train|test|eval|dev|val|valid|validation|corpus|data|token|secrets?|credentials)\.(txt|json|ya?ml)"
 )
 _PATH = re.compile(r"[/~\\]|\.\.[/\\]|[A-Za-z]:[/\\]")
 
@@ -73,20 +68,15 @@ def _require_numbers(file: Path) -> None:
                 raise ValueError(f"{name} holds NaN")
 
 
-def public_files(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
-    """Each of our files by its name. Those that must change for `repo` are written anew in `scratch`."""
-    files, edited = {name: folder / name for name in sorted(written_by_us(folder))}, edited_files(folder)
+def public_files(folder: Path, repo: str, scratch: Path, added: Collection[str] = ()) -> dict[str, Path]:
+    """Each file to upload, by its name. Those that must change for `repo` are written anew in `scratch`."""
+    files, edited = {name: folder / name for name in sorted({*shareable_files(folder), *added})}, edited_files(folder)
+    if others := sorted(written_by_us(folder) - files.keys()):
+        logger.warning("These files may be private, and only --add-file uploads them: %s.", ", ".join(others))
     records = {}
     for name in (name for name in files if name.endswith((CONFIG, REPORT))):
         with suppress(ValueError, RecursionError):  # Another tool's file may only be named so.
             records[name] = json.loads(files[name].read_bytes())
-    is_from_hub = "base_model" in records[REPORT].get("source_card", {})
-    if personal := [name for name in files if _PERSONAL.fullmatch(name) and not is_from_hub]:
-        logger.warning(
-            "%d of the source's files may be private, and are not uploaded: %s.", len(personal), personal[:8]
-        )
-        files = {name: file for name, file in files.items() if name not in personal}
-        records = {name: record for name, record in records.items() if name in files}
     paths = sorted(set(_local_paths(records)), key=len, reverse=True)
 
     def write(name: str, text: str) -> None:
@@ -95,6 +85,9 @@ def public_files(folder: Path, repo: str, scratch: Path) -> dict[str, Path]:
         files[name].write_text(text, encoding="utf-8")
 
     report = _without(paths, records.pop(REPORT))
+    report["added_files"] = sorted({*report.get("added_files", ()), *added} & files.keys())
+    if not is_from_hub(folder) and report.get("left_out", {}).pop("files", None):  # Their names may be private too.
+        report["warnings"] = [each for each in report.get("warnings", ()) if not each.startswith(NOT_COPIED)]
     for name, record in records.items():
         if (public := _without(paths, record)) != record:
             write(name, json.dumps(public, indent=2) + "\n")

@@ -61,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     push = command("push", "upload a checkpoint folder to the Hub")
     push.add_argument("repo", metavar="REPO", help="such as your-name/gpt2-bidiag")
     push.add_argument("--private", action="store_true", help="create the repository as private")
+    _add_file_option(push, "upload")
     patches = command("patches", "list the recipes that --patch takes by name")
     patches.add_argument("name", nargs="?", metavar="NAME", help="print this recipe")
     return parser
@@ -97,6 +98,12 @@ def _output_options(parser: argparse.ArgumentParser, default: str | None) -> Non
     add("--overwrite", action="store_true", help="replace an earlier checkpoint in --out")
     add("--push-to-hub", metavar="REPO", help="then upload the result")
     add("--private", action="store_true", help="create that repository as private")
+    _add_file_option(parser, "copy, and later upload,")
+
+
+def _add_file_option(parser: argparse.ArgumentParser, verb: str) -> None:
+    text = f"also {verb} this file, folder or glob of MODEL's; may be repeated (default: only what a model needs)"
+    parser.add_argument("--add-file", action="append", default=[], dest="add_files", metavar="PATTERN", help=text)
 
 
 def _training_options(parser: argparse.ArgumentParser) -> None:

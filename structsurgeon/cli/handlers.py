@@ -48,7 +48,7 @@ def _convert(arguments: Namespace) -> Outcome | None:
     out = Path(arguments.out) if arguments.out else default_folder(source, recipe)
     limit = Limit.given(arguments.max_perplexity_ratio, arguments.max_accuracy_drop, recipe, vars(arguments))
     _before_work(arguments)
-    options = _picked(arguments, "overwrite", "device", "stream", "cache")
+    options = _picked(arguments, "overwrite", "device", "stream", "cache", "add_files")
     report = convert_to_folder(source, recipe, out, limit=limit, **options)
     if report is None:
         return None
@@ -79,7 +79,7 @@ def _inspect(arguments: Namespace) -> Outcome:
 def _finetune(arguments: Namespace) -> Outcome | None:
     choices, out = Options(**given(arguments, Options)), Path(arguments.out)
     _before_work(arguments)
-    options = _picked(arguments, "teacher", "overwrite", "device", "log_with")
+    options = _picked(arguments, "teacher", "overwrite", "device", "log_with", "add_files")
     report = finetune(_source(arguments), Inputs(**given(arguments, Inputs)), out, choices, **options)
     if report is None:
         return None
@@ -100,7 +100,7 @@ def _bench(arguments: Namespace) -> Outcome:
 
 def _export(arguments: Namespace) -> Outcome:
     require_choice("--format", arguments.format, FORMATS)
-    options = _picked(arguments, "overwrite", "device")
+    options = _picked(arguments, "overwrite", "device", "add_files")
     if arguments.products is not None:
         if arguments.format != "onnx":
             raise UserError("--products is for --format onnx.")
@@ -118,7 +118,7 @@ def _add_loader(arguments: Namespace) -> Outcome:
 
 
 def _push(arguments: Namespace) -> Outcome:
-    result = push(Path(arguments.model), arguments.repo, private=arguments.private)
+    result = push(Path(arguments.model), arguments.repo, private=arguments.private, add_files=arguments.add_files)
     return Outcome(result, f"Pushed: {result['url']}")
 
 

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -45,6 +45,7 @@ def convert_to_folder(
     device: str = "cpu",
     stream: bool = False,
     cache: str | None = None,
+    add_files: Sequence[str] = (),
 ) -> Report | None:
     """The report, or None in all processes but the first. What can be refused is, before the weights are read."""
     require_device(device)
@@ -59,7 +60,7 @@ def convert_to_folder(
         corpora = read_inputs(recipe, characters_for(recipe.resolved_effort.tokens))
         if (processor := source.processor()) is None:
             logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
-        side_files = find_side_files(source, (out, cache, recipe.data, recipe.eval_data))
+        side_files = find_side_files(source, (out, cache, recipe.data, recipe.eval_data), add_files)
         folder = stack.enter_context(_work_folder(out, processes))
         model, leftovers = source.model_and_leftovers()
         work, placement = Cache(folder, reusable, processes), Placement(own_device, stream).suited_to(model)

@@ -90,8 +90,9 @@ def convert(
         read_corpus(lists[name], limit=length) if name in lists else r for name, r in zip(given, read, strict=True)
     ]
     tokenizer = own_tokenizer if tokenizer is None else tokenizer
+    source = Source(model.name_or_path, recipe.revision)
+    source.require_floats(lambda: model, download=False)
     if is_bare and model.name_or_path:
-        source = Source(model.name_or_path, recipe.revision)
         tokenizer = source.processor() if tokenizer is None else tokenizer
         encoder = open_encoder(source) if (own or other) and model.base_model is model else None
     with tempfile.TemporaryDirectory(prefix="structsurgeon-") as scratch:

@@ -1,5 +1,6 @@
 """`structsurgeon export`: a dense checkpoint or an ONNX file, which need nothing of ours."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..checkpoint.folder import claimed
@@ -17,12 +18,14 @@ from ..report.schema import Report
 from ..surgery.densify import densify
 
 
-def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu") -> Report:
+def export(
+    checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu", add_files: Sequence[str] = ()
+) -> Report:
     require_device(device)
     checkpoint.require_no_adapter()
     report: Report = {**report_to_extend(checkpoint), "exported": True, "speed": None}
     with claimed(out, overwrite, int(report["bytes"]["before"]) if "bytes" in report else 0, source=checkpoint.name):
-        side_files = find_side_files(checkpoint, [out])
+        side_files = find_side_files(checkpoint, [out], add_files)
         model = model_to_save_again(checkpoint, report).to(device)
         unmark_converted(model)
         densify(model)
@@ -35,7 +38,13 @@ def export(checkpoint: Source, out: Path, *, overwrite: bool = False, device: st
 
 
 def export_onnx(
-    checkpoint: Source, out: Path, *, overwrite: bool = False, device: str = "cpu", products: str = "low-bit"
+    checkpoint: Source,
+    out: Path,
+    *,
+    overwrite: bool = False,
+    device: str = "cpu",
+    add_files: Sequence[str] = (),
+    products: str = "low-bit",
 ) -> Report:
     require_choice("--products", products, ("low-bit", "int8"))
     if device != "cpu":
@@ -47,7 +56,7 @@ def export_onnx(
         from ..export.onnx.interface import require_exportable
     require_exportable(checkpoint.skeleton(), checkpoint.record())
     with claimed(out, overwrite, int(report["bytes"]["after"]) if "bytes" in report else 0, source=checkpoint.name):
-        side_files = find_side_files(checkpoint, [out])
+        side_files = find_side_files(checkpoint, [out], add_files)
         model = model_to_save_again(checkpoint, report)
         unmark_converted(model)
         if model.base_model is not model and open_encoder(checkpoint) is not None:  # It embeds without its head.

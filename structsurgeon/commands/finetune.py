@@ -6,6 +6,7 @@ import logging
 import shutil
 import tempfile
 from collections import namedtuple
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +67,7 @@ def finetune(
     overwrite: bool = False,
     device: str | None = None,
     log_with: str | None = None,
+    add_files: Sequence[str] = (),
 ) -> Report | None:
     """The report, or None in all processes but the main one."""
     checkpoint.require_no_adapter()
@@ -81,7 +83,7 @@ def finetune(
     options, file = dataclasses.replace(options, batches_per_step=per_step), out / TRAINING / "state.safetensors"
     size = checkpoint.stored_bytes() or 0
     with claimed(out, overwrite, size, source=checkpoint.name) if accelerator.is_main_process else nullcontext():
-        side_files = find_side_files(checkpoint, (out, inputs.data, inputs.eval_data))
+        side_files = find_side_files(checkpoint, (out, inputs.data, inputs.eval_data), add_files)
         trained = _train(checkpoint, inputs, options, accelerator, file, report, teacher=teacher, overwrite=overwrite)
         if not accelerator.is_main_process:
             return None

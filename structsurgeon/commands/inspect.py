@@ -12,6 +12,7 @@ def inspect(source: Source, recipe: Recipe) -> Report:
     """The sizes of a conversion, from the config alone. Fitting can deepen the mixers, whose orders add bytes."""
     source.require_no_adapter()
     require_unconverted(source.config())
+    source.require_floats(source.skeleton, download=False)
     model = source.skeleton()
     if recipe.insert:
         return report_insertions(model, plan_insertions(model, recipe), recipe)

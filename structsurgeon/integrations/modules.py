@@ -19,6 +19,14 @@ def with_state_of(source: nn.Module, blank: Any, but: Collection[str]) -> Any:
     return blank
 
 
+def offload_buffers(module: nn.Module) -> None:
+    """If Accelerate fetches this module's parameters for each call, it is to fetch the buffers too."""
+    hook = getattr(module, "_hf_hook", None)
+    for each in getattr(hook, "hooks", [hook]):
+        if getattr(each, "offload", False):
+            each.offload_buffers = True
+
+
 def margins(convolution: nn.Module) -> list[int]:
     """Its padding, as `nn.functional.pad` takes it."""
     return private("torch", convolution, "_reversed_padding_repeated_twice", "Converting a convolution")

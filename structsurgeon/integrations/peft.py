@@ -13,6 +13,7 @@ from ..errors import UserError
 from .guard import private
 
 _FIND = "_maybe_include_all_linear_layers"
+_BERTS_EMBEDDING = "embeddings.word_embeddings"
 _private = functools.partial(private, "peft", feature="Adapting a converted model")
 
 
@@ -35,6 +36,27 @@ def extend_peft(lora_layers: dict[type, type], with_our_targets: Callable[..., A
     for name, module in [*sys.modules.items()]:  # Several of PEFT's modules have imported it by name.
         if name.startswith("peft.") and _FIND in vars(module):
             setattr(module, _FIND, functools.partial(with_our_targets, find))
+
+
+def around_prompt_setup(embedding_of: Callable[[Any, Any], Any]) -> None:
+    """Prompt learning embeds with `embedding_of(config, model)`, unless that is None.
+
+    PEFT takes the first parameter with a row for each token, but first asks for the module that BERT has there.
+    """
+    from peft import PeftModel
+
+    if (setup := getattr(PeftModel, "_setup_prompt_encoder", None)) is None:
+        return
+
+    @functools.wraps(setup)
+    def knowing(adapted: Any, adapter_name: str) -> None:
+        model, find = adapted.base_model, adapted.base_model.get_submodule
+        if (embedding := embedding_of(adapted.peft_config[adapter_name], model)) is None:
+            return setup(adapted, adapter_name)
+        with patch.object(model, "get_submodule", lambda name: embedding if name == _BERTS_EMBEDDING else find(name)):
+            return setup(adapted, adapter_name)
+
+    PeftModel._setup_prompt_encoder = knowing  # type: ignore[method-assign, assignment]
 
 
 def may_adapt(config: Any, model: Any, name: str) -> bool:

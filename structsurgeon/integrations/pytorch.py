@@ -1,5 +1,6 @@
 """What we need of torch that it does not make public."""
 
+import re
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # The way that torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+_WRAPPERS = re.compile(r"\._(checkpoint|fsdp)_wrapped_module")
 
 
 def is_traced() -> bool:
@@ -26,6 +28,11 @@ def is_hooked(module: nn.Module | None) -> bool:
     return bool(hooked or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, whose module takes a second to import."""
+    return hasattr(tensor, "_local_tensor")
+
+
 def own_tensors(module: nn.Module) -> tuple[Tensor | None, ...]:
     """Its parameters and buffers, without its children's. `parameters()` takes as long as a small layer's matmul."""
     return *module._parameters.values(), *module._buffers.values()
@@ -34,6 +41,11 @@ def own_tensors(module: nn.Module) -> tuple[Tensor | None, ...]:
 def children(module: nn.Module) -> Iterator[nn.Module | None]:
     """As quick as `own_tensors`."""
     return iter(module._modules.values())
+
+
+def unwrapped_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules` with the names of `state_dict`, which leaves out the wrappers of FSDP and of checkpointing."""
+    return ((_WRAPPERS.sub("", name), module) for name, module in model.named_modules())
 
 
 def writes(tensor: Tensor) -> int:

@@ -58,6 +58,16 @@ def as_saved(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     return _private(loading, "revert_weight_conversion", "Measuring a model's size")(model, tensors)
 
 
+def renaming_on_load(model: Any) -> Callable[[str], str]:
+    """From a tensor's name in the files to its name in this model, but for the base model's prefix."""
+    loading, mapping = (import_module(f"transformers.{name}") for name in ("core_model_loading", "conversion_mapping"))
+    conversions = _private(mapping, "get_model_conversion_mapping", "Loading a converted model")(model)
+    renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
+    return functools.partial(
+        _private(loading, "apply_renamings", "Loading a converted model"), weight_renamings=renamings
+    )
+
+
 def exchange_ties(model: Any, declared: Any, expanded: dict[str, str]) -> tuple[Any, dict[str, str]]:
     """Set the tied weights, as the class declares them and as full names. Gives those that the model had."""
     before = _private(model, "_tied_weights_keys", "Quantizing an embedding"), model.all_tied_weights_keys

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..integrations.modules import convolves_alike, margins
-from ..nn.lazy_weight import LazyWeight
+from ..nn.lazy_weight import ComputedWeight, LazyWeight
 from ..nn.linear import StructuredLinear
 from .lowered import DenseMatmul, Lowered
 from .slots import CONVOLUTIONS, TIED, Slot
@@ -17,7 +17,7 @@ _CLASSES = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 _SETTINGS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
 
 
-class LoweredConvolution(Lowered):
+class LoweredConvolution(Lowered, ComputedWeight):
     """(batch, in_channels, *size) -> (batch, out_channels, *size'). It keeps the settings, which parents read.
 
     The columns of `linear` run over the kernel's places, and within each over the channels.
@@ -64,7 +64,8 @@ class LoweredConvolution(Lowered):
 
     def kernel(self) -> Tensor:
         """(out_channels, in_channels, *kernel_size)"""
-        return self.linear.weight.unflatten(1, (*self.kernel_size, self.in_channels)).movedim(-1, 1).contiguous()
+        kernel = self.linear.weight.unflatten(1, (*self.kernel_size, self.in_channels)).movedim(-1, 1)
+        return kernel.clone(memory_format=torch.contiguous_format)
 
     def guards(self) -> dict[str, tuple[int, ...]]:
         return {"weight": (0, 0)}
@@ -79,12 +80,9 @@ class LoweredConvolution(Lowered):
 class _LazyKernel(LazyWeight):
     def __new__(cls, layer: LoweredConvolution) -> Self:
         shape, matrix = (layer.out_channels, layer.in_channels, *layer.kernel_size), layer.linear.weight
-        like = next(matrix.layer.core.parameters()) if isinstance(matrix, LazyWeight) else matrix
-        weight = like.new_empty(()).expand(shape).as_subclass(cls)
-        weight.layer = layer
-        return weight
+        return cls.standing_for(layer, shape, matrix)
 
-    def _build(self) -> Tensor:
+    def _plain(self) -> Tensor:
         return self.layer.kernel()
 
 

@@ -1,10 +1,12 @@
 """Open a model by its Hub id or folder, with errors that a user can act on."""
 
 import dataclasses
+import functools
 import json
 import os
 import pickle
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,16 @@ from huggingface_hub import HfApi, ModelCard, is_offline_mode
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import cached_file
 from yaml import YAMLError
 
 from ..errors import UserError, explained, first_line, missing_package, require_choice
 from ..integrations.transformers import from_config, unused_tensors
 from ..recipes.recipe import DTYPES
-from ..registry import METHOD
+from ..registry import METHOD, NEEDS_IMPORT
 from .precision import HALVES, remember_float32
+from .quantized import declared_methods, refusal, require_floats
 
 _MERGE = "Merge it into its base with PEFT's `merge_and_unload()`, and use the model that this gives."
 _CARD_KEYS = "license", "license_name", "license_link", "pipeline_tag", "library_name", "language"
@@ -30,6 +34,7 @@ _CAUSES = {
     "trust_remote_code": "it comes with code of its own. Pass --trust-remote-code if you have read and trust that.",
     "gated repo": "it is gated. Ask for access on its Hub page, then run `hf auth login` or set HF_TOKEN.",
     "mismatched": "its weights do not have the shapes that its config gives.",
+    NEEDS_IMPORT: "its weights are converted, and its config has lost the `quantization_config` with their shapes.",
     "JSONDecodeError": "one of its JSON files is cut short or damaged. Fetch it again.",
     **dict.fromkeys(("while deserializing", "EOFError"), "a weight file is cut short or damaged. Fetch it again."),
 }
@@ -71,6 +76,20 @@ class Source:
         if self.fetch("adapter_config.json"):
             raise UserError(f"{self} holds a PEFT adapter. {_MERGE} To go without it, move adapter_config.json away.")
 
+    def require_floats(self, model: Callable[[], PreTrainedModel], *, download: bool) -> None:
+        """Unless transformers knows how the weights are quantized, they must not be. This reads only headers."""
+        if (file := self.fetch("config.json", download=download)) is None:
+            return
+        with self._opening():
+            config = json.loads(file.read_bytes())
+            record = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+            is_known = record and record.get("quant_method", "bitsandbytes") in (
+                *AUTO_QUANTIZER_MAPPING,
+                "bitsandbytes",
+            )
+            if not (is_known or config.get("transformers_weights") == NEEDS_IMPORT):
+                require_floats(self._stored_files(download=download), model, _CONSTANTS)
+
     def skeleton(self) -> PreTrainedModel:
         """The model with no weights, on the meta device."""
         config = self.config()
@@ -94,6 +113,7 @@ class Source:
         """The model, mapped from its files, and the names of the tensors there that its class has no place for."""
         config = self.config()
         model_class = self._model_class(config)
+        self.require_floats(self.skeleton, download=True)
         options = self._options if hasattr(model_class, "from_config") else {"revision": self.revision}
         with self._opening(), unused_tensors(PreTrainedModel) as unused:
             model, loading = model_class.from_pretrained(
@@ -109,7 +129,7 @@ class Source:
         if (lost := [name for name in leftovers if name in loading["unexpected_keys"]]) and not config.architectures:
             raise UserError(f"{self} would lose {lost[0]}. Name its class under `architectures` in config.json.")
         if self.dtype == "auto" and model.dtype in HALVES:
-            remember_float32(model, self._weight_files("model.safetensors") or self._weight_files("pytorch_model.bin"))
+            remember_float32(model, self._stored_files())
         return model, leftovers
 
     def processor(self) -> Any:
@@ -136,13 +156,13 @@ class Source:
             return None
         return processor
 
-    def fetch(self, name: str) -> Path | None:
+    def fetch(self, name: str, *, download: bool = True) -> Path | None:
         """One of the model's files, or None if it has none or cannot be reached."""
         try:
-            found = cached_file(self.name, name, revision=self.revision) if self.name else None
+            found = self.name and cached_file(self.name, name, revision=self.revision, local_files_only=not download)
         except (OSError, ValueError):
             return None
-        return None if found is None else Path(found)
+        return Path(found) if found else None
 
     def listing(self) -> tuple[dict[str, int], bool]:
         """The size of each file that is not hidden, and whether those are all: offline, only the cache is seen."""
@@ -159,12 +179,17 @@ class Source:
         """The size of the model's safetensors files, if it has such files."""
         return sum(file.stat().st_size for file in self._weight_files("model.safetensors")) or None
 
-    def _weight_files(self, whole: str) -> list[Path]:
+    def _stored_files(self, *, download: bool = True) -> list[Path]:
+        """Those that transformers loads."""
+        return self._weight_files("model.safetensors", download) or self._weight_files("pytorch_model.bin", download)
+
+    def _weight_files(self, whole: str, download: bool = True) -> list[Path]:
         """The file of that name, or its shards."""
-        index = None if self.fetch(whole) else self.fetch(f"{whole}.index.json")
+        fetch = functools.partial(self.fetch, download=download)
+        index = None if fetch(whole) else fetch(f"{whole}.index.json")
         with explained(f"{index} is damaged", ValueError, KeyError, TypeError, AttributeError):
             names = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {whole}
-        return [file for name in sorted(names) if (file := self.fetch(name))]
+        return [file for name in sorted(names) if (file := fetch(name))]
 
     def card_metadata(self) -> dict[str, Any]:
         """What a derived model's card should say of this one: its id, if it is on the Hub, and its own card's keys."""
@@ -264,9 +289,8 @@ def _surgery_record(config: PreTrainedConfig) -> dict[str, Any] | None:
 def require_unconverted(config: PreTrainedConfig) -> None:
     if _surgery_record(config):
         raise UserError("This model is already converted. Start from the original, or see `inspect --diagnose`.")
-    if record := getattr(config, "quantization_config", None):
-        method = dict(record).get("quant_method", "an unknown method")
-        raise UserError(f"This model is quantized ({method}). Start from its unquantized original.")
+    if method := next(declared_methods(config.to_dict()), None):
+        raise refusal(method)
     if 0 < getattr(config, "rescale_every", 0) < config.get_text_config().to_dict().get("num_hidden_layers", 0):
         raise UserError("This model rescales its own weights when it runs. Set `rescale_every` to 0 in its config.")
 

@@ -11,6 +11,7 @@ from ..errors import UserError
 from ..integrations.modules import with_state_of
 from ..mixers.base import Mixer
 from .cores.base import Core
+from .lazy_weight import ComputedWeight
 from .linear import StructuredLinear
 
 
@@ -53,7 +54,7 @@ class EmbeddingMatrix(StructuredLinear):
         return cls(layer.core, layer.in_mixer, torch.zeros(layer.in_features), description["zero_row"])
 
 
-class EmbeddingReader(nn.Module):
+class EmbeddingReader(ComputedWeight):
     """Of the modules that share a matrix, one owns it as the child `table`, so that it is stored and counted once."""
 
     table: EmbeddingMatrix
@@ -107,6 +108,15 @@ def embedding_readers(modules: Mapping[str, nn.Module], matrix: EmbeddingMatrix)
     for reader in others:
         vars(reader)["table"] = matrix  # An attribute, and not a child.
     return readers
+
+
+def adopt_orphans(model: nn.Module) -> None:
+    """A matrix whose owner has been replaced goes to the first of its other readers."""
+    owned = set(model.modules())
+    for reader in [module for module in model.modules() if isinstance(module, EmbeddingReader)]:
+        if reader.table not in owned:
+            owned.add(reader.table)
+            reader.table = reader.table
 
 
 @functools.cache

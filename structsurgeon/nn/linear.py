@@ -11,7 +11,7 @@ from ..kernels import cpu
 from ..mixers.base import Mixer
 from ..solvers.budget import count_bytes, count_parameters
 from .cores.base import Core, Factorization
-from .lazy_weight import LazyWeight
+from .lazy_weight import ComputedWeight, LazyWeight
 
 
 class LowRank(nn.Module):
@@ -25,7 +25,7 @@ class LowRank(nn.Module):
         return x @ self.down.T @ self.up.T
 
 
-class StructuredLinear(nn.Module):
+class StructuredLinear(ComputedWeight):
     """y = out_mixer(core(in_mixer(x))) + bias, from (..., in_features) to (..., out_features).
 
     `transposed` says that the replaced layer kept its weight as (in, out), as GPT-2's Conv1D does.
@@ -134,13 +134,8 @@ class StructuredLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The dense weight as the replaced layer held it, for parents that read it. Writing to it changes nothing."""
+        """The dense weight as the replaced layer held it, for parents that read it. It is read-only."""
         return LazyWeight(self)
-
-    @weight.setter
-    def weight(self, value: Tensor) -> None:
-        if getattr(value, "layer", None) is not self:  # PEFT assigns a layer its own weight when it unwraps it.
-            raise AttributeError("A structured layer's weight follows from its mixers and core, and cannot be set.")
 
     def describe(self) -> dict[str, Any]:
         parts = {"in_mixer": self.in_mixer, "core": self.core, "out_mixer": self.out_mixer}

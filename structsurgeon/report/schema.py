@@ -96,6 +96,7 @@ class Report(TypedDict, total=False):
     exported: bool
     onnx: Onnx
     files: list[str]
+    added_files: list[str]
     digests: dict[str, str]
 
 

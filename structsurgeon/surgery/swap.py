@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..integrations.pytorch import unwrapped_modules
 from ..models.experts import LoweredExperts, is_fused
 from ..models.lowered import Lowered
 from ..nn.linear import StructuredLinear
@@ -32,9 +33,9 @@ def swapped(model: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[nn.Mo
 
 
 def guards(model: Any) -> dict[str, Tensor]:
-    """An empty tensor for each replaced weight, which stops transformers where this package is not imported."""
+    """An empty tensor for each replaced weight, which stops a tool that does not know our format."""
     shapes, inner, dtype = dict[str, tuple[int, ...]](), set[nn.Module](), model.dtype
-    for name, module in model.named_modules():
+    for name, module in unwrapped_modules(model):
         if isinstance(module, Lowered):
             shapes |= {f"{name}.{own}": shape for own, shape in module.guards().items()}
             inner.update(module.modules())

@@ -1,8 +1,8 @@
-"""Take quantized embeddings out of the weights that transformers ties and resizes, and give them back."""
+"""Take quantized embeddings out of the weights that transformers ties, replaces and resizes, and give them back."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,7 @@ from ..nn.embedding import EmbeddingReader
 
 def release_ties(model: nn.Module) -> None:
     """The readers of a quantized embedding share it by themselves, and have no parameter for transformers to tie."""
+    uses = Counter(each.table for each in model.modules() if isinstance(each, EmbeddingReader))
     for part in _models_with_readers(model):
         readers = {
             f"{name}.weight"
@@ -24,15 +25,19 @@ def release_ties(model: nn.Module) -> None:
             target: source for target, source in part.all_tied_weights_keys.items() if not readers & {target, source}
         }
         part.dense_ties = exchange_ties(part, ties, dict(ties))
-        if any(isinstance(each, EmbeddingReader) for each in _vocabulary_layers(part)):
+        inputs, outputs = _vocabulary_layers(part)
+        if isinstance(inputs, EmbeddingReader) or isinstance(outputs, EmbeddingReader):
             part.resize_token_embeddings = functools.partial(_refuse_resizing, part)
+        if isinstance(inputs, EmbeddingReader) and uses[inputs.table] > 1:
+            part.set_input_embeddings = functools.partial(_refuse_replacing, part)
 
 
 def restore_ties(model: nn.Module) -> None:
     """Before the embeddings become dense again."""
-    for part in _models_with_readers(model):
+    for part in (part for part in model.modules() if "dense_ties" in vars(part)):
         exchange_ties(part, *vars(part).pop("dense_ties"))
-        vars(part).pop("resize_token_embeddings", None)
+        for name in ("resize_token_embeddings", "set_input_embeddings"):
+            vars(part).pop(name, None)
 
 
 def _models_with_readers(model: Any) -> list[Any]:
@@ -42,8 +47,20 @@ def _models_with_readers(model: Any) -> list[Any]:
 
 def _vocabulary_layers(model: Any) -> Iterator[nn.Module | None]:
     for getter in (model.get_input_embeddings, model.get_output_embeddings):
-        with suppress(NotImplementedError, AttributeError):
+        try:
             yield getter()
+        except (NotImplementedError, AttributeError):
+            yield None
+
+
+def _refuse_replacing(model: Any, *args: nn.Module, **kwargs: nn.Module) -> None:
+    """`tie_weights` could not hand the new embedding on. A wrapper of the present one changes no weight."""
+    if not any(model.get_input_embeddings() in new.modules() for new in (*args, *kwargs.values())):
+        raise UserError(
+            "This quantized embedding is tied to other layers, so it cannot be replaced. Replace the original's "
+            "before you convert it, or convert it with --exclude embeddings --exclude head."
+        )
+    type(model).set_input_embeddings(model, *args, **kwargs)
 
 
 def _refuse_resizing(

@@ -13,17 +13,18 @@ from peft.tuners import lora, tuners_utils
 from torch import nn
 
 from ..errors import UserError
-from ..integrations.peft import extend_peft, may_adapt
+from ..integrations.peft import around_prompt_setup, extend_peft, may_adapt
 from ..models.convolutions import LoweredConvolution
 from ..models.experts import LoweredExperts, projections_of
 from ..nn.embedding import EmbeddingMatrix, EmbeddingReader, StructuredEmbedding, StructuredHead
+from ..nn.lazy_weight import ComputedWeight
 from ..nn.linear import LowRank, StructuredLinear
 
 _KEEPING_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 
 
 class _OnStructured:
-    """PEFT merges, and makes some starts, by writing to `weight`. That is a temporary here, so it would be lost."""
+    """PEFT merges, and makes some starts, by writing to `weight`, which is read-only here."""
 
     def __init__(self, base_layer: nn.Module, *args: Any, config: peft.LoraConfig, **kwargs: Any) -> None:
         config.fan_in_fan_out = getattr(base_layer, "transposed", isinstance(base_layer, nn.Embedding))
@@ -98,7 +99,7 @@ def _with_replaced(find_linear: Any, config: peft.PeftConfig, model: nn.Module) 
         config.target_modules |= {name for name in _replaced(model) if model.get_submodule(name) not in {head, *inner}}
     else:
         _take_back_from_parameters(config, model)
-    _require_float_embeddings(config, model)
+    _require_dense(config, model)
     return config
 
 
@@ -124,19 +125,33 @@ def _take_back_from_parameters(config: Any, model: nn.Module) -> None:
                 )
 
 
-def _require_float_embeddings(config: Any, model: Any) -> None:
-    """PEFT would train a copy of the scales alone, or rows that a merge then loses."""
+def _require_dense(config: Any, model: Any) -> None:
+    """PEFT would train a copy of the scales alone, or rows that a merge then loses, or skip a weight in silence."""
     tokens = getattr(config, "trainable_token_indices", None)
     whole = (*(getattr(config, "modules_to_save", None) or ()), *(tokens if isinstance(tokens, dict) else ()))
     inputs = model.get_input_embeddings() if isinstance(tokens, list) else None
-    for name, module in model.named_modules():
-        if isinstance(module, EmbeddingReader) and (name.endswith(whole) or module is inputs):
+    parameters = getattr(config, "target_parameters", None) or ()
+    for full_name, module in model.named_modules():
+        if not isinstance(module, ComputedWeight):
+            continue
+        name, is_reader = full_name.replace(".base_layer", ""), isinstance(module, EmbeddingReader)
+        advice = "Name it in target_modules, or convert with --exclude "
+        advice += "embeddings --exclude head." if is_reader else f"{name}."
+        if module is inputs or any(f".{pattern}." in f".{name}." for pattern in whole):
+            state = "quantized" if is_reader else "converted"
             raise UserError(
-                f"{name} is quantized, so neither modules_to_save nor trainable_token_indices can train it. "
-                "Name it in target_modules, or convert with --exclude embeddings --exclude head."
+                f"{name} is {state}, so neither modules_to_save nor trainable_token_indices can train it. {advice}"
             )
+        if any(f".{name}.weight".endswith(f".{pattern}") for pattern in parameters):
+            raise UserError(f"{name} is converted, so target_parameters cannot adapt its weight. {advice}")
 
 
+def _prompts_embedding(config: Any, model: Any) -> nn.Module | None:
+    _require_dense(config, model)
+    return model.get_input_embeddings() if any(isinstance(each, EmbeddingReader) for each in model.modules()) else None
+
+
+around_prompt_setup(_prompts_embedding)
 extend_peft(
     {StructuredLinear: StructuredLora, StructuredEmbedding: EmbeddingLora, StructuredHead: HeadLora}, _with_replaced
 )

@@ -33,17 +33,19 @@ def test_stock_transformers_refuses_replaced_and_inserted_models(model, tmp_path
     inserted = build("llama")
     structsurgeon.convert(inserted, insert="before-mlp")
     inserted.save_pretrained(tmp_path / "inserted")
+    structsurgeon.convert(both := build("clip"), effort="fast")
+    both.save_pretrained(tmp_path / "both")
     program = """
 import sys, transformers
-for folder in sys.argv[1:]:
+for folder, loader in zip(sys.argv[1:], [transformers.AutoModel] * 3 + [transformers.CLIPTextModel]):
     try:
-        transformers.AutoModelForCausalLM.from_pretrained(folder)
-    except RuntimeError as error:
-        print("mismatch" in str(error))
+        loader.from_pretrained(folder, ignore_mismatched_sizes=True)
+    except ValueError as error:
+        print("import structsurgeon" in str(error))
 """
-    folders = tmp_path, tmp_path / "quantized", tmp_path / "inserted"
+    folders = tmp_path, tmp_path / "quantized", tmp_path / "inserted", tmp_path / "both"
     result = subprocess.run([sys.executable, "-c", program, *folders], capture_output=True)
-    assert result.stdout.split() == [b"True"] * 3
+    assert result.stdout.split() == [b"True"] * 4
 
 
 @pruned_and_quantized

@@ -52,7 +52,18 @@ def test_they_arrive_through_convert_finetune_and_export(run, tokenizer, text_fi
     data = shutil.copy(text_file, source / "private.txt")
     monkeypatch.setattr(side_files, "LARGEST", 50_000)
 
-    report = run("convert", source, "--data", data, "--out", source / "small", "--cache", source / "cache", "--json")
+    report = run(
+        "convert",
+        source,
+        "--data",
+        data,
+        "--out",
+        source / "small",
+        "--cache",
+        source / "cache",
+        "--add-file=docs/",
+        "--json",
+    )
     assert sorted(report["left_out"]["files"]) == ["checkpoint-5", "colbert_linear.pt", "large.txt", "link", "train.py"]
     assert "colbert_linear.pt" in report["warnings"][-1]
     tuned = run("finetune", source / "small", "--data", data, "--max-steps", 1, "--out", "tuned", "--json")
@@ -124,24 +135,66 @@ def test_a_copy_that_the_user_made_by_hand_does_not_block_overwriting(run, check
 
 
 def test_a_file_that_may_not_be_read_is_named(source, tmp_path, monkeypatch):
-    write(shutil.copytree(source, tmp_path / "more"), {"notes.txt": "x"})
-    monkeypatch.setattr(side_files.os, "access", lambda file, mode: Path(file).name != "notes.txt")
-    assert side_files.find_side_files(Source(str(tmp_path / "more"))).left == ["notes.txt"]
+    write(shutil.copytree(source, tmp_path / "more"), {"NOTICE": "x"})
+    monkeypatch.setattr(side_files.os, "access", lambda file, mode: Path(file).name != "NOTICE")
+    assert side_files.find_side_files(Source(str(tmp_path / "more"))).left == ["NOTICE"]
 
 
-def test_what_training_left_beside_a_local_model_is_not_published(run, hub, source, text_file, tmp_path, caplog):
-    private = dict.fromkeys(["customers.csv", "test.jsonl.gz", "runs/a/events", "nohup.out", "all_results.json"], "x")
-    shared = {"LICENSE": "x", "ds_config.json": "// a comment\n{}"}
-    write(shutil.copytree(source, tmp_path / "run"), private | shared)
-    run("convert", "run", "--data", text_file, "--effort", "fast", "--out", "out")
-    (tmp_path / "out/all_results.json").unlink()
-    write(tmp_path / "out", {"my notes.txt": "x"})
-    run("push", "out", "tests/small")
+PRIVATE = ["customers.csv", "diary.txt", "license_keys.txt", "notes.md", "1_Pooling/diary.txt", "cases/vocab.txt"]
+SHARED = {"LICENSE": "x", "vocab.txt": "x", "modules.json": '[{"path": "1_Pooling"}]', "1_Pooling/config.json": "{}"}
+
+
+def secrets_in(repo):
+    """The files that hold a private file's content or name."""
+    words = [b"my secret", *(Path(name).name.encode() for name in PRIVATE[:4])]
+    return [name for name, content in repo["files"].items() if any(word in content for word in words)]
+
+
+def test_a_local_folders_other_files_are_never_published(run, hub, source, text_file, tmp_path):
+    private = dict.fromkeys(PRIVATE, "my secret")
+    write(shutil.copytree(source, tmp_path / "run"), private | SHARED)
+    report = run("convert", "run", "--effort=fast", "--out=out", "--push-to-hub=tests/converted", "--json")
+    assert "diary.txt" in report["left_out"]["files"] and not (tmp_path / "out/diary.txt").exists()
+    write(tmp_path / "out", private)
+    run("push", "out", "tests/pushed")
+    run("export", "out", "--out=dense", "--push-to-hub=tests/dense")
+    run("finetune", "out", "--data", text_file, "--max-steps=1", "--out=tuned", "--push-to-hub=tests/tuned")
     transformers.AutoModelForCausalLM.from_pretrained("out").push_to_hub("tests/loaded")
+    structsurgeon.convert(model := transformers.AutoModelForCausalLM.from_pretrained("run"), effort="fast")
+    model.push_to_hub("tests/fresh")
+    assert len(hub.repos) == 6
     for repo in hub.repos.values():
-        assert repo["files"].keys() & {*private, *shared, "my notes.txt"} == {*shared}
+        assert not secrets_in(repo) and repo["files"].keys() >= SHARED.keys()
         assert json.loads(repo["files"]["report.json"])["files"] == sorted(repo["files"])
-    assert "customers.csv" in caplog.text and (tmp_path / "out/customers.csv").exists()
+
+
+def test_what_an_earlier_release_copied_is_not_published(run, hub, checkpoint, tmp_path, caplog):
+    write(folder := shutil.copytree(checkpoint, tmp_path / "old"), dict.fromkeys(PRIVATE, "my secret") | SHARED)
+    report = json.loads((folder / "report.json").read_text())
+    shared = {*report["files"], *SHARED}
+    del report["added_files"]
+    (folder / "report.json").write_text(json.dumps(report | {"files": [*shared, *PRIVATE]}))
+    run("push", "old", "tests/pushed")
+    run("export", "old", "--out=dense", "--push-to-hub=tests/dense")
+    assert all(repo["files"].keys() == shared and not secrets_in(repo) for repo in hub.repos.values())
+    assert "diary.txt" in caplog.text
+
+
+def test_the_files_that_the_user_names_go_along(run, hub, checkpoint, tmp_path):
+    write(shutil.copytree(checkpoint, tmp_path / "copy"), dict.fromkeys(["a.md", "b.md", "head.pt", "other.txt"], "x"))
+    assert "Did you mean head.pt" in run("export", "copy", "--out=dense", "--add-file=heads.pt", status=2)
+    run("export", "copy", "--out=dense", "--add-file=?.md", "--add-file=./head.pt", "--push-to-hub=tests/dense")
+    run("push", "copy", "tests/pushed", "--add-file=?.md", "--add-file=head.pt")
+    transformers.AutoModelForCausalLM.from_pretrained("copy").push_to_hub("tests/loaded", add_files=["?.md", "*.pt"])
+    for repo in hub.repos.values():
+        assert repo["files"].keys() - {file.name for file in checkpoint.iterdir()} == {"a.md", "b.md", "head.pt"}
+
+
+def test_only_the_code_that_the_config_names_is_needed(tmp_path):
+    config = json.dumps({"model_type": "gpt2", "auto_map": {"AutoModel": "own.Model"}})
+    write(tmp_path, {"config.json": config, "own.py": "from .parts import x", "parts.py": "", "train.py": ""})
+    found = side_files.find_side_files(Source(str(tmp_path), trust_remote_code=True))
+    assert (sorted(found.carried), found.left) == (["own.py", "parts.py"], ["train.py"])
 
 
 def test_a_short_local_path_is_not_cut_out_of_other_text(run, hub, checkpoint, tmp_path):

@@ -125,6 +125,40 @@ def test_what_would_be_lost_is_refused(quantized):
         peft.get_peft_model(quantized.model(), peft.IA3Config(target_modules="all-linear", feedforward_modules="c_fc"))
 
 
+@pytest.mark.parametrize("core", ["trellis", "low-bit", "sparse"])
+def test_a_converted_weight_is_not_trained_whole_or_as_a_parameter(core):
+    structsurgeon.convert(model := build("llama", num_hidden_layers=1), core=core, exclude="o_proj", effort="fast")
+    for options in ({"modules_to_save": ["down_proj"]}, {"modules_to_save": ["mlp"]}):
+        with pytest.raises(UserError, match=r"is converted.*target_modules"):
+            adapted(model, ["q_proj"], **options)
+    for targets in (["q_proj"], "all-linear"):
+        with pytest.raises(UserError, match=r"up_proj is converted.*target_modules"):
+            adapted(model, targets, target_parameters=["up_proj.weight"])
+    with pytest.raises(UserError, match="is converted"):
+        peft.get_peft_model(model, peft.PromptTuningConfig(num_virtual_tokens=2, modules_to_save=["down_proj"]))
+    tuned = adapted(model, ["q_proj"], modules_to_save=["o_proj", "norm"])
+    assert sum(each.requires_grad for name, each in tuned.named_parameters() if "modules_to_save" in name) == 2
+
+
+@pytest.mark.parametrize(("family", "core"), [("gpt2", "trellis"), ("llama", "low-bit"), ("t5", "trellis")])
+def test_prompt_learning_does_what_it_does_on_the_dense_equivalent(family, core, tmp_path):
+    original = build(family)
+    structsurgeon.convert(model := copy.deepcopy(original), core=core, effort="fast")
+    dense, inputs = dense_equivalent(original, model), example(model)
+    settings = {"task_type": "SEQ_2_SEQ_LM" if family == "t5" else "CAUSAL_LM", "num_virtual_tokens": 3}
+    for config in (
+        peft.PromptTuningConfig(**settings, prompt_tuning_init="SAMPLE_VOCAB"),
+        peft.PromptEncoderConfig(**settings),
+        peft.PrefixTuningConfig(**settings),
+    ):
+        tuned = peft.get_peft_model(copy.deepcopy(model), config).eval()
+        tuned.save_pretrained(tmp_path)
+        found, expected = tuned(**inputs).logits, peft.PeftModel.from_pretrained(dense, tmp_path)(**inputs).logits
+        assert_close(found, expected, **CLOSE)
+        found.square().sum().backward()
+        assert all(each.grad.any() for each in tuned.parameters() if each.requires_grad)
+
+
 @pytest.mark.parametrize("family", ["mamba", "mamba2"])
 @pytest.mark.parametrize("core", ["sparse", "trellis"])
 def test_lora_on_a_state_space_model_merges_to_the_same(core, family):

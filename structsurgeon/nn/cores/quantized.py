@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
@@ -66,19 +66,12 @@ class Quantized(Core):
 
     def check(self) -> None:
         self.matrix.check()
-        if self._saved_checksum not in (None, self._checksum()):
+        if self._saved_checksum not in (None, checksum(self.buffers())):
             raise UserError("the core's codes and scales do not have their checksum")
 
     def describe(self) -> dict[str, Any]:
         is_meta = next(self.buffers()).is_meta
-        return {**super().describe(), "checksum": self._saved_checksum if is_meta else self._checksum()}
-
-    def _checksum(self) -> str:
-        """Every byte is a valid code or scale, so nothing else can tell that one is damaged."""
-        crc = 0
-        for tensor in self.buffers():
-            crc = zlib.crc32(tensor.cpu().contiguous().numpy().data, crc)
-        return f"{crc:08x}"
+        return {**super().describe(), "checksum": self._saved_checksum if is_meta else checksum(self.buffers())}
 
     @classmethod
     def sized(cls, in_features: int, out_features: int, budget: Budget) -> Self:
@@ -110,6 +103,14 @@ class Quantized(Core):
     @classmethod
     def error_curve(cls, problem: Problem, budget: Budget) -> Curve:
         return error_curve(problem, cls.format, budget)
+
+
+def checksum(buffers: Iterable[Tensor]) -> str:
+    """Every byte is a valid code or scale, so nothing else can tell that one is damaged."""
+    crc = 0
+    for tensor in buffers:
+        crc = zlib.crc32(tensor.cpu().contiguous().numpy().data, crc)
+    return f"{crc:08x}"
 
 
 @functools.cache

@@ -1,0 +1,72 @@
+"""A class that loads one half of the original loads that half of its checkpoint."""
+
+import json
+
+import pytest
+import torch
+import transformers as tf
+from torch.testing import assert_close
+
+import structsurgeon
+from structsurgeon import UserError
+
+from ..tiny import GROUPED, IMAGE, build, outputs, shake
+
+pytestmark = pytest.mark.usefixtures("float_activations")
+IDS = torch.arange(4, 20).view(2, 8)
+RECIPES = [{"bits": 8}, {"bits": 8, "core": "low-bit"}, {"keep": 0.5}, {"insert": "before-mlp"}]
+
+
+def vision_model(family):
+    text = {**GROUPED, "num_hidden_layers": 1, "pad_token_id": 1}
+    if family == "mllama":  # Its modules, its files and its text half all have different names.
+        model_class, vision = tf.MllamaForConditionalGeneration, {**IMAGE, "num_hidden_layers": 1}
+        vision |= {"num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 64}
+        text |= {"cross_attention_layers": []}
+    else:
+        model_class = tf.Qwen3_5ForConditionalGeneration
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        vision |= {"patch_size": 4, "num_position_embeddings": 16}
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
+        text |= {"head_dim": 8, "layer_types": ["full_attention"], "rope_parameters": rope, "tie_word_embeddings": True}
+    config = model_class.config_class(text_config=text, vision_config=vision, tie_word_embeddings=family != "mllama")
+    return model_class(config).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(input_ids=IDS, use_cache=False).logits
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.parametrize(("family", "half"), [("qwen3.5", "Qwen3_5ForCausalLM"), ("mllama", "MllamaForCausalLM")])
+def test_the_text_half_gives_the_whole_models_logits_and_saves_again(family, half, recipe, tmp_path):
+    model = vision_model(family)
+    structsurgeon.convert(model, effort="fast", **recipe)
+    shake(model, 0.1).save_pretrained(tmp_path)
+    for loader in (tf.AutoModelForImageTextToText, tf.AutoModelForCausalLM, getattr(tf, half)):
+        assert_close(logits(loaded := loader.from_pretrained(tmp_path)), logits(model))
+    loaded.save_pretrained(tmp_path / "half")
+    assert_close(logits(type(loaded).from_pretrained(tmp_path / "half")), logits(model))
+
+
+@pytest.mark.parametrize("recipe", RECIPES[::3], ids=str)
+@torch.no_grad()
+def test_each_tower_of_clip_loads_and_the_export_has_no_mark(run, recipe, tmp_path):
+    structsurgeon.convert(model := build("clip"), effort="fast", **recipe)
+    shake(model, 0.1).save_pretrained("small")
+    assert_close(tf.CLIPTextModel.from_pretrained("small")(IDS)[0], model.text_model(IDS)[0])
+    assert_close(outputs(tf.CLIPVisionModel.from_pretrained("small")), outputs(model.vision_model))
+    run("export", "small", "--out", "dense")
+    assert "structsurgeon" not in (tmp_path / "dense/config.json").read_text()
+
+
+@pytest.mark.parametrize("recipe", RECIPES[::3], ids=str)
+def test_a_half_whose_layers_cannot_be_found_is_refused(recipe, tmp_path):
+    structsurgeon.convert(model := vision_model("mllama"), effort="fast", **recipe)
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]["stored_names"]  # As in the files of earlier releases.
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="with the class that saved it"):
+        tf.AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
