@@ -29,7 +29,7 @@ def release_ties(model: nn.Module) -> None:
         if isinstance(inputs, EmbeddingReader) or isinstance(outputs, EmbeddingReader):
             part.resize_token_embeddings = functools.partial(_refuse_resizing, part)
         if isinstance(inputs, EmbeddingReader) and uses[inputs.table] > 1:
-            part.set_input_embeddings = functools.partial(_refuse_replacing, part)
+            part.set_input_embeddings = functools.partial(_refuse_replacing, part, inputs.table)
 
 
 def restore_ties(model: nn.Module) -> None:
@@ -53,14 +53,16 @@ def _vocabulary_layers(model: Any) -> Iterator[nn.Module | None]:
             yield None
 
 
-def _refuse_replacing(model: Any, *args: nn.Module, **kwargs: nn.Module) -> None:
+def _refuse_replacing(model: Any, matrix: nn.Module, *args: nn.Module, **kwargs: nn.Module) -> None:
     """`tie_weights` could not hand the new embedding on. A wrapper of the present one changes no weight."""
-    if not any(model.get_input_embeddings() in new.modules() for new in (*args, *kwargs.values())):
+    (new,) = *args, *kwargs.values()
+    if not any(isinstance(each, EmbeddingReader) and each.table is matrix for each in new.modules()):
         raise UserError(
             "This quantized embedding is tied to other layers, so it cannot be replaced. Replace the original's "
             "before you convert it, or convert it with --exclude embeddings --exclude head."
         )
-    type(model).set_input_embeddings(model, *args, **kwargs)
+    if new is not model.get_input_embeddings():
+        type(model).set_input_embeddings(model, new)
 
 
 def _refuse_resizing(
