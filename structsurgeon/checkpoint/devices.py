@@ -1,4 +1,4 @@
-"""Loading onto several devices: offloading works, and transformers' own sharding is refused."""
+"""Loading onto several devices: offloading and pipelines work, and transformers' own sharding is refused."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,12 +9,15 @@ from ..errors import UserError
 from ..integrations.modules import offload_buffers
 from ..mixers.structure import Structure
 
-_SHARDINGS = ("tp_size", "fsdp_size", "dp_replicate_size", "pp_size")
+_SHARDINGS = ("tp_size", "fsdp_size", "dp_replicate_size")
 
 
 def require_unsharded(config: Any) -> None:
-    """transformers' plans cut dense weights, and tie a head to its embedding, by their names."""
-    for name in _SHARDINGS:
+    """transformers' plans cut dense weights, and tie a head to its embedding, by their names.
+
+    A pipeline's later stages would lack the block that holds the `guard`.
+    """
+    for name in (*_SHARDINGS, "pp_size") if config.quantization_config.guard else _SHARDINGS:
         if (size := getattr(getattr(config, "distributed_config", None), name, 1)) > 1:
             raise UserError(
                 f"A structsurgeon checkpoint cannot be loaded with {name}={size}. Spread it over devices with "

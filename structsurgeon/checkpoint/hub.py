@@ -21,6 +21,7 @@ from .folder import CONFIG, REPORT, listed_in_report
 from .public import public_files, require_whole
 from .save import read_report, save_checkpoint
 from .side_files import find_side_files, matching
+from .tensors import parameters_digest
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +82,7 @@ def push_model(
     repo = require_access(repo_id, private=private, token=token, write=not commit.get("create_pr"))
     loader, record = model.hf_quantizer, model.hf_quantizer.quantization_config
     origin = Source(model.name_or_path, record.recipe.get("revision") if loader.report else None)
-    report: Report = (
-        copy.deepcopy(loader.report) or read_report(origin) or {"source": record.source, "recipe": record.recipe}
-    )
+    report = _report_of(model, origin)
     with tempfile.TemporaryDirectory() as folder:
         processor = loader.processor or (origin.processor() if origin.name else None)
         inputs = [record.recipe.get("data"), record.recipe.get("eval_data")]
@@ -93,6 +92,16 @@ def push_model(
         save_checkpoint(model, processor, report, Path(folder), side_files)
         require_whole(Path(folder))
         return _upload(Path(folder), repo, token=token, **commit)
+
+
+def _report_of(model: PreTrainedModel, origin: Source) -> Report:
+    """Without its scores and sizes, if the model has been changed since they were measured."""
+    loader, record = model.hf_quantizer, model.hf_quantizer.quantization_config
+    bare: Report = {"source": record.source, "recipe": record.recipe}
+    if (report := copy.deepcopy(loader.report) or read_report(origin)) is None:
+        return bare
+    measured = loader.measured or parameters_digest(type(model).from_pretrained(origin.name, dtype=model.dtype))
+    return report if parameters_digest(model) == measured else {**bare, "source_card": report.get("source_card", {})}
 
 
 def _upload(folder: Path, repo: str, added: Collection[str] = (), *, token: Any = None, **commit: Any) -> CommitInfo:

@@ -39,7 +39,7 @@ from .devices import buffers_to_parameters, parameters_to_buffers, require_unsha
 from .marks import remove_marks, writing_marks
 from .names import Names, stored_names
 from .stub import forget_stub
-from .tensors import checksums, tensors_to_save
+from .tensors import checksums, parameters_digest, tensors_to_save
 
 PreTrainedModel = Any  # transformers imports this module, through the package's hook, before it defines that class.
 
@@ -112,7 +112,8 @@ class SurgeryLoader(HfQuantizer):
     is_trainable = True
     is_qat_trainable = True
     is_compileable = True
-    report: Report | None = None  # These two are set on a model that was converted in this process.
+    report: Report | None = None  # These three are set on a model that was converted in this process.
+    measured: str | None = None  # the `parameters_digest` of the model that the report is of
     processor: Any = None
     given_state: dict[str, Tensor] | None = None  # what the running `save_pretrained` was called with
 
@@ -199,6 +200,7 @@ def mark_converted(model: PreTrainedModel, report: Report, processor: Any) -> No
     model.config.quantization_config = config
     model.hf_quantizer = SurgeryLoader(config)
     model.hf_quantizer.report, model.hf_quantizer.processor = report, processor
+    model.hf_quantizer.measured = parameters_digest(model)
     _take_over_saving(model)
 
 

@@ -9,6 +9,7 @@ from ..errors import UserError
 from ..integrations.pytorch import is_sharded, unwrapped_modules
 from ..nn.cores.quantized import Quantized, checksum
 from ..surgery.swap import guards
+from .folder import digest
 
 
 def tensors_to_save(model: nn.Module, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
@@ -23,6 +24,10 @@ def tensors_to_save(model: nn.Module, given: dict[str, Tensor] | None) -> dict[s
         if shapes.get(name, tensor.shape) != tensor.shape:
             raise UserError(f"`state_dict` is not of this converted model: {name} has another shape.")
     return state
+
+
+def parameters_digest(model: nn.Module) -> str:
+    return digest(tensors=(parameter for parameter in model.parameters() if not parameter.is_meta))
 
 
 def checksums(model: nn.Module, state: dict[str, Any]) -> Iterator[tuple[str, str]]:

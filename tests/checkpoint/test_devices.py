@@ -25,7 +25,7 @@ def folder(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("option", ["tp_size", "fsdp_size", "pp_size"])
+@pytest.mark.parametrize("option", ["tp_size", "fsdp_size", "dp_replicate_size"])
 def test_transformers_own_sharding_is_refused(folder, option, monkeypatch):
     monkeypatch.setattr("transformers.distributed.mixin.initialize_distributed_mesh", lambda config: (None, None))
     with pytest.raises(UserError, match=f"cannot be loaded with {option}=2"):

@@ -47,6 +47,16 @@ def test_a_model_converted_in_python_pushes_its_tokenizer_and_report(hub, text, 
     assert torch.equal(outputs(transformers.AutoModelForCausalLM.from_pretrained("tests/fresh")), outputs(model))
 
 
+def test_a_model_that_was_changed_is_pushed_without_its_old_scores(hub, checkpoint, text, tokenizer):
+    structsurgeon.convert(fresh := build("gpt2"), data=[text], tokenizer=tokenizer, effort="fast")
+    for model in (fresh, transformers.AutoModelForCausalLM.from_pretrained(checkpoint)):
+        for change in (0, 1):
+            model.transformer.ln_f.bias.data += change
+            model.push_to_hub("tests/small")
+            files = hub.repos["tests/small"]["files"]
+            assert ("quality" in json.loads(files["report.json"])) == (b"erplexity" in files["README.md"]) != change
+
+
 def test_token_and_name_are_checked_before_the_work(run, hub, source, monkeypatch):
     monkeypatch.delattr(Source, "model_and_leftovers")
     assert "cannot name a repository" in run("convert", source, "--push-to-hub", "a/b/c", status=2)

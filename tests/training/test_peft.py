@@ -135,7 +135,9 @@ def test_a_converted_weight_is_not_trained_whole_or_as_a_parameter(core):
         with pytest.raises(UserError, match=r"up_proj is converted.*target_modules"):
             adapted(model, targets, target_parameters=["up_proj.weight"])
     with pytest.raises(UserError, match="is converted"):
-        peft.get_peft_model(model, peft.PromptTuningConfig(num_virtual_tokens=2, modules_to_save=["down_proj"]))
+        peft.get_peft_model(
+            model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, modules_to_save=["down_proj"])
+        )
     tuned = adapted(model, ["q_proj"], modules_to_save=["o_proj", "norm"])
     assert sum(each.requires_grad for name, each in tuned.named_parameters() if "modules_to_save" in name) == 2
 
