@@ -97,17 +97,16 @@ class SurgeryConfig(QuantizationConfigMixin):
             block = enclosing_block(model, host) or host
             own = [entry for entry in model.get_submodule(block).named_parameters(block) if CHILD not in entry[0]]
             self.guard = min(own, key=lambda entry: entry[1].numel())[0]
-        readers = (
-            each for layer in self.layers.values() for key in ("readers", "untied") for each in layer.get(key, ())
-        )
+        heads = (each for layer in self.layers.values() for key in ("readers", "untied") for each in layer.get(key, ()))
         guard = [self.guard.rpartition(".")[0]] if self.guard else []
-        self.stored_names = stored_names(model, [*self.layers, *readers, *self.lowered, *self.insertions, *guard])
+        self.stored_names = stored_names(model, [*self.layers, *heads, *self.lowered, *self.insertions, *guard])
 
 
 @register_quantizer(METHOD)
 class SurgeryLoader(HfQuantizer):
     """The two `_process_model` methods are the ones that transformers documents for a quantizer to define."""
 
+    quantization_config: Any
     requires_calibration = True
     is_trainable = True
     is_qat_trainable = True
@@ -153,7 +152,8 @@ class SurgeryLoader(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         del model.initialize_weights
-        parameters_to_buffers(vars(self).pop("_buffers"))
+        parameters_to_buffers(self._buffers)
+        del self._buffers
         forget_stub(model.config)
         model.is_quantized = False  # Otherwise .half() and .float() refuse.
         _take_over_saving(model)

@@ -56,7 +56,7 @@ def around_prompt_setup(embedding_of: Callable[[Any, Any], Any]) -> None:
         with patch.object(model, "get_submodule", lambda name: embedding if name == _BERTS_EMBEDDING else find(name)):
             return setup(adapted, adapter_name)
 
-    PeftModel._setup_prompt_encoder = knowing  # type: ignore[method-assign, assignment]
+    PeftModel._setup_prompt_encoder = knowing
 
 
 def may_adapt(config: Any, model: Any, name: str) -> bool:

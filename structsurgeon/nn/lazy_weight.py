@@ -129,7 +129,9 @@ class ComputedWeight(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif getattr(value, "layer", None) is not self.weight.layer:  # PEFT assigns a layer its own weight.
+        elif getattr(value, "layer", None) is not getattr(
+            self.weight, "layer", self
+        ):  # PEFT assigns a layer its own weight.
             raise UserError(READ_ONLY)
 
 
