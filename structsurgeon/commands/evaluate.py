@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..data.calibration import make_split, shuffled
+from ..data.calibration import sampled_split
 from ..data.reading import characters_for, read_inputs
 from ..data.tasks import task_for
 from ..errors import UserError
@@ -40,9 +40,8 @@ def evaluate(
     task.original = None if against is None else lambda: models[-1]
     examples = task.examples(corpus)
     with torch.random.fork_rng():
-        torch.manual_seed(0)  # The same tokens are masked, and the same examples chosen, on every run.
-        examples = examples if task.predicts_tokens else shuffled(examples)
-        split = make_split(task, corpus.name, examples, max_tokens or math.inf)
+        torch.manual_seed(0)  # The same tokens are masked on every run.
+        split = sampled_split(task, corpus.name, examples, max_tokens or math.inf)
     if against is None and not (examples[0].text if task.describes else split.batches[0].labels is not None):
         raise UserError(f"{corpus.name} has no labels for this model. Give labelled data, or pass --against MODEL.")
     model, *reference = map(as_is, models)

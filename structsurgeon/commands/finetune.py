@@ -112,6 +112,8 @@ def _train(
     if corpus is None and (processor is None or not is_causal(model)):
         raise UserError(f"{type(model).__name__} cannot write text to train on. Pass --data.")
     task = task_for(model, processor, corpus or other, open_encoder(checkpoint))
+    if version < 3:
+        task.outdate()
     teacher_model = functools.cache(lambda: _load_teacher(checkpoint.original(teacher), model, accelerator.device))
     task.original = None if options.task_weight == 1 else teacher_model
     torch.manual_seed(options.seed)

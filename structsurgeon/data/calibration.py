@@ -110,7 +110,8 @@ def _divide(
     examples = task.examples(data)
     parts = 10 if task.predicts_tokens else _parts(examples, tokens, fitted)
     examples, rest = task.hold_out(examples, parts)
-    return examples, make_split(task, f"{_PARTS[parts]} of {data.name}", rest, tokens)
+    split = sampled_split if task.predicts_tokens else make_split  # The other tasks hold out at random.
+    return examples, split(task, f"{_PARTS[parts]} of {data.name}", rest, tokens)
 
 
 def _parts(examples: list[Example], tokens: int, fitted: float) -> int:
@@ -121,13 +122,20 @@ def _parts(examples: list[Example], tokens: int, fitted: float) -> int:
 
 
 def _measured_on(task: Task, corpus: Corpus, tokens: int) -> Split:
-    examples = task.examples(corpus)
-    mixed = examples if task.predicts_tokens else shuffled(examples, torch.Generator().manual_seed(0))
-    return make_split(task, corpus.name, mixed, tokens)
+    return sampled_split(task, corpus.name, task.examples(corpus), tokens)
+
+
+def sampled_split(task: Task, name: str, examples: Sequence[Example], tokens: float) -> Split:
+    """From all over the examples, and the same on every run."""
+    from_start = task.is_outdated and task.predicts_tokens
+    return _split(name, (task.batches if from_start else task.sample)(examples, tokens))
 
 
 def make_split(task: Task, name: str, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> Split:
-    batches = task.batches(examples, tokens, size)
+    return _split(name, task.batches(examples, tokens, size))
+
+
+def _split(name: str, batches: list[Batch]) -> Split:
     if not batches:
         raise UserError(f"There is too little in {name}. Give more: about 100 kB of text is enough.")
     return Split(name, batches)
@@ -139,5 +147,5 @@ def interleaved(*groups: Sequence[Batch]) -> list[Batch]:
     return [batch for _, batch in sorted(placed, key=lambda each: each[0])]
 
 
-def shuffled(items: Sequence[Any], generator: torch.Generator | None = None) -> list[Any]:
-    return [items[at] for at in torch.randperm(len(items), generator=generator).tolist()]
+def shuffled(items: Sequence[Any]) -> list[Any]:
+    return [items[at] for at in torch.randperm(len(items)).tolist()]

@@ -126,7 +126,7 @@ def _kept(name: str, reading: Reading, limit: int, *, is_stream: bool, only_star
         return corpus._replace(name=f"the start of {name}", rows=rows)
     if (following := next(examples, None)) is None:
         return corpus._replace(name=name, rows=rows)
-    logger.warning("%s is large, so it is sampled, to about %s characters.", name, f"{limit:,}")
+    logger.warning("%s is large, so about %s characters are sampled from it.", name, f"{limit:,}")
     scanned = itertools.chain(rows, [following], examples) if thinned is None else thinned(2 * len(rows))
     if corpus.is_plain:
         scanned = (each for row in scanned for each in row.stretches(min(STRETCH, math.ceil(limit / PARTS))))

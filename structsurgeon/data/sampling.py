@@ -64,7 +64,9 @@ def sample_batches(
     starts = [_first_tokens(task, total)]
     if total > 1 and 0 < len(opening := _chat_opening(task)) <= length // 2:
         starts = [starts[0][: total // 2], torch.tensor(opening).repeat(total - total // 2, 1)]
-    samples = memoize((length, [start.tolist() for start in starts]), lambda: _sample(model, starts, length))
+    with torch.random.fork_rng(devices=[]):  # Shuffling the data has moved the generator on, by the data's length.
+        key = length, [start.tolist() for start in starts], torch.rand(4).tolist()
+    samples = memoize(key, lambda: _sample(model, starts, length))
     mixed = samples[torch.randperm(total, generator=torch.Generator().manual_seed(0))]
     return [
         [task.batch(ids) for ids in part.split(size // window) if len(ids)]

@@ -102,7 +102,7 @@ def _chooses(model: nn.Module, slot: Slot) -> bool:
             return True
         if (experts := getattr(model.get_submodule(parent), EXPERTS, None)) is not None:
             count = len(experts) if isinstance(experts, Sized) else getattr(experts, "num_experts", None)
-            return own in _GATES or len(slot.weight) == count
+            return own in _GATES or (name == slot.name and len(slot.weight) == count)
     return False
 
 

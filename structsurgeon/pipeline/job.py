@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,7 +93,8 @@ def _model_digest(model: PreTrainedModel) -> str:
     tensors = model.state_dict() | dict(model.named_buffers())
     configs = (model.config, getattr(model, "generation_config", None))
     described = [config.to_json_string() for config in configs if config is not None]
-    return digest(repr(model), described, attention_implementation(model.config), _tensors_digest(tensors))
+    structure = re.sub(r" at 0x\w+", "", repr(model))  # An address differs in each process.
+    return digest(structure, described, attention_implementation(model.config), _tensors_digest(tensors))
 
 
 def batches_digest(task: Task, batches: Sequence[Batch]) -> str:
@@ -111,4 +113,5 @@ def batches_digest(task: Task, batches: Sequence[Batch]) -> str:
 
 def _tensors_digest(tensors: Mapping[str, Tensor | None]) -> str:
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    return digest([(name, tensor.shape, tensor.dtype) for name, tensor in given.items()], tensors=given.values())
+    described = [(name, tensor.shape, tensor.dtype) for name, tensor in given.items()]
+    return digest(described, tensors=(tensor.contiguous() for tensor in given.values()))

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 _STEPS = 50  # `keep` goes in fiftieths up to 0.98, and `bits` in eighths from 1.25 to 8.
 _SLOPE = 8.0  # Until two tries say otherwise, the cost falls as exp(-_SLOPE * step / _STEPS).
-_AGREEMENTS = ("agreement", "against_original")  # how the names of those scores end
+_AGREEMENTS = ("agreement", "against_original", "overlap", "explained_variance")  # how those scores' names end
 _GUESSES = 5  # After these many tries, bisection bounds the rest.
 
 
@@ -105,8 +105,8 @@ class Limit(NamedTuple):
             pairs.append((1.0, float(torch.tensor(quality["divergence"] or 0, dtype=torch.float64).exp())))
         elif agreeing := [each for each in scores if str(each["metric"]).endswith(_AGREEMENTS) and each["samples"]]:
             pairs.append(_signed(agreeing[0], self.on_perplexity))
-        elif limited["metric"] in ("accuracy", "entity_f1"):
-            pairs.append((1.0, quality["agreement"] or 0))
+        elif quality["agreement"] is not None:
+            pairs.append((1.0, quality["agreement"]))
         return max(pairs, key=lambda pair: math.inf if math.isnan(spent := self.spent(*pair)) else spent)
 
     def search(self, quality: Callable[[float], tuple[float, float] | None]) -> Search:

@@ -130,7 +130,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def _doubts(search: Mapping[str, Any], quality: Any) -> Iterator[str]:
     if quality["metric"] == "similarity":
-        yield "That limit held for the similarity, so the task's accuracy may have dropped by much more."
+        yield "That limit held for the raw outputs, so the task's accuracy may have dropped by more."
     score = next((each for each in estimates_of(quality) if each["metric"] != "perplexity"), None)
     if search["option"] == "--max-accuracy-drop" and score and (change := score.get("difference_interval")):
         worst = 100 * (change[1] if score.get("lower_is_better") else -change[0])

@@ -16,7 +16,7 @@ from ..checkpoint.folder import write_tensors
 from ..errors import UserError, explained
 
 # In a run of version 1, all the data is read and tokenized whatever --max-steps is. Up to version 2, large data is
-# read from its start.
+# read from its start, and the task is as `Task.outdate` leaves it.
 STATE_VERSION = 3
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

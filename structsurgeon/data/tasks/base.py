@@ -58,6 +58,7 @@ class Task:
     one_at_a_time = False
     needs_labels = True  # Otherwise labels that are not the model's are set aside, with a warning.
     guesses_numbering = False  # The model names its classes, and the data gives only numbers.
+    is_outdated = False  # See `outdate`.
     media: str | None = None
     measuring = 1  # how many times the usual amount of held-out data its metrics need
     original: Callable[[], PreTrainedModel] | None = None  # It writes the texts that the data does not give.
@@ -71,6 +72,10 @@ class Task:
         problem = getattr(model.config, "problem_type", None)
         self.is_multi_label = self.classifies and problem == "multi_label_classification"
         self.classifies &= problem in (None, "single_label_classification")
+
+    def outdate(self) -> None:
+        """Make the batches and the outputs on which a stored training state of version 1 or 2 was begun."""
+        self.is_outdated, self.is_multi_label = True, False
 
     def examples(self, corpus: Corpus) -> list[Example]:
         self._require_kind(corpus)
@@ -94,6 +99,11 @@ class Task:
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         """Batches of about `size` tokens each and `tokens` in all, from the start of `examples`."""
         raise NotImplementedError
+
+    def sample(self, examples: Sequence[Example], tokens: float) -> list[Batch]:
+        """The same from all over `examples`, since files are often sorted."""
+        order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))
+        return self.batches([examples[at] for at in order.tolist()], tokens)
 
     def run(self, model: nn.Module, batch: Batch) -> Outputs:
         output = self._call(model, batch)

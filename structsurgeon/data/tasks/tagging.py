@@ -56,7 +56,8 @@ class TaggingTask(TextTask):
 
     def _windows(self, example: Example, sentence: int) -> Iterator[dict[str, Any]]:
         """A token's marks are the number of its sentence, and that of the word which it begins, if any."""
-        encoded = self.tokenizer(" ".join(example.words) or example.text, verbose=False)
+        cut = {"truncation": True, "max_length": self.window} if self.is_outdated else {}
+        encoded = self.tokenizer(" ".join(example.words) or example.text, verbose=False, **cut)
         if example.words:
             starts = itertools.accumulate((len(word) + 1 for word in example.words[:-1]), initial=0)
             words = {at: word for word, start in enumerate(starts) if (at := _first_token(encoded, start)) is not None}

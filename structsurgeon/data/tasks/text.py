@@ -1,8 +1,9 @@
 """Tasks on text."""
 
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
+_SECTION, _SECTIONS = 32_000, 32  # Of a long text, at least so many sections of so many characters are tokenized.
 
 Encoded = tuple[dict[str, Any], Example]
 """One sequence as the model's named inputs, with any `labels` and `marks`, and where it came from."""
@@ -36,8 +38,11 @@ class TextTask(Task):
         self.one_at_a_time = has_head and not self.predicts_tokens and getattr(self.config, "pad_token_id", 0) is None
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
+        return self._batched(self._groups(examples, size), tokens, size)
+
+    def _batched(self, groups: Iterable[list[Encoded]], tokens: float, size: int) -> list[Batch]:
         by_length, count = defaultdict(list), 0
-        for group in self._groups(examples, size):
+        for group in groups:
             if count >= tokens:
                 break
             for inputs, example in group:
@@ -84,6 +89,16 @@ class RunningText(TextTask):
 
     def hold_out(self, examples: list[Example], parts: int = 10) -> tuple[list[Example], list[Example]]:
         return cut_last(examples, parts)  # Neighbouring passages are too much alike to be told apart at random.
+
+    def sample(self, examples: Sequence[Example], tokens: float) -> list[Batch]:
+        """Whole windows, at even distances."""
+        if not examples or examples[0].label is not None:
+            return super().sample(examples, tokens)
+        step = math.ceil(_SECTION * len(examples) / max(1, sum(example.size for example in examples)))
+        starts = _evenly(range(0, len(examples), step), _SECTIONS + 16 * tokens / _SECTION)
+        windows = [*self._groups([example for at in starts for example in examples[at : at + step]], WINDOW)]
+        length = max((len(inputs["input_ids"]) for [(inputs, _)] in windows), default=1)
+        return self._batched(_evenly(windows, tokens / length), math.inf, WINDOW)
 
     def special_tokens(self) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after a text."""
@@ -163,6 +178,11 @@ def unpaired(corpus: Corpus) -> Corpus:
         return Example(text, None if corpus.labels_are_of_pairs else row.label, row.media)
 
     return corpus._replace(rows=[*map(single, corpus.rows)])
+
+
+def _evenly(items: Sequence[Any], count: float) -> list[Any]:
+    count = math.ceil(min(count, len(items)))
+    return [items[(2 * at + 1) * len(items) // (2 * count)] for at in range(count)]
 
 
 def _positions(model: PreTrainedModel) -> int:

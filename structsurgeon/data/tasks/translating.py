@@ -47,7 +47,8 @@ class Seq2SeqTask(RunningText):
         return [example._replace(label=_UNWRITTEN) for example in TextTask.examples(self, corpus)]
 
     def hold_out(self, examples: list[Example], parts: int = 10) -> tuple[list[Example], list[Example]]:
-        if examples and examples[0].label == _UNWRITTEN:  # A file of prompts is often sorted by their task.
+        label = examples[0].label if examples else None
+        if label == _UNWRITTEN or (label and not self.is_outdated):  # A file is often sorted by task or by language.
             examples = random.Random(0).sample(examples, len(examples))
         return cut_last(examples, parts)
 
