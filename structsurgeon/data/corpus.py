@@ -10,7 +10,7 @@ IMAGE, AUDIO = "image", "audio"
 PAIR = "text_pair"
 HUB = re.compile(r"(zip://[^:]*::)?hf://datasets/[^:]+")  # a file of a Hub data set, perhaps in one of its archives
 _PASSAGE = 800  # characters, or about 200 tokens
-STRETCH = 4096  # characters of plain text that are sampled together: about a window
+STRETCH = 32_000  # characters of running text that are sampled together: several windows, so that few are broken
 LONGEST_TEXT = 100_000  # characters: far more than a window holds, and a tokenizer takes 100 bytes or more for each
 _LONGEST_LABELLED = 1_000_000  # for a text with answers or tags, which cannot be cut
 

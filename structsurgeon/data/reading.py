@@ -127,12 +127,12 @@ def _kept(name: str, reading: Reading, limit: int, *, is_stream: bool, only_star
     if (following := next(examples, None)) is None:
         return corpus._replace(name=name, rows=rows)
     logger.warning("%s is large, so about %s characters are sampled from it.", name, f"{limit:,}")
-    scanned = itertools.chain(rows, [following], examples) if thinned is None else thinned(2 * len(rows))
+    count = len(rows)
+    scanned = itertools.chain(rows, [following], examples) if thinned is None else thinned(2 * count)
     if corpus.is_plain:
-        scanned = (each for row in scanned for each in row.stretches(min(STRETCH, math.ceil(limit / PARTS))))
-    first = itertools.islice(
-        scanned, _SCANNED_STREAM * max(len(rows), corpus.is_plain * limit // STRETCH) if is_stream else None
-    )
+        length = min(STRETCH, math.ceil(limit / PARTS))
+        count, scanned = limit // length, (each for row in scanned for each in row.stretches(length))
+    first = itertools.islice(scanned, _SCANNED_STREAM * count if is_stream else None)
     rows = sample(first, size_of, limit, _MOST_ROWS)
     name = f"a sample of {name}" if next(scanned, None) is None else f"a sample of the start of {name}"
     return corpus._replace(name=name, rows=rows, is_sample=True)

@@ -55,7 +55,8 @@ def _confused(labels: Tensor, predictions: Tensor) -> tuple[int, int] | None:
     own = torch.arange(count)
     best = torch.from_numpy(linear_sum_assignment(confusion + 0.5 * torch.eye(count), maximize=True)[1])
     moved, hits = best != own, confusion[own, best]
-    right, given = hits[moved].sum(), confusion.diagonal()[moved].sum()
+    # Some numbering fits any one example of a class, so that one is no evidence.
+    right, given = (hits[moved] - 1).clamp_min(0).sum(), confusion.diagonal()[moved].sum()
     by_chance = (confusion.sum(1) * confusion.sum(0)[best])[moved].sum() / len(labels)
     if right <= 0.7 * confusion[moved].sum() or right - max(given, by_chance) <= _DOUBT * (right / 2).sqrt():
         return None

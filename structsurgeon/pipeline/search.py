@@ -128,7 +128,8 @@ class Limit(NamedTuple):
             step = (fails + passes) // 2 if guess is None else math.ceil(guess * _STEPS)
         if passes == _STEPS:
             best = f": --{self.searched} {tries[-1][self.searched]} gives {tries[-1]['spent']:.4g}" if tries else ""
-            raise UserError(f"No smaller model stays within {self.option} {self.value:g}{best}.")
+            limit = f"{self.option} {self.value:g}, on the data and against the original"
+            raise UserError(f"No smaller model stays within {limit}{best}.")
         return cast(
             Search, {"option": self.option, "limit": self.value, self.searched: self._at(passes), "tries": tries}
         )

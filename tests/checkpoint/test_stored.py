@@ -4,6 +4,7 @@
 """
 
 import functools
+import json
 import shutil
 import sys
 import tempfile
@@ -19,11 +20,13 @@ from transformers import PreTrainedTokenizerFast
 import structsurgeon
 from structsurgeon.checkpoint.loader import FORMAT_VERSION
 from structsurgeon.checkpoint.save import read_report, save_checkpoint
+from structsurgeon.data import calibration, reading
 from structsurgeon.kernels.trellis_code import RATES
 from structsurgeon.models.source import Source
 from structsurgeon.recipes.file import read_recipe
 from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.report.screen import summarize
+from structsurgeon.training.state import STATE_VERSION
 
 from ..tiny import MIXERS_AND_CORES, build, shake
 
@@ -69,6 +72,20 @@ def test_a_stored_training_state_resumes(run, caplog):
     )
     assert "Resuming after step 2" in caplog.text
     assert resumed["quality"]["divergence"] == pytest.approx(unbroken["quality"]["divergence"], 1e-3)
+
+
+@pytest.mark.parametrize("version", range(2, STATE_VERSION + 1))
+def test_a_stored_training_state_goes_on_with_its_own_part_of_large_data(run, caplog, monkeypatch, version):
+    """objectives.json has the evaluations of an unbroken run, by the release that stored the state."""
+    for folder in ("training-v1", f"training-v{version}"):
+        shutil.copytree(STORED / folder, ".", dirs_exist_ok=True)
+    monkeypatch.setattr(reading, "WHOLE", 500)
+    monkeypatch.setattr(calibration, "_HELD_OUT_TOKENS", 16)
+    options = "--data text.txt --teacher original --max-steps 4 --batch-tokens 16 --learning-rate 0.01 --json"
+    evaluations = run("finetune", "converted", *options.split(), "--out", "unfinished")["training"][0]["evaluations"]
+    wanted = json.loads(Path("objectives.json").read_text(encoding="utf-8"))
+    assert "Resuming after step 2" in caplog.text
+    assert [each["objective"] for each in evaluations] == pytest.approx(wanted, 1e-3)
 
 
 def test_the_present_format_is_stored_with_every_mixer_and_core():

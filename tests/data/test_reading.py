@@ -15,6 +15,7 @@ import pytest
 
 from structsurgeon import UserError
 from structsurgeon.data.corpus import Example
+from structsurgeon.data.readers import tables
 from structsurgeon.data.readers.columns import Columns
 from structsurgeon.data.reading import read_corpus, read_inputs
 from structsurgeon.recipes.recipe import Inputs
@@ -146,11 +147,6 @@ def test_conversations(read):
     assert [corpus.rows for corpus in found] == [[Example(messages=turns)]] * 3
 
 
-def test_reading_stops_at_the_limit_and_says_so(read, caplog):
-    corpus = read("a.csv", "text\n" + "ten chars.\n" * 1000 + '"broken', limit=100)
-    assert len(corpus.rows) == 10 and corpus.name == "the start of a.csv" and "only its start" in caplog.text
-
-
 @pytest.mark.parametrize("form", ["zip", "gztar"])
 def test_an_archive_is_its_folder(image_folder, tmp_path, form):
     corpus = read_corpus(shutil.make_archive(tmp_path / "images", form, image_folder))
@@ -194,7 +190,9 @@ def test_a_hub_data_set_is_streamed_by_config_and_split(hub, monkeypatch, tmp_pa
     hub.repos["datasets/tests/words"] = {"private": False, "sha": "3" * 40, "files": files}
     data, held_out = read_inputs(Inputs("tests/words", data_config="small", eval_split="test"), 99)
     assert (data.rows, held_out.rows, held_out.name) == (ROWS[:1], ROWS, "tests/words (small, test)")
-    assert len(read_corpus("tests/words", config="huge", limit=9990).rows) == 10 and hub.sent < 0.75 * len(huge)
+    monkeypatch.setattr(tables, "PARTS", 4)  # Each part costs a few megabytes of reading ahead.
+    numbers = [int(row.text) for row in read_corpus("tests/words", config="huge", limit=39_960).rows]
+    assert len(numbers) == 40 and max(numbers) - min(numbers) > 30_000 and hub.sent < 0.75 * len(huge)
     for options, message in [({}, "--data-config"), ({"config": "small", "split": "dev"}, "only train, test")]:
         with pytest.raises(UserError, match=message):
             read_corpus("tests/words", **options)

@@ -20,6 +20,7 @@ import structsurgeon
 from structsurgeon.data.calibration import prepare
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import Outputs, task_for
+from structsurgeon.measure.numbering import require_same_numbering
 from structsurgeon.measure.quality import RUINED, quality_of, quality_warnings
 from structsurgeon.measure.scores import as_is, collect
 from structsurgeon.report.screen import NOT_QUALITY, summarize
@@ -149,7 +150,11 @@ def test_a_limit_rests_on_the_headline_and_a_healthy_model_gets_no_warning(run, 
     report = run("convert", source, "--data", data, *options, "--json")
     quality, tries = report["quality"], {each["keep"]: each["spent"] for each in report["search"]["tries"]}
     assert quality["metric"] == HEADLINES[task]
-    assert 100 * (quality["before"] - quality["after"]) == pytest.approx(tries[report["recipe"]["keep"]], abs=1e-6)
+    scores = {each["metric"]: each["after"] for each in (quality, *quality["figures"])}
+    name = {"regression": "rank_agreement", "answering": "answer_agreement", "tagging": "entity_agreement"}.get(task)
+    agreement = quality["agreement"] if task == "pairs" else scores[name or HEADLINES[task]]
+    drop = max(quality["before"] - quality["after"], 1 - agreement)
+    assert 100 * drop == pytest.approx(tries[report["recipe"]["keep"]], abs=1e-6)
     model = model_for(task)
     tokenizer = tf.AutoTokenizer.from_pretrained(source)
     assert not quality_warnings(measured(shake(copy.deepcopy(model), 1e-4), model, tokenizer, data)[0])
@@ -172,7 +177,9 @@ def test_a_shared_offset_hides_no_ruin_and_a_similarity_is_not_called_quality(pa
     model = model_for("embedding")
     model.encoder.layer[-1].output.LayerNorm.bias.data += 30
     options = {"core": "sparse", "data": text.splitlines(), "tokenizer": paired}
-    report = structsurgeon.convert(model, "none", max_accuracy_drop=1, **options)
+    limited = structsurgeon.convert(copy.deepcopy(model), "none", max_accuracy_drop=20, **options)
+    assert limited["quality"]["figures"][0]["after"] >= 0.8 and RUINED not in limited["warnings"]
+    report = structsurgeon.convert(model, "none", keep=0.1, **options)
     assert report["quality"]["metric"] == "similarity" and report["quality"]["after"] > 0.99
     assert RUINED in report["warnings"] and NOT_QUALITY in summarize(report) and "not the task's" in caplog.text
 
@@ -277,6 +284,86 @@ def test_entity_f1_is_seqevals_whoever_names_the_tags(model_names_them, paired, 
     batches = task.batches(task.examples(corpus._replace(classes=tuple(order))), torch.inf)
     quality = quality_of(collect(as_is(model), as_is(original), task, batches, None), task, "")
     assert quality["before"] == 1 > quality["after"] == pytest.approx(wanted) == quality["figures"][0]["after"]
+
+
+@pytest.mark.parametrize("window", [9, 64])
+def test_every_word_of_a_long_sentence_is_scored(window, paired, text):
+    """With no blocks and no positions, the model tags a word alike in any window."""
+    model = model_for("tagging")
+    model.bert.encoder.layer = torch.nn.ModuleList()
+    model.bert.embeddings.position_embeddings.weight.data.zero_()
+    model.classifier.bias.data.zero_()
+    model.config.max_position_embeddings, rng = window, random.Random(0)
+    sentences = [text.split()[start : start + length] for start, length in ((0, 150), (200, 3), (300, 70))]
+    found = [[tags_of(model, paired, [word])[0] for word in words] for words in sentences]
+    truths = [[tag if at < 20 else rng.choice([tag, *TAGS]) for at, tag in enumerate(tags)] for tags in found]
+    rows = [{"tokens": words, "ner_tags": tags} for words, tags in zip(sentences, truths, strict=True)]
+    assert 0.6 > measured(model, model, paired, rows)[0]["after"] == pytest.approx(f1_score(truths, found))
+
+    task = task_for(model, paired)
+    examples = task.examples(read_corpus(rows))
+    batches = task.batches(examples, torch.inf)
+    assert sum(int((batch.labels >= 0).sum()) for batch in batches) == 223
+    assert max(batch.inputs["input_ids"].shape[1] for batch in batches) == window
+    task.outdate()
+    [first] = task.batches(examples[:1], torch.inf)
+    cut = paired(" ".join(sentences[0]), truncation=True, max_length=window).input_ids
+    assert first.inputs["input_ids"].tolist() == [cut]
+
+
+@torch.no_grad()
+def test_a_multi_label_classifier_is_measured_on_every_label(paired, text):
+    config = tf.BertConfig(**TEXT, num_labels=3, problem_type="multi_label_classification", initializer_range=0.5)
+    model = copy.deepcopy(original := tf.BertForSequenceClassification(config).eval())
+    model.classifier.bias += 1  # The top label stays, and so does the softmax.
+    lines = text.splitlines()[:40]
+    ours, theirs = (
+        torch.distributions.Bernoulli(logits=torch.cat([each(**paired([x], return_tensors="pt"))[0] for x in lines]))
+        for each in (model, original)
+    )
+    quality, _ = measured(model, original, paired, lines)
+    same = ((ours.probs > 0.5) == (theirs.probs > 0.5)).all(1).float().mean()
+    assert quality["metric"] == "label_agreement" and 0.9 > quality["after"] == pytest.approx(same.item())
+    assert quality["divergence"] == pytest.approx(torch.distributions.kl_divergence(theirs, ours).mean().item(), 1e-3)
+
+
+@pytest.mark.usefixtures("fresh_accelerate")
+@pytest.mark.parametrize("task", ["pairs", "tagging"])
+def test_classes_that_are_numbered_in_another_order_give_no_score(run, paired, text, caplog, task):
+    model, order = model_for(task), [TAGS[at] for at in (0, 3, 4, 1, 2)]
+    if task == "pairs":
+        model.config.id2label = {0: "contradiction", 1: "entailment"}
+    model.save_pretrained("source")
+    paired.save_pretrained("source")
+    rows = [*rows_for(task, model, paired, text)]
+    for name, tags in (("own.jsonl", TAGS), ("other.jsonl", order)):
+        numbered = [
+            row | {"label": row["label"] ^ (tags is order)}
+            if task == "pairs"
+            else row | {"ner_tags": [*map(tags.index, row["ner_tags"])]}
+            for row in rows
+        ]
+        Path(name).write_text("\n".join(map(json.dumps, numbered)))
+    assert run("evaluate", "source", "--data", "own.jsonl", "--json")["value"] == 1
+    assert "in another order" in run("evaluate", "source", "--data", "other.jsonl", status=2)
+    data = "--data", "own.jsonl", "--eval-data", "other.jsonl"
+    Path("own.jsonl").write_text("\n".join(json.dumps(row) for row in rows_for(task, model, paired, text[5000:], 9)))
+    options = "--mixer", "none", "--bits", 8, "--calibration-tokens", 4000
+    report = run("convert", "source", *data, *options, "--out", "a", "--json")
+    assert report["quality"]["metric"].endswith("agreement") and "labels are not used" in caplog.text
+    assert "in another order" in run("finetune", "a", *data, "--device", "cpu", "--out", "b", status=2)
+
+
+@pytest.mark.parametrize("skill", [0, 0.2, 0.6])
+@pytest.mark.parametrize("classes", [2, 5, 100])
+def test_a_bad_or_one_sided_model_is_not_taken_for_another_numbering(classes, skill):
+    task = task_for(model_for("pairs"), tf.ByT5Tokenizer())
+    task.guesses_numbering = True
+    for count in (5, 30, 300) * 5:
+        labels = torch.multinomial(torch.rand(classes) ** 3, count, replacement=True)
+        for guesses in (torch.randint(classes, (count,)), torch.ones(count, dtype=torch.long)):
+            predictions = torch.where(torch.rand(count) < skill, labels, guesses)
+            require_same_numbering({"label": labels, "prediction": predictions}, task, "")
 
 
 def test_text_with_no_entities_gives_no_score(paired, text):

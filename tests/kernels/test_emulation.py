@@ -19,7 +19,7 @@ import pytest
 import torch
 
 from structsurgeon.kernels import cpu
-from structsurgeon.kernels.cpu import library
+from structsurgeon.kernels.cpu import grouped, library
 from structsurgeon.kernels.packing import BITS
 
 from ..random_matrices import random_form
@@ -157,3 +157,17 @@ def test_without_openmp_a_pool_serves_several_callers_and_a_forked_child(tmp_pat
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not shutil.which("cc") or not Path("/proc/self/task").is_dir(), reason="Needs Linux and cc.")
+def test_without_openmp_the_quantizer_uses_the_pool_too(tmp_path, monkeypatch):
+    sources = SOURCES / "rounding.c", SOURCES / "threads.c"
+    subprocess.run(["cc", *sources, "-shared", "-fPIC", "-pthread", "-lm", "-o", tmp_path / "pool.so"], check=True)
+    monkeypatch.setattr(library, "level", lambda: 0)
+    monkeypatch.setattr(library, "load", lambda: ctypes.CDLL(tmp_path / "pool.so"))
+    targets, pivots = torch.randn(301, 16), torch.rand(16)
+    alone = torch.cat([grouped.estimate_group(rows, pivots) for rows in targets.split(100)])
+    before = {*os.listdir("/proc/self/task")}
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(grouped.estimate_group(targets, pivots), alone)
+    assert len({*os.listdir("/proc/self/task")} - before) == 2

@@ -38,6 +38,14 @@ def test_convert_says_at_once_that_the_kernels_are_missing(run, monkeypatch, fou
     assert "needs the compiled kernels" in run("convert", source, "--bits", 6, status=2)
 
 
+@pytest.mark.parametrize(("platform", "advice"), [("win32", "in WSL"), ("darwin", "Install gcc or clang")])
+def test_no_compiler_is_advised_where_none_would_help(monkeypatch, platform, advice):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        said = library.remedy()
+    assert advice in said
+
+
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("clang"), reason="Needs Linux and clang.")
 @pytest.mark.parametrize("openmp", [True, False])
 def test_the_kernels_build_with_clang(tmp_path, monkeypatch, openmp):

@@ -58,7 +58,9 @@ def test_it_calibrates_once_and_its_recipe_gives_the_same_model(
     )
     found, tries = report["recipe"][searched], {each[searched]: each["spent"] for each in report["search"]["tries"]}
     assert len(calls) == 1 < len(tries) and len(report["layers"]) == layers
-    assert report["quality"]["after"] / report["quality"]["before"] == tries[found] <= ratio
+    quality = report["quality"]
+    assert max(quality["after"] / quality["before"], math.exp(quality["divergence"])) == pytest.approx(tries[found])
+    assert tries[found] <= ratio
     assert all(spent > ratio for tried, spent in tries.items() if tried < found)
     assert f"--{searched} {found} is the least" in Path("a/README.md").read_text(encoding="utf-8")
     run("convert", source, "--patch", "a", "--out", "b")
@@ -71,8 +73,37 @@ def test_a_classifier_in_python(tokenizer, labelled_file):
         structsurgeon.convert(model, data=labelled_file, tokenizer=tokenizer, max_perplexity_ratio=1.1)
     with pytest.raises(UserError, match="Pass --data"):
         structsurgeon.convert(model, tokenizer=tokenizer, max_accuracy_drop=1)
-    quality = structsurgeon.convert(model, data=labelled_file, tokenizer=tokenizer, max_accuracy_drop=0)["quality"]
-    assert quality["after"] >= quality["before"]
+    quality = structsurgeon.convert(model, data=labelled_file, tokenizer=tokenizer, max_accuracy_drop=5)["quality"]
+    assert quality["after"] >= quality["before"] - 0.05 and quality["agreement"] >= 0.95
+
+
+def score(metric, before, after, **more):
+    return {"metric": metric, "before": before, "after": after, "samples": 50, **more}
+
+
+@pytest.mark.parametrize(
+    ("scores", "agreement", "spent"),
+    [
+        ([score("accuracy", 0.1, 0.12)], 0.7, 30),
+        ([score("accuracy", 0.9, 0.88)], 0.98, 2),
+        ([score("entity_f1", 0.1, 0.1), score("entity_agreement", 1, 0.6)], 0.95, 40),
+        ([score("answer_f1", 0, 0), score("exact_match", 0, 0), score("answer_agreement", 1, 0.5)], 0.9, 50),
+        ([score("rank_correlation", -0.8, 0), score("rank_agreement", 1, 0.1)], None, 90),
+        ([score("rank_correlation", 0.8, 0.3), score("rank_agreement", 1, 0.9)], None, 50),
+        ([score("perplexity", 900, 800), score("chrf", 0.05, 0.06)], 0.4, 60),
+        ([score("word_error_rate", 0.1, 0.3, lower_is_better=True)], 0.9, 20),
+        ([score("similarity", 1, 0.999), score("explained_variance", 1, 0.2)], None, 80),
+        ([score("neighbour_overlap", 1, 0.9), score("explained_variance", 1, 0.2)], None, 10),
+    ],
+)
+def test_a_drop_is_that_of_the_score_or_of_the_agreement_whichever_is_more(scores, agreement, spent):
+    limit, quality = Limit("--max-accuracy-drop", 1), {**scores[0], "figures": scores[1:], "agreement": agreement}
+    assert limit.spent(*limit.worst(quality)) == spent
+
+
+def test_a_perplexity_that_falls_on_unsuitable_text_does_not_lift_its_limit():
+    limit, quality = Limit("--max-perplexity-ratio", 1.1), score("perplexity", 900, 800, divergence=math.log(2))
+    assert limit.spent(*limit.worst(quality)) == pytest.approx(2)
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...errors import UserError
 from ..chat import Template
-from ..corpus import Corpus, Example
+from ..corpus import STRETCH, Corpus, Example
 from .base import IGNORED, WINDOW, Batch, Outputs, Task, cut_last, labelled_outputs
 
 logger = logging.getLogger(__name__)
 
 _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
-_SECTION, _SECTIONS = 32_000, 32  # Of a long text, at least so many sections of so many characters are tokenized.
+_STRETCHES = 32  # Of a long text, so many are tokenized, and 16 characters more for each token that is wanted.
 
 Encoded = tuple[dict[str, Any], Example]
 """One sequence as the model's named inputs, with any `labels` and `marks`, and where it came from."""
@@ -94,8 +94,8 @@ class RunningText(TextTask):
         """Whole windows, at even distances."""
         if not examples or examples[0].label is not None:
             return super().sample(examples, tokens)
-        step = math.ceil(_SECTION * len(examples) / max(1, sum(example.size for example in examples)))
-        starts = _evenly(range(0, len(examples), step), _SECTIONS + 16 * tokens / _SECTION)
+        step = math.ceil(STRETCH * len(examples) / max(1, sum(example.size for example in examples)))
+        starts = _evenly(range(0, len(examples), step), _STRETCHES + 16 * tokens / STRETCH)
         windows = [*self._groups([example for at in starts for example in examples[at : at + step]], WINDOW)]
         length = max((len(inputs["input_ids"]) for [(inputs, _)] in windows), default=1)
         return self._batched(_evenly(windows, tokens / length), math.inf, WINDOW)
