@@ -58,7 +58,9 @@ def _confused(labels: Tensor, predictions: Tensor) -> tuple[int, int] | None:
     # Some numbering fits any one example of a class, so that one is no evidence.
     right, given = (hits[moved] - 1).clamp_min(0).sum(), confusion.diagonal()[moved].sum()
     by_chance = (confusion.sum(1) * confusion.sum(0)[best])[moved].sum() / len(labels)
-    if right <= 0.7 * confusion[moved].sum() or right - max(given, by_chance) <= _DOUBT * (right / 2).sqrt():
+    total = confusion[moved].sum()
+    is_clear = right - given > _DOUBT * total.sqrt() and right - by_chance > _DOUBT * total.sqrt() / 2
+    if not (is_clear and right > 0.7 * total):
         return None
     clearest = (hits * moved).argmax()
     return int(classes[clearest]), int(classes[best[clearest]])

@@ -177,12 +177,35 @@ def test_sounds_take_transcripts_from_metadata_or_lie_in_a_table(audio_folder, r
     )
 
 
-def test_a_hub_data_set_is_streamed_by_config_and_split(hub, monkeypatch, tmp_path):
+@pytest.fixture
+def data_hub(hub, monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
-    huge = parquet([{"text": f"{at:0999}"} for at in range(60_000)], row_group_size=500, compression="none")
+    return hub
+
+
+@pytest.mark.parametrize("files", [2, 9])
+@pytest.mark.parametrize("form", ["parquet", "jsonl"])
+def test_a_hub_data_set_is_sampled_from_all_over(data_hub, monkeypatch, form, files):
+    monkeypatch.setattr(tables, "PARTS", 8)
+    parts = [
+        [{"text": f"{at:09}"} for at in range(start, start + 900 // files)] for start in range(0, 900, 900 // files)
+    ]
+    contents = [
+        parquet(rows, row_group_size=50) if form == "parquet" else "\n".join(map(json.dumps, rows)).encode()
+        for rows in parts
+    ]
+    named = {f"train-{at}.{form}": content for at, content in enumerate(contents)}
+    data_hub.repos[f"datasets/tests/{form}{files}"] = {"private": False, "sha": "3" * 40, "files": named}
+    numbers = [int(row.text) for row in read_corpus(f"tests/{form}{files}", limit=360).rows]
+    assert len({*numbers}) == 40 and {at // 225 for at in numbers} == {0, 1, 2, 3}
+
+
+def test_a_hub_data_set_is_streamed_by_config_and_split(data_hub, monkeypatch):
+    hub = data_hub
+    huge = parquet([{"text": f"{at:0999}"} for at in range(100_000)], row_group_size=500, compression="none")
     files = {"huge.parquet": huge, "train.parquet": parquet(RECORDS[:1]), "test.parquet": parquet(RECORDS)}
     splits = [{"split": split, "path": f"{split}.parquet"} for split in ("train", "test")]
     configs = [{"config_name": "huge", "data_files": "huge.parquet"}, {"config_name": "small", "data_files": splits}]
@@ -190,9 +213,8 @@ def test_a_hub_data_set_is_streamed_by_config_and_split(hub, monkeypatch, tmp_pa
     hub.repos["datasets/tests/words"] = {"private": False, "sha": "3" * 40, "files": files}
     data, held_out = read_inputs(Inputs("tests/words", data_config="small", eval_split="test"), 99)
     assert (data.rows, held_out.rows, held_out.name) == (ROWS[:1], ROWS, "tests/words (small, test)")
-    monkeypatch.setattr(tables, "PARTS", 4)  # Each part costs a few megabytes of reading ahead.
-    numbers = [int(row.text) for row in read_corpus("tests/words", config="huge", limit=39_960).rows]
-    assert len(numbers) == 40 and max(numbers) - min(numbers) > 30_000 and hub.sent < 0.75 * len(huge)
+    monkeypatch.setattr(tables, "PARTS", 2)  # Each part costs a few megabytes of reading ahead.
+    assert len(read_corpus("tests/words", config="huge", limit=9990).rows) == 10 and hub.sent < 0.75 * len(huge)
     for options, message in [({}, "--data-config"), ({"config": "small", "split": "dev"}, "only train, test")]:
         with pytest.raises(UserError, match=message):
             read_corpus("tests/words", **options)

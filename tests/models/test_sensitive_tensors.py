@@ -40,7 +40,8 @@ def test_a_router_and_no_other_layer_stays_unless_it_is_named(name):
     routers = {each for each in linears(model) if each.endswith(router)}
     for options in ({}, {"targets": ("*.layers.*",)}, {"core": "sparse", "mixer": "none"}):
         assert routers and linears(model) - targets(model, **options) == routers
-    assert targets(model, targets=(router,), core="sparse", mixer="none") == routers
+    if all(type(model.get_submodule(each)) is nn.Linear for each in routers):  # A subclass cannot be replaced.
+        assert targets(model, targets=(router,), core="sparse", mixer="none") == routers
 
 
 @pytest.mark.parametrize("name", ["gate", "chooser"])

@@ -8,7 +8,7 @@ import glob
 import itertools
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -53,19 +53,23 @@ def hub_table(name: str, config: str | None, split: str | None) -> Table:
     table = streamed(f"{name} ({', '.join(filter(None, (config, split)))})", stream := splits[split])
     if any(isinstance(kind, datasets.Audio) for kind in (stream.features or {}).values()):
         stream.info.features = None  # Giving even a sound's address its type needs torchcodec.
-    return table._replace(thinned=functools.partial(_thinned, table.name, stream))
+    return table._replace(thinned=functools.partial(_thinned, table, stream))
 
 
-def _thinned(name: str, stream: Any, count: int) -> Iterator[Row]:
+def _thinned(table: Table, stream: Any, count: int) -> Iterator[Row]:
     """The start of files or row groups from all over a data set that has many. One that has few is read whole."""
-    with _reading(name):
+    assert isinstance(table.rows, Generator)
+    table.rows.close()  # Arrow downloads ahead for as long as a file is open, and so a part is read by row groups too.
+    with _reading(table.name):
         stream = stream if stream.num_shards >= PARTS else stream.reshard()
     total, taken = stream.num_shards, 0
     share = math.ceil(count / PARTS) if total >= PARTS else None
     for visited, at in enumerate(spread_order(total)):
         if share and visited >= PARTS and taken >= count:
             return
-        for place, row in itertools.islice(streamed(name, stream.shard(total, at)).rows, share):
+        with _reading(table.name):
+            part = stream.shard(total, at).reshard()
+        for place, row in itertools.islice(streamed(table.name, part).rows, share):
             taken += 1
             yield f"{place} of a part", row
 
