@@ -88,7 +88,8 @@ def test_they_equal_their_dense_equivalent_reload_generate_and_export(family, op
 
     config = json.loads((tmp_path / "config.json").read_text())
     assert config.pop("quantization_config")["format_version"] == 4
-    (tmp_path / "config.json").write_text(json.dumps(config))  # As transformers sees it without this package.
+    del config["transformers_weights"]
+    (tmp_path / "config.json").write_text(json.dumps(config))  # As a tool sees it that skips both keys.
     with pytest.raises(RuntimeError, match="mismatched"):
         load(tmp_path)
 
