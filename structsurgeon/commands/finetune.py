@@ -6,6 +6,7 @@ import logging
 import shutil
 import tempfile
 from collections import namedtuple
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from ..data.reading import characters_for, read_inputs
 from ..data.tasks import WINDOW, Task, is_causal, task_for
 from ..errors import UserError, require_choice
 from ..kernels.linalg import fast_matmul
+from ..measure.numbering import check_numbering
 from ..measure.quality import RUINED, quality_warnings
 from ..measure.saved_dtype import warnings_in_saved_dtype
 from ..models.convolutions import LoweredConvolution
@@ -65,6 +67,7 @@ def finetune(
     overwrite: bool = False,
     device: str | None = None,
     log_with: str | None = None,
+    add_files: Sequence[str] = (),
 ) -> Report | None:
     """The report, or None in all processes but the main one."""
     checkpoint.require_no_adapter()
@@ -80,7 +83,7 @@ def finetune(
     options, file = dataclasses.replace(options, batches_per_step=per_step), out / TRAINING / "state.safetensors"
     size = checkpoint.stored_bytes() or 0
     with claimed(out, overwrite, size, source=checkpoint.name) if accelerator.is_main_process else nullcontext():
-        side_files = find_side_files(checkpoint, (out, inputs.data, inputs.eval_data))
+        side_files = find_side_files(checkpoint, (out, inputs.data, inputs.eval_data), add_files)
         trained = _train(checkpoint, inputs, options, accelerator, file, report, teacher=teacher, overwrite=overwrite)
         if not accelerator.is_main_process:
             return None
@@ -103,17 +106,22 @@ def _train(
     """Goes on from the state in `file` if there is one. The run is recorded in the report."""
     saved = read_position(file)
     version = STATE_VERSION if saved is None else saved.version
-    corpus, other = read_inputs(inputs, characters_for(options.most_tokens if version > 1 else options.max_tokens))
+    limit = characters_for(options.most_tokens if version > 1 else options.max_tokens)
+    corpus, other = read_inputs(inputs, limit, only_start=version < 3)
     model, processor = checkpoint.model(), checkpoint.processor()
     if options.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient-checkpointing.")
     if corpus is None and (processor is None or not is_causal(model)):
         raise UserError(f"{type(model).__name__} cannot write text to train on. Pass --data.")
     task = task_for(model, processor, corpus or other, open_encoder(checkpoint))
+    if version < 3:
+        task.outdate()
     teacher_model = functools.cache(lambda: _load_teacher(checkpoint.original(teacher), model, accelerator.device))
     task.original = None if options.task_weight == 1 else teacher_model
     torch.manual_seed(options.seed)
     examples, held_out = divide(task, corpus, other) if corpus else (None, held_out_alone(task, other, teacher_model))
+    if saved is None:
+        check_numbering(model, task, held_out)
     can_score = held_out.batches[0].labels is not None
     first = examples[:1] if examples and can_score else []
     labelled = any(example.is_labelled for example in first) and task.batches(first, 1)[0].labels is not None
