@@ -117,7 +117,7 @@ def _training_options(parser: argparse.ArgumentParser) -> None:
     add("--max-steps", type=int, metavar="N", help="a limit")
     add("--max-minutes", type=float, metavar="M", help="a limit")
     rates = ", ".join(f"{rate:g} for {method}" for method, rate in LEARNING_RATES.items())
-    rates += "; full on a low-bit model as for mixers"
+    rates += "; full on a quantized model as for mixers"
     add("--learning-rate", type=float, metavar="RATE", help=f"Adam's peak rate (default: {rates})")
     add("--batch-tokens", type=int, metavar="N", help=f"tokens in one forward pass (default: {Options.batch_tokens})")
     add("--batches-per-step", type=int, metavar="N", help="over all processes (default: 2, or one for each)")

@@ -59,7 +59,7 @@ def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:
     rows: list[Sequence[str]] = list(itertools.zip_longest(*wrapped, fillvalue=""))
     for mixer in mixers:
         cells = (f"{mixer['figures'][name]:.4g}" if name in mixer["figures"] else "" for name in headings)
-        rows.append((mixer["name"], mixer["side"], str(mixer.get("depth", 1)), *cells))
+        rows.append((mixer["name"], mixer["side"], str(mixer["depth"]), *cells))
     return table(rows)
 
 

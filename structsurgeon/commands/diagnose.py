@@ -37,6 +37,7 @@ def diagnose(checkpoint: Source, recipe: Recipe) -> dict[str, Any]:
     rows = []
     with progress("Diagnosing", sum(mixer.width**3 for *_, mixer in mixers)) as bar:
         for name, side, mixer in mixers:
-            rows.append({"name": name, "side": side, **mixer.describe(), "figures": mixer.diagnose()})
+            described = {"depth": getattr(mixer, "depth", 1), **mixer.describe()}
+            rows.append({"name": name, "side": side, **described, "figures": mixer.diagnose()})
             bar.update(mixer.width**3)
     return {"checkpoint": checkpoint.name, "mixers": rows}

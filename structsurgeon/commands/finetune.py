@@ -29,7 +29,7 @@ from ..errors import UserError, require_choice
 from ..kernels.linalg import fast_matmul
 from ..measure.numbering import check_numbering
 from ..measure.quality import RUINED, quality_warnings
-from ..measure.saved_dtype import warnings_in_saved_dtype
+from ..measure.saved_dtype import settle_dtype
 from ..models.convolutions import LoweredConvolution
 from ..models.health import require_finite
 from ..models.placement import fused_activations, recomputing, require_device
@@ -230,7 +230,7 @@ def _save(
         for name, buffer in model.named_buffers():
             buffer.data = buffer.data.to(dtypes.get(name, buffer.dtype))
         require_finite(model, f"The trained model, in {dtype},")
-        report["warnings"] += warnings_in_saved_dtype(model, result.task, result.held_out.first(WINDOW))
+        report["warnings"] += settle_dtype(model, result.task, result.held_out.first(WINDOW))
         if "layers" in report:
             _recount(report, model)
         lora = Path(adapter) if options.method == "lora" else None

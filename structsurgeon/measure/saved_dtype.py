@@ -43,16 +43,23 @@ def compare_as_saved(
             scores = collect(model, reference, task, batches, "As saved")
     except UserError as error:
         return None, [f"It could not be run here in {dtype}, as it is saved, but only in float32. {error}"]
-    if (distance := mean(scores, "distance") or 0) <= _SLACK * widened + _NOISE:
+    if (mean(scores, "distance") or 0) <= _SLACK * widened + _NOISE:
         return None, []
-    harm = "is much worse than in float32" if math.isfinite(distance) else "overflows: its outputs are not finite"
     remedy = "Load it with dtype=torch.float32, or convert the original with another --dtype."
-    return scores, [f"In {dtype}, as it is saved, the model {harm}. {remedy}"]
+    return scores, [f"In {dtype}, as it is saved, the model is much worse than in float32. {remedy}"]
 
 
-def warnings_in_saved_dtype(model: PreTrainedModel, task: Task, batches: Sequence[Batch]) -> list[str]:
-    """From comparing a model with itself in float32."""
+def overflowed(scores: Scores | None) -> bool:
+    return scores is not None and not math.isfinite(mean(scores, "distance") or 0)
+
+
+def settle_dtype(model: PreTrainedModel, task: Task, batches: Sequence[Batch]) -> list[str]:
+    """Cast the model to float32 if it is much worse in its own dtype, and give the warnings."""
     if not is_widened(model, Placement()):
         return []
     as_saved, widened = (functools.partial(evaluating, model, Placement(widen=widen)) for widen in (False, True))
-    return compare_as_saved(as_saved, widened, task, batches, model.dtype, 0)[1]
+    worse, warnings = compare_as_saved(as_saved, widened, task, batches, dtype := model.dtype, 0)
+    if worse is None:
+        return warnings
+    model.float()
+    return [f"The model is saved in float32, since it {'overflows' if overflowed(worse) else 'is worse'} in {dtype}."]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..data.tasks import CausalTask
+from ..errors import UserError
 from ..measure.quality import compare_samples, quality_of
-from ..measure.saved_dtype import compare_as_saved, is_widened
+from ..measure.saved_dtype import compare_as_saved, is_widened, overflowed
 from ..measure.scores import Variant, as_is, collect, mean
 from ..measure.timing import compare_speed
 from ..models.placement import evaluating, on_device
@@ -27,7 +28,8 @@ class Measured(NamedTuple):
 def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Measured:
     """`parts` are already rounded to their saved dtype, so what is measured is what will be saved.
 
-    A CPU runs a half-precision model in float32, and once more as it is saved. If that is worse, it is reported.
+    A CPU runs a half-precision model in float32, and once more as it is saved. If that is worse, it is reported,
+    and if it overflows, it is refused.
     """
     (task, _, held_out), original = job.data, as_is(job.model)
     if task is None or held_out is None:
@@ -41,6 +43,8 @@ def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Mea
         with ready_to_run(job._replace(placement=job.placement._replace(widen=False)), parts):
             widened = mean(scores, "distance") or 0
             worse, warnings = compare_as_saved(converted, original, task, held_out.batches, job.model.dtype, widened)
+        if overflowed(worse):
+            raise UserError(f"In {job.model.dtype} the model's outputs overflow. Convert it with --dtype float32.")
         scores = worse or scores
     return Measured(quality_of(scores, task, held_out.name), samples, speed, warnings)
 

@@ -50,8 +50,6 @@ def model_card(report: Report, folder: Path, name: str) -> str:
         paragraphs += [
             "Install structsurgeon with `pip install .` in a clone of its repository. It is not on PyPI.",
             _fenced(f"import structsurgeon  # lets transformers load this checkpoint\n{usage}", "python"),
-            "Without the import, transformers stops with a size mismatch. Do not follow its advice to pass "
-            "`ignore_mismatched_sizes=True`: that would fill those weights with random numbers.",
         ]
     if (folder / STUB).exists():
         paragraphs.append(f"A tool that takes only a name needs `trust_remote_code`: `{STUB}` then does that import.")

@@ -131,7 +131,7 @@ class Statistics:
         mean, inputs = self._read(layer, "inputs", width)
         if counts.get("embedding"):
             heads, lookups = (
-                self._mapped(layer, side, rows).clone() if counts[side] else torch.zeros(rows)
+                self._mapped(layer, side, rows).clone() if counts[side] else torch.zeros(rows).float()
                 for side in ("head-energies", "lookup-energies")
             )
             products = self._uncentred(layer, "lookups", width)
@@ -179,11 +179,11 @@ class Statistics:
     def _sums(self, key: str, size: int, device: torch.device) -> Iterator[Tensor]:
         """The sums so far, to be added to in place."""
         if not self._rows[key] and _has_room(device, 4 * size):
-            self._on_device[key] = torch.zeros(size, device=device)
+            self._on_device[key] = torch.zeros(size, dtype=torch.float32, device=device)
         if key in self._on_device:
             yield self._on_device[key]
             return
-        stored = torch.zeros(size)
+        stored = torch.zeros(size, dtype=torch.float32)
         if self._rows[key]:
             with self._scratch(key).open("rb") as file:
                 file.readinto(stored.numpy().data)

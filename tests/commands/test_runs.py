@@ -12,7 +12,7 @@ from structsurgeon.checkpoint.folder import claimed, staged, write_report
 from structsurgeon.cli.main import main
 from structsurgeon.data.corpus import Example
 from structsurgeon.data.tasks import task_for
-from structsurgeon.measure.saved_dtype import warnings_in_saved_dtype
+from structsurgeon.measure.saved_dtype import settle_dtype
 from structsurgeon.pipeline import fitter
 from structsurgeon.recipes.training import Options
 from structsurgeon.training import batches
@@ -112,15 +112,23 @@ def near_overflow(peak):
     return model.half()
 
 
-@pytest.mark.parametrize(("peak", "overflows"), [(1, False), (60_000, True)])
-def test_a_float16_model_is_run_in_float16(text, tokenizer, peak, overflows):
-    model = near_overflow(peak)
-    report = structsurgeon.convert(model, data=[text], tokenizer=tokenizer)
-    assert bool(model(**example(model)).logits.isfinite().all()) != overflows
-    assert any("float16" in warning and "overflows" in warning for warning in report["warnings"]) == overflows
-    assert (report["quality"]["after"] < 1000) != overflows
-    task = task_for(model, tokenizer)
-    assert len(warnings_in_saved_dtype(model, task, [task.batch(example(model)["input_ids"])])) == overflows
+def test_a_float16_model_is_refused_only_if_it_overflows_in_float16(text, tokenizer):
+    report = structsurgeon.convert(model := near_overflow(1), data=[text], tokenizer=tokenizer)
+    assert model(**example(model)).logits.isfinite().all() and report["quality"]["after"] < 1000
+    assert not any("float16" in warning for warning in report["warnings"])
+    with pytest.raises(structsurgeon.UserError, match=r"overflow.*--dtype float32"):
+        structsurgeon.convert(model := near_overflow(60_000), data=[text], tokenizer=tokenizer)
+    assert not any(isinstance(module, structsurgeon.StructuredLinear) for module in model.modules())
+    structsurgeon.convert(model.float(), data=[text], tokenizer=tokenizer)
+    assert model(**example(model)).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(("peak", "dtype"), [(1, torch.float16), (60_000, torch.float32)])
+def test_a_trained_model_that_overflows_in_float16_becomes_float32(tokenizer, peak, dtype):
+    task = task_for(model := near_overflow(peak), tokenizer)
+    warnings = settle_dtype(model, task, [task.batch(example(model)["input_ids"])])
+    assert model.dtype == dtype and model(**example(model)).logits.isfinite().all()
+    assert ["overflows" in warning for warning in warnings] == [True] * (dtype == torch.float32)
 
 
 def test_nothing_steers_the_terminal(run, source, text_file, capsys):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ class TextTask(Task):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model)
         self.tokenizer = tokenizer
-        self.window = min(WINDOW, _positions(model), tokenizer.model_max_length)
+        self.window = min(WINDOW, longest_input(model), tokenizer.model_max_length)
         self.vocabulary = getattr(model.config.get_text_config(), "vocab_size", None) or len(tokenizer)
         has_head = "For" in type(model).__name__
         self.needs_decoder_inputs = getattr(model.config, "is_encoder_decoder", False) and not has_head
@@ -185,10 +186,10 @@ def _evenly(items: Sequence[Any], count: float) -> list[Any]:
     return [items[(2 * at + 1) * len(items) // (2 * count)] for at in range(count)]
 
 
-def _positions(model: PreTrainedModel) -> int:
-    """The longest input. RoBERTa and its kin start counting after their padding index."""
+def longest_input(model: PreTrainedModel) -> int:
+    """In tokens. RoBERTa and its kin start counting after their padding index."""
     config = model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
     embeddings = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
     padding = getattr(next(embeddings, None), "padding_idx", None)
-    return WINDOW if limit <= 0 else limit if padding is None else limit - padding - 1
+    return sys.maxsize if limit <= 0 else limit if padding is None else limit - padding - 1

@@ -1,9 +1,10 @@
 """The lengths at which an export is checked. A trace records one path, and a model may take another on more tokens."""
 
 import re
-import sys
 
 from transformers import PreTrainedConfig, PreTrainedModel
+
+from ...data.tasks.text import longest_input
 
 SHORT = 8  # It is not the length that is traced.
 _LONG = 256  # Every model is checked here, whatever its config says. No length goes further than this past a threshold.
@@ -14,7 +15,7 @@ def lengths_to_check(model: PreTrainedModel) -> list[int]:
     """In rising order. Each is far enough past its threshold for the other path to change many tokens."""
     if model.main_input_name != "input_ids":
         return [SHORT]
-    longest = _longest(model)
+    longest = longest_input(model)
     past = (each + min(each, _LONG) + 3 for each in _thresholds(model.config.get_text_config()) if 1 < each < longest)
     return sorted({min(length, longest) for length in (SHORT, _LONG, *past)})
 
@@ -30,12 +31,3 @@ def _thresholds(config: PreTrainedConfig) -> list[int]:
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
             found.append(each["original_max_position_embeddings"])
     return [each for value in found for each in (value if isinstance(value, list) else [value]) if type(each) is int]
-
-
-def _longest(model: PreTrainedModel) -> int:
-    """RoBERTa and its kin start counting after their padding index."""
-    config = model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
-    embeddings = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
-    padding = getattr(next(embeddings, None), "padding_idx", None)
-    return sys.maxsize if limit <= 0 else limit if padding is None else limit - padding - 1
