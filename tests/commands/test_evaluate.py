@@ -15,7 +15,8 @@ from ..tiny import build
 @torch.no_grad()
 def test_perplexity_is_that_of_transformers_own_loss(run, each_checkpoint, source, text, text_file, tokenizer):
     result = run("evaluate", each_checkpoint, "--data", text_file, "--against", source, "--max-tokens", 2048, "--json")
-    ids = tokenizer(text, return_tensors="pt").input_ids[0, :2048].view(-1, 64)
+    windows = tokenizer(text, return_tensors="pt").input_ids[0].split(64)
+    ids = torch.stack([windows[int((at + 0.5) * len(windows) / 32)] for at in range(32)])
     assert (result["metric"], result["predictions"]) == ("perplexity", 32 * 63)
     for side, folder in ((result, each_checkpoint), (result["against"], source)):
         assert side["value"] == pytest.approx(math.exp(Source(str(folder)).model()(ids, labels=ids).loss), 1e-5)
