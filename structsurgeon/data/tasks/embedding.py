@@ -34,7 +34,7 @@ class EmbeddingTask(TextTask):
         return [*dict.fromkeys(Example(row.text, other_texts=row.other_texts) for row in super().examples(corpus))]
 
     def settings(self, batches: Sequence[Batch]) -> list[Any]:
-        modules = [(repr(module), getattr(module, "get_config_dict", dict)()) for module in self.head]
+        modules: Any = [(repr(module), getattr(module, "get_config_dict", dict)()) for module in self.head]
         return [*super().settings(batches), modules, self.encoder.truncate_dim, self.encoder.similarity_fn_name]
 
     def _groups(self, examples: Sequence[Example], size: int) -> Iterator[list[Encoded]]:

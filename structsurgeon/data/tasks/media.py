@@ -47,7 +47,7 @@ class MediaTask(Task):
         """The processor runs only when a batch does. Its tokenizer is known by what it makes of the texts."""
         parts = (self.processor, *(part for _, part in sorted(vars(self.processor).items())))
         described = [(type(part).__name__, part.to_json_string()) for part in parts if hasattr(part, "to_json_string")]
-        tokenizer = getattr(self.processor, "tokenizer", None)
+        tokenizer: Any = getattr(self.processor, "tokenizer", None)
         texts = [self._text(example) for batch in batches for example in batch.media] if tokenizer is not None else []
         return [*super().settings(batches), described, [tokenizer(text, verbose=False).input_ids for text in texts]]
 
