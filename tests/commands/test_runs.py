@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import structsurgeon
 from structsurgeon.checkpoint.folder import claimed, staged, write_report
