@@ -4,6 +4,7 @@ A checkpoint's `quantization_config` describes each replaced layer. transformers
 quantizer of that name before it loads any weights, whatever the architecture, and ours swaps the layers in.
 """
 
+import copy
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -207,11 +208,32 @@ def mark_converted(model: PreTrainedModel, report: Report, processor: Any) -> No
 def unmark_converted(model: PreTrainedModel) -> None:
     """Make `save_pretrained` write a plain checkpoint."""
     del model.hf_quantizer, model.config.quantization_config, model.push_to_hub, model.save_pretrained
+    for part in _inner_models(model):
+        vars(part).pop("save_pretrained", None)
 
 
 def _take_over_saving(model: PreTrainedModel) -> None:
     model.save_pretrained = functools.partial(_save_pretrained, model)
     model.push_to_hub = functools.partial(_push_to_hub, model)
+    record = model.hf_quantizer.quantization_config
+    for part in _inner_models(model):
+        part.save_pretrained = functools.partial(_save_part, part, record.recipe, record.source)
+
+
+def _inner_models(model: PreTrainedModel) -> list[PreTrainedModel]:
+    """Such as the base model under a head, an encoder, or one tower."""
+    return [part for part in model.modules() if part is not model and hasattr(part, "base_model_prefix")]
+
+
+def _save_part(part: PreTrainedModel, recipe: dict[str, Any], source: str | None, *args: Any, **options: Any) -> None:
+    """As a checkpoint of its own. Saving changes the config and who owns an embedding, so it is done on a copy."""
+    alone = copy.deepcopy(part, {id(tensor): tensor for tensor in (*part.parameters(), *part.buffers())})
+    if any(isinstance(each, StructuredLinear | EmbeddingReader | Lowered | Insertion) for each in part.modules()):
+        alone.hf_quantizer = SurgeryLoader(SurgeryConfig(recipe=recipe, source=source))
+        _save_pretrained(alone, *args, **options)
+    else:
+        vars(alone.config).pop("quantization_config", None)
+        type(alone).save_pretrained(alone, *args, **options)
 
 
 def _save_pretrained(

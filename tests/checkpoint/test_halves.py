@@ -70,3 +70,26 @@ def test_a_half_whose_layers_cannot_be_found_is_refused(recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match="with the class that saved it"):
         tf.AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "recipe"),
+    [
+        *(("llava", "model.language_model", recipe) for recipe in RECIPES[1:]),
+        ("clip", "vision_model", RECIPES[0]),
+        ("clip", "vision_model", {**RECIPES[1], "targets": "text_model.*"}),
+        ("gpt2", "transformer", RECIPES[1]),
+        ("bart", "model.decoder", RECIPES[1]),  # Another module owns its embedding.
+        ("whisper", "model.encoder", RECIPES[1]),
+    ],
+    ids=str,
+)
+def test_a_part_that_is_saved_by_itself_loads_as_it_ran(family, name, recipe, tmp_path):
+    structsurgeon.convert(model := build(family), effort="fast", **recipe)
+    shake(model, 0.1).save_pretrained(tmp_path / "whole")
+    for whole in (model, type(model).from_pretrained(tmp_path / "whole")):
+        part, before = whole.get_submodule(name), ([*whole.state_dict()], whole.config.to_json_string())
+        part.save_pretrained(tmp_path / "part")
+        assert_close(outputs(type(part).from_pretrained(tmp_path / "part")), outputs(part))
+        assert ("import structsurgeon" in (tmp_path / "part/config.json").read_text()) == ("targets" not in recipe)
+        assert ([*whole.state_dict()], whole.config.to_json_string()) == before
