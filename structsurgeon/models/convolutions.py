@@ -62,6 +62,12 @@ class LoweredConvolution(Lowered, ComputedWeight):
     def bias(self) -> Tensor | None:
         return self.linear.bias
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "bias":
+            self.linear.bias = value
+        else:
+            super().__setattr__(name, value)
+
     def kernel(self) -> Tensor:
         """(out_channels, in_channels, *kernel_size)"""
         kernel = self.linear.weight.unflatten(1, (*self.kernel_size, self.in_channels)).movedim(-1, 1)

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import UserError
 from ..integrations.modules import with_state_of
 from ..integrations.transformers import gate_of, initialized, norm_after
+from ..nn.lazy_weight import READ_ONLY
 from ..nn.linear import StructuredLinear
 from .lowered import DenseMatmul, Lowered
 from .slots import EXPERTS, TIED, Slot
@@ -73,6 +75,11 @@ class LoweredExperts(Lowered):
                     y = norm_after(self)(y, torch.full_like(tokens, index))
                 total.index_add_(0, tokens, (y * top_k_weights[tokens, ranks, None]).to(total.dtype))
         return total.to(hidden_states.dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.removesuffix("_bias") in projections_of(self):
+            raise UserError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def guards(self) -> dict[str, tuple[int, ...]]:
         """`save_pretrained` may cut it into experts, and each of those into a gate and an up projection."""

@@ -107,3 +107,18 @@ def test_only_an_untied_quantized_embedding_is_replaced_through_the_setter(famil
             part.set_input_embeddings(new)
     model.set_input_embeddings(model.get_input_embeddings())
     assert torch.equal(outputs(model), before)
+
+
+def test_fused_experts_cannot_be_assigned():
+    structsurgeon.convert(model := build("mixtral", num_hidden_layers=1), "none", bits=6, effort="fast")
+    for name in ("gate_up_proj", "down_proj", "down_proj_bias"):
+        with pytest.raises(UserError, match="--exclude"):
+            setattr(model.model.layers[0].mlp.experts, name, nn.Parameter(torch.ones(4, 32, 48)))
+
+
+@torch.no_grad()
+def test_a_convolution_takes_a_new_bias(layers):
+    convolution, pixels, shift = copy.deepcopy(layers[1]), torch.randn(1, 3, 16, 16), torch.randn(32)
+    before = convolution(pixels)
+    convolution.bias = nn.Parameter(convolution.bias + shift)
+    torch.testing.assert_close(convolution(pixels), before + shift[:, None, None])
