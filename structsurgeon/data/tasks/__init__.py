@@ -15,6 +15,7 @@ from ..chat import with_chat_template
 from ..corpus import AUDIO, IMAGE, Corpus
 from .answering import AnsweringTask
 from .base import IGNORED, MEDIA_TOKENS, WINDOW, Batch, Outputs, Task
+from .detection import DetectionTask
 from .embedding import EmbeddingTask
 from .media import DescribingTask, MediaTask, SpellingTask
 from .metrics import Metric
@@ -53,6 +54,8 @@ def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = Non
             raise UserError(f"{given.capitalize()} data needs the model's processor, and none was found.")
         if type(model).__name__.endswith("ForCTC") and hasattr(processor, "tokenizer"):
             return SpellingTask(model, processor, given)
+        if type(model).__name__.endswith("ForObjectDetection") and hasattr(processor, "post_process_object_detection"):
+            return DetectionTask(model, processor, given)
         return (DescribingTask if model.can_generate() else MediaTask)(model, processor, given)
     if encoder is not None:
         return EmbeddingTask(model, encoder)

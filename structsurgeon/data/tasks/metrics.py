@@ -37,6 +37,13 @@ class Metric(NamedTuple):
         return cls(name, torch.stack([scores, counts], 1), reference, **options)
 
 
+def f1(name: str, own: Sequence[tuple[int, int]], reference: Sequence[tuple[int, int]] | None) -> Metric:
+    """From each sample's matches, and its count of found and true items. A sample with no item is no evidence."""
+    ours, theirs = (torch.tensor(side).view(-1, 2) * torch.tensor([2, 1]) for side in (own, reference or own))
+    counted = ours[:, 1] + theirs[:, 1] > 0
+    return Metric(name, ours[counted], None if reference is None else theirs[counted])
+
+
 def rank_correlation(
     name: str, truth: list[float], own: list[float], reference: list[float] | None, samples: list[list[int]]
 ) -> Metric:

@@ -7,14 +7,13 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...errors import UserError
 from ..corpus import Corpus, Example
 from .base import IGNORED, Batch, Outputs
-from .metrics import Metric
+from .metrics import Metric, f1
 from .text import Encoded, TextTask, unpaired
 
 logger = logging.getLogger(__name__)
@@ -139,10 +138,7 @@ def _first_token(encoded: Any, start: int) -> int | None:
 
 
 def _f1(name: str, truths: Sequence[set], ours: Sequence[set], theirs: Sequence[set] | None) -> Metric:
-    """Over all entities. A sentence in which there is none, and none is found, is no evidence."""
     own, other = (
-        torch.tensor([[2 * len(a & b), len(a) + len(b)] for a, b in zip(side, truths, strict=True)])
-        for side in (ours, theirs or ours)
+        [(len(a & b), len(a) + len(b)) for a, b in zip(side, truths, strict=True)] for side in (ours, theirs or ours)
     )
-    counted = own[:, 1] + other[:, 1] > 0
-    return Metric(name, own[counted], None if theirs is None else other[counted])
+    return f1(name, own, None if theirs is None else other)
