@@ -7,7 +7,7 @@ import torch
 
 from ..data.calibration import sampled_split
 from ..data.reading import characters_for, read_inputs
-from ..data.tasks import task_for
+from ..data.tasks import TextTask, task_for
 from ..errors import UserError
 from ..export.onnx.opening import export_report, opener
 from ..measure.numbering import require_same_numbering
@@ -38,6 +38,8 @@ def evaluate(
         require_alike(*outlines)
     task = task_for(outlines[-1], source.processor(), corpus, open_encoder(sources[-1]))
     task.original = None if against is None else lambda: models[-1]
+    if isinstance(task, TextTask):
+        task.read_whole_examples()
     examples = task.examples(corpus)
     with torch.random.fork_rng():
         torch.manual_seed(0)  # The same tokens are masked on every run.

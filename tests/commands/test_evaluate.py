@@ -1,4 +1,6 @@
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,6 +42,28 @@ def test_accuracy_is_that_of_one_example_at_a_time(run, labelled_file, text_file
     assert result["against"]["interval"] == [0, 0] and result["against"]["agreement"] == 1
     assert "no labels" in run("evaluate", "model", "--data", text_file, status=2)
     assert "differ in task" in run("evaluate", "model", "--data", text_file, "--against", source, status=2)
+
+
+@torch.no_grad()
+def test_a_long_example_is_read_as_far_as_the_model_reads(run, tokenizer, text):
+    """The texts differ only after 1,024 tokens."""
+    model = build("gpt2-classifier", num_hidden_layers=1, max_position_embeddings=2048, initializer_range=0.5)
+    model.save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    texts = [f"{text[:2500]} {line}" for line in text.splitlines()[:12]]
+    inputs = [tokenizer(each, return_tensors="pt").input_ids for each in texts]
+    labels = [int(model(ids).logits.argmax()) for ids in inputs]
+    assert {*labels} == {0, 1} and all(1100 < ids.shape[1] < 2048 for ids in inputs)
+    rows = [{"text": each, "label": label} for each, label in zip(texts, labels, strict=True)]
+    Path("rows.json").write_text(json.dumps(rows))
+    assert run("evaluate", "model", "--data", "rows.json", "--json")["value"] == 1
+
+
+@torch.no_grad()
+def test_running_text_keeps_its_windows_in_a_model_that_reads_more(run, tokenizer, text_file):
+    build("gpt2", num_hidden_layers=1, max_position_embeddings=2048).save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    assert run("evaluate", "model", "--data", text_file, "--max-tokens", 2048, "--json")["predictions"] == 2 * 1023
 
 
 def test_the_bootstrap_is_paired_and_as_wide_as_the_normal_interval():

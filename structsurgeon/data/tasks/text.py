@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _PASSAGES_AT_ONCE = 256
 _MASKED_SHARE = 0.15
+_LONGEST_EXAMPLE = 8192  # tokens. Some models state no limit, and attention's memory can grow with the square.
 _STRETCHES = 32  # Of a long text, so many are tokenized, and 16 characters more for each token that is wanted.
 
 Encoded = tuple[dict[str, Any], Example]
@@ -31,12 +32,17 @@ class TextTask(Task):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model)
         self.tokenizer = tokenizer
-        self.window = min(WINDOW, longest_input(model), tokenizer.model_max_length)
+        self.longest = min(_LONGEST_EXAMPLE, longest_input(model), tokenizer.model_max_length)
+        self.window = min(WINDOW, self.longest)
         self.vocabulary = getattr(model.config.get_text_config(), "vocab_size", None) or len(tokenizer)
         has_head = "For" in type(model).__name__
         self.needs_decoder_inputs = getattr(model.config, "is_encoder_decoder", False) and not has_head
         # With no pad token, a decoder's classification head refuses to look for the ends of several sequences.
         self.one_at_a_time = has_head and not self.predicts_tokens and getattr(self.config, "pad_token_id", 0) is None
+
+    def read_whole_examples(self) -> None:
+        """As much of each as the model reads when it is used. Running text keeps its windows."""
+        self.window = self.longest
 
     def batches(self, examples: Sequence[Example], tokens: float, size: int = WINDOW) -> list[Batch]:
         return self._batched(self._groups(examples, size), tokens, size)
