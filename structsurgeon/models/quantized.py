@@ -56,6 +56,13 @@ def require_floats(files: Iterable[Path], model: Callable[[], nn.Module], comput
             raise refusal(f"its weights need scales, such as {name}")
 
 
+def require_float_weights(model: nn.Module) -> None:
+    """For a model that was quantized in memory."""
+    for name, weight in model.named_parameters():
+        if _last(name) == "weight" and (dtype := str(weight.dtype).removeprefix("torch.")) not in _FLOATS:
+            raise refusal(f"{name} is stored as {dtype}")
+
+
 def _headers(file: Path) -> dict[str, tuple[str, int]]:
     """Each tensor's dtype and number of axes."""
     if file.suffix != ".safetensors":

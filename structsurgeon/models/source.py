@@ -180,7 +180,13 @@ class Source:
         return sum(file.stat().st_size for file in self._weight_files("model.safetensors")) or None
 
     def _stored_files(self, *, download: bool = True) -> list[Path]:
-        """Those that transformers loads."""
+        """Those that transformers loads. The config may name them."""
+        config = self.fetch("config.json", download=download)
+        if config and (named := json.loads(config.read_bytes()).get("transformers_weights")) not in (
+            None,
+            NEEDS_IMPORT,
+        ):
+            return self._weight_files(named.removesuffix(".index.json"), download)
         return self._weight_files("model.safetensors", download) or self._weight_files("pytorch_model.bin", download)
 
     def _weight_files(self, whole: str, download: bool = True) -> list[Path]:

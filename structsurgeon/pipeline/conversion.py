@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..kernels import cpu
 from ..kernels.cpu.library import remedy
 from ..models.health import require_finite
+from ..models.quantized import require_float_weights
 from ..models.source import require_no_adapter, require_unconverted
 from ..recipes.recipe import Recipe
 from ..report.schema import Report
@@ -38,6 +39,7 @@ def convert_model(setup: Setup, recipe: Recipe, limit: Limit | None) -> Report |
     start, model = time.monotonic(), setup.model
     require_unconverted(model.config)
     require_no_adapter(model)
+    require_float_weights(model)
     if recipe.quantizes and not cpu.instruction_set():
         raise UserError(f"Quantizing needs the compiled kernels. {remedy()}")
     if any(parameter.is_meta for parameter in model.parameters()):

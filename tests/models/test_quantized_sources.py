@@ -62,6 +62,22 @@ def test_pickled_sharded_loaded_and_published_sources_are_refused(run, hub, tmp_
     assert "is quantized" in run("convert", folder, status=2)
 
 
+def test_a_weight_file_that_the_config_names_is_the_one_that_is_read(run, tmp_path):
+    quantized(folder := tmp_path / "codes", "fp8")
+    (folder / "model.safetensors").rename(folder / "fp8.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "fp8.safetensors"}))
+    assert f"is quantized ({LAYER}" in run("convert", folder, status=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_a_model_that_was_quantized_in_memory_is_refused(dtype):
+    layer = (model := build("llama")).get_submodule(LAYER)
+    layer.weight = torch.nn.Parameter((layer.weight * 1000).to(dtype), requires_grad=False)
+    with pytest.raises(structsurgeon.UserError, match=f"is quantized .{LAYER}"):
+        structsurgeon.convert(model)
+
+
 @pytest.mark.parametrize("part", ["text_config", "vision_config"])
 def test_a_method_in_a_sub_config_is_named(run, part, tmp_path):
     build("llava").save_pretrained("both")
