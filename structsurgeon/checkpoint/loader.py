@@ -7,7 +7,7 @@ quantizer of that name before it loads any weights, whatever the architecture, a
 import copy
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import UserError
 from ..integrations.pytorch import unwrapped_modules
-from ..integrations.transformers import around_key_check
+from ..integrations.transformers import around_key_check, around_saving
 from ..mixers.base import AnyMixer
 from ..mixers.structure import Structure
 from ..models.health import require_finite
@@ -209,7 +209,7 @@ def unmark_converted(model: PreTrainedModel) -> None:
     """Make `save_pretrained` write a plain checkpoint."""
     del model.hf_quantizer, model.config.quantization_config, model.push_to_hub, model.save_pretrained
     for part in _inner_models(model):
-        vars(part).pop("save_pretrained", None)
+        part.__dict__.pop("save_pretrained", None)
 
 
 def _take_over_saving(model: PreTrainedModel) -> None:
@@ -218,11 +218,21 @@ def _take_over_saving(model: PreTrainedModel) -> None:
     record = model.hf_quantizer.quantization_config
     for part in _inner_models(model):
         part.save_pretrained = functools.partial(_save_part, part, record.recipe, record.source)
+    around_saving(_save_assembled)
 
 
 def _inner_models(model: PreTrainedModel) -> list[PreTrainedModel]:
     """Such as the base model under a head, an encoder, or one tower."""
     return [part for part in model.modules() if part is not model and hasattr(part, "base_model_prefix")]
+
+
+def _save_assembled(save: Callable[..., Any], model: PreTrainedModel, /, *args: Any, **options: Any) -> Any:
+    """A model that was built around a converted one, as an encoder-decoder can be, has no quantizer of its own."""
+    loaders = (getattr(part, "hf_quantizer", None) for part in _inner_models(model))
+    inner = next((each.quantization_config for each in loaders if isinstance(each, SurgeryLoader)), None)
+    if inner is None or getattr(model, "hf_quantizer", None):
+        return save(model, *args, **options)
+    return _save_part(model, inner.recipe, inner.source, *args, **options)
 
 
 def _save_part(part: PreTrainedModel, recipe: dict[str, Any], source: str | None, *args: Any, **options: Any) -> None:

@@ -48,6 +48,19 @@ def around_key_check(model: Any, check: Callable[[Any, Callable[[Any], None]], N
     setattr(model, _KEY_CHECK, once)
 
 
+@functools.cache
+def around_saving(wrapper: Callable[..., Any]) -> None:
+    """From now on, every model saves with `wrapper(save_pretrained, model, ...)`."""
+    base_class = import_module("transformers").PreTrainedModel
+    save = base_class.save_pretrained
+
+    @functools.wraps(save)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        return wrapper(save, *args, **options)
+
+    base_class.save_pretrained = wrapped
+
+
 def unsaved_names(model: Any) -> Any:
     return _private(model, "_keys_to_ignore_on_save", "Measuring a model's size") or ()
 

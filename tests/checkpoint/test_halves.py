@@ -93,3 +93,17 @@ def test_a_part_that_is_saved_by_itself_loads_as_it_ran(family, name, recipe, tm
         assert_close(outputs(type(part).from_pretrained(tmp_path / "part")), outputs(part))
         assert ("import structsurgeon" in (tmp_path / "part/config.json").read_text()) == ("targets" not in recipe)
         assert ([*whole.state_dict()], whole.config.to_json_string()) == before
+
+
+@pytest.mark.parametrize("recipe", RECIPES[1:], ids=str)
+@pytest.mark.parametrize("both", [False, True])
+def test_a_model_that_is_built_around_converted_ones_loads_as_it_ran(recipe, both, tmp_path):
+    encoder, decoder = tf.ViTModel(tf.ViTConfig(**IMAGE)), build("gpt2", add_cross_attention=True)
+    for half in (encoder, decoder)[: 1 + both]:
+        structsurgeon.convert(half, effort="fast", **recipe)
+    model = shake(tf.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder).eval(), 0.1)
+    model.save_pretrained(tmp_path)
+    inputs = {"pixel_values": torch.randn(2, 3, 16, 16), "decoder_input_ids": IDS}
+    with torch.no_grad():
+        assert_close(type(model).from_pretrained(tmp_path)(**inputs).logits, model(**inputs).logits)
+    assert "import structsurgeon" in (tmp_path / "config.json").read_text()
