@@ -33,6 +33,6 @@ def require_complete(
     if surplus := [key for key in loading_info.unexpected_keys if names.without_prefix(key).startswith(inside)]:
         raise UserError(f"The checkpoint is damaged: its config has no place for {min(surplus)}.")
     strike_out(loading_info)
-    # Only a model of another class has tensors, such as a new head's, that the file need not hold.
-    if loading_info.missing_keys and names.is_saved_class:
+    # Only another model than the saved one has tensors, such as a new head's, that the file need not hold.
+    if loading_info.missing_keys and names.is_saved_model:
         raise UserError(f"The checkpoint is damaged: {min(loading_info.missing_keys)} is missing.")

@@ -128,11 +128,13 @@ class SurgeryLoader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         with _declared():
-            if hasattr(self.quantization_config, "is_part"):
-                whole = json.loads(Path(kwargs["checkpoint_files"][0]).with_name("config.json").read_bytes())
+            files = kwargs.get("checkpoint_files")
+            self._folder = Path(files[0]).parent if files else None
+            if self._folder and hasattr(self.quantization_config, "is_part"):
+                whole = json.loads((self._folder / "config.json").read_bytes())
                 self.quantization_config = SurgeryConfig(**whole["quantization_config"])
             config = self.quantization_config
-            names = Names(model, config.stored_names)
+            names = Names(model, config.stored_names, self._folder)
             lowered = {name: lower(model, name) for name in names.located(dict.fromkeys(config.lowered))}
             swap(model, lowered)
             layers, declared = dict[str, nn.Module](), names.located(config.layers)
@@ -158,7 +160,7 @@ class SurgeryLoader(HfQuantizer):
         forget_stub(model.config)
         model.is_quantized = False  # Otherwise .half() and .float() refuse.
         _take_over_saving(model)
-        for module, name in self._guard(Names(model, self.quantization_config.stored_names)):
+        for module, name in self._guard(Names(model, self.quantization_config.stored_names, self._folder)):
             if (guard := module.get_parameter(name)).is_meta:
                 raise UserError("The first block that holds an inserted mixer cannot be offloaded.")
             guard.data = guard.data[..., 0]

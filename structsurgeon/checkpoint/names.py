@@ -1,7 +1,9 @@
 """Find a checkpoint's modules in the model that loads it, whose class may have another head, or be only one half."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,12 +25,20 @@ def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
 class Names:
     """A module goes where transformers will put its tensors."""
 
-    def __init__(self, model: Any, stored: Mapping[str, str]) -> None:
-        self.model, self.stored, self.rename = model, stored, renaming_on_load(model)
+    def __init__(self, model: Any, stored: Mapping[str, str], folder: Path | None = None) -> None:
+        self.model, self.stored, self.folder, self.rename = model, stored, folder, renaming_on_load(model)
 
     @property
-    def is_saved_class(self) -> bool:
-        return type(self.model).__name__ in (self.model.config.architectures or ())
+    def is_saved_model(self) -> bool:
+        """Of the saved class, and given no option that adds or drops modules, as `add_cross_attention` does."""
+        config = self.model.config
+        if type(self.model).__name__ not in (config.architectures or ()):
+            return False
+        if self.folder is None or not (self.folder / "config.json").exists():
+            return True
+        with torch.device("meta"):
+            saved, own = (type(self.model)(each) for each in (config.from_pretrained(self.folder), deepcopy(config)))
+        return saved.state_dict().keys() == own.state_dict().keys()
 
     def without_prefix(self, name: str) -> str:
         return name.removeprefix(f"{self.model.base_model_prefix}.")
@@ -40,9 +50,9 @@ class Names:
         return {name: place for name, place in places.items() if place}
 
     def located(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """`saved` under this model's names. Only another class than the saved one may lack a module."""
+        """`saved` under this model's names. Only another model than the saved one may lack a module."""
         places, own_class = self.find(saved), type(self.model).__name__
-        if self.is_saved_class and (absent := saved.keys() - places.keys()):
+        if (absent := saved.keys() - places.keys()) and self.is_saved_model:
             raise UserError(f"The checkpoint names the layer {min(absent)}, which {own_class} does not have.")
         return {place: saved[name] for name, place in places.items()}
 

@@ -107,3 +107,15 @@ def test_a_model_that_is_built_around_converted_ones_loads_as_it_ran(recipe, bot
     with torch.no_grad():
         assert_close(type(model).from_pretrained(tmp_path)(**inputs).logits, model(**inputs).logits)
     assert "import structsurgeon" in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.parametrize("recipe", RECIPES[::2], ids=str)
+def test_an_option_that_adds_or_drops_modules_loads_as_it_does_for_the_original(recipe, tmp_path):
+    structsurgeon.convert(model := build("gpt2"), effort="fast", **recipe)
+    model.save_pretrained(tmp_path)
+    decoder = tf.AutoModelForCausalLM.from_pretrained(tmp_path, add_cross_attention=True)
+    assert hasattr(decoder.transformer.h[0], "crossattention")
+    assert_close(logits(decoder), logits(model))
+    shallow = tf.AutoModelForCausalLM.from_pretrained(tmp_path, n_layer=1)
+    del model.transformer.h[1:]
+    assert_close(logits(shallow), logits(model))
