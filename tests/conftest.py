@@ -124,6 +124,9 @@ def hub(monkeypatch, tmp_path):
     with Hub() as server:
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         monkeypatch.setenv("HF_TOKEN", TOKEN)
+        # transformers makes its client on first use, and it would keep a patched ENDPOINT for good.
+        for api in (hf_api.api, transformers_hub.hf_api()):
+            monkeypatch.setattr(api, "endpoint", server.url)
         for name, value in {
             "ENDPOINT": server.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -132,8 +135,6 @@ def hub(monkeypatch, tmp_path):
             "HF_HUB_DISABLE_XET": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
-        for api in (hf_api.api, transformers_hub.hf_api()):
-            monkeypatch.setattr(api, "endpoint", server.url)
         yield server
         server.shutdown()
 
