@@ -10,7 +10,7 @@ import structsurgeon
 from structsurgeon.data.corpus import Example
 from structsurgeon.data.tasks import task_for
 from structsurgeon.measure.sensitivity import costs_alone
-from structsurgeon.solvers.allocation import Trial, rescaled_to_trials
+from structsurgeon.solvers.allocation import Curve, Trial, rescaled_to_trials
 
 from ..tiny import build, processor_for
 
@@ -79,9 +79,9 @@ def test_a_layer_that_is_kept_whole_neither_overflows_nor_starves(tokenizer, tex
 
 
 def test_a_trial_that_tells_nothing_gets_the_median_scale():
-    curve = torch.tensor([10, 20, 30]), torch.tensor([8.0, 2.0, 0.0])
+    curve = Curve(torch.tensor([10, 20, 30]), torch.tensor([8.0, 2.0, 0.0]))
     trials = [Trial(20, 2.0), Trial(10, 24.0), Trial(19, 100.0), Trial(30, 1.0), Trial(20, 0.0), Trial(20, math.nan)]
-    assert [float(errors[1]) for _, errors in rescaled_to_trials([curve] * 6, trials)] == [2, 6, 100, 6, 6, 6]
+    assert [float(each.errors[1]) for each in rescaled_to_trials([curve] * 6, trials)] == [2, 6, 100, 6, 6, 6]
 
 
 @pytest.mark.parametrize("core", ["sparse", "lu", "2:4"])
