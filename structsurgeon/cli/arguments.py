@@ -155,7 +155,7 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     _reading_options(parser)
     add("--effort", help=f"{', '.join(EFFORTS)} (default: {Recipe.effort})")
     add("--calibration-tokens", type=int, metavar="N", help="how much data to fit on (default: set by --effort)")
-    shares = "default: 0.5 at --effort best, a third at the default effort with --bits or --size, else 0"
+    shares = "default: 0.5 at --effort best, 0.125 at the default effort when quantizing, else 0"
     add("--sample-share", type=float, metavar="F", help=f"how much of that a causal model writes itself ({shares})")
     add("--stream", action="store_true", help="hold one block on the device at a time (default: if the model is large)")
     _output_options(parser, default="<model name>-<mixer>")

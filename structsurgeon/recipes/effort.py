@@ -16,7 +16,7 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "fast": Effort(tokens=6144, depth=4, iterations=6, rank=768),
-    "default": Effort(tokens=24576, depth=12, iterations=14, sample_share=1 / 3),
+    "default": Effort(tokens=24576, depth=12, iterations=14, sample_share=1 / 8),
     "best": Effort(
         tokens=98304, depth=32, iterations=30, trial_tokens=2048, weighted=True, sample_share=0.5, reconstructs=True
     ),

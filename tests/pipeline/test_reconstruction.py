@@ -234,7 +234,7 @@ def test_a_killed_run_goes_on_after_its_last_block(run, source, text_file, monke
 @pytest.mark.parametrize(
     ("options", "share"),
     [
-        (["--bits", 4], 1 / 3),
+        (["--bits", 4], 1 / 8),
         (["--keep", 0.5, "--effort", "best"], 1 / 2),
         (["--keep", 0.5, "--sample-share", 0.5], 1 / 2),
         (["--keep", 0.5], 0),
