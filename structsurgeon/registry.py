@@ -24,6 +24,8 @@ MIXERS = _Registry(
     }
 )
 FORMATS = _Registry({"trellis": "formats.trellis:Trellis", "low-bit": "formats.grouped:Grouped"})
+# Those in which a conversion writes a runtime's own files, by the runtime's name.
+RUNTIME_FORMATS = _Registry({"gguf": "formats.blocks:GGUFBlocks", "vllm": "formats.blocks:VLLMBlocks"})
 CORES = _Cores(
     {
         "sparse": "nn.cores.sparse:Sparse",
@@ -36,4 +38,5 @@ CORES = _Cores(
 DEEPEST, WIDEST = 64, 2**20  # The most factors and channels that a recipe or a checkpoint may declare.
 METHOD = "structsurgeon"  # The `quant_method` under which transformers knows our checkpoints.
 STUB = "structsurgeon_loader.py"  # what `add-loader` puts into a checkpoint
+MODELFILE = "Modelfile"  # for Ollama, beside a GGUF file
 NEEDS_IMPORT = "run `import structsurgeon` before you load this model"  # transformers quotes it from config.json.

@@ -17,10 +17,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import UserError, WorkLost
+from ..registry import MODELFILE
 from ..report.schema import Report, to_json
 
 REPORT, ADAPTER = "report.json", "adapter"
-CONFIG = "config.json"  # Its presence makes a folder a checkpoint, so it is removed first and written last.
+CONFIG = "config.json"
 TRAINING, CONVERTING = ".training", ".converting"  # Unfinished runs.
 _STAGING, _LOCK = ".unfinished", ".structsurgeon.lock"
 
@@ -65,7 +66,7 @@ def remove_if_empty(folder: Path) -> None:
 
 
 def _require_replaceable(out: Path, overwrite: bool, cache: Path | None) -> None:
-    """Without its config, what we wrote is no checkpoint but the remains of a run that was killed."""
+    """Without the file that finishes it, what we wrote is no checkpoint but the remains of a run that was killed."""
 
     def is_cache(path: Path) -> bool:
         if cache is not None and cache.resolve() == out.resolve():
@@ -74,9 +75,10 @@ def _require_replaceable(out: Path, overwrite: bool, cache: Path | None) -> None
 
     if names := sorted(path.name for path in out.iterdir() if not (path.name.startswith(".") or is_cache(path))):
         ours = written_by_us(out)
-        if not ours or (CONFIG in names and CONFIG not in ours):
+        finished = [name for name in names if name == CONFIG or (name in ours and finishes(name))]
+        if not ours or not ours.issuperset(finished):
             raise UserError(f"--out {out} holds other files, such as {names[0]}. Choose a new or empty folder.")
-        if CONFIG in names and not overwrite:
+        if finished and not overwrite:
             raise UserError(f"--out {out} already holds a checkpoint. Pass --overwrite to replace it.")
         if edited := edited_files(out):
             raise UserError(f"{out / edited[0]} was edited, and --overwrite would lose that. Move it away first.")
@@ -118,7 +120,7 @@ def write_report(folder: Path, report: Report) -> None:
     report.setdefault("added_files", [])
     report["files"] = sorted({*_files_in(folder), REPORT})
     report["digests"] = {
-        name: file_digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml"))
+        name: file_digest(folder / name) for name in report["files"] if name.endswith((".md", ".yaml", MODELFILE))
     }
     (folder / REPORT).write_text(to_json(report, indent=2) + "\n", encoding="utf-8")
 
@@ -129,7 +131,12 @@ def file_digest(file: Path) -> str:
 
 def _arrival(file: str) -> int:
     """The report stands for as long as any file that it lists does."""
-    return {REPORT: 0, CONFIG: 2}.get(file, 1)
+    return 0 if file == REPORT else 1 + finishes(file)
+
+
+def finishes(file: str) -> bool:
+    """Such a file makes a folder a checkpoint, so it is removed first and written last."""
+    return file == CONFIG or file.endswith(".gguf")
 
 
 def _files_in(folder: Path) -> list[str]:

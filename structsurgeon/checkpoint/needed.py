@@ -26,7 +26,8 @@ _LICENCES = (
     r"(?i:((model|code)[-_])?(licen[cs]e|copying|notice|use_policy)"
     r"([-_.](mit|apache|bsd|model|code|weights))?(\.(md|txt|rst))?)"
 )
-_KNOWN = re.compile(rf"(\w+_tokenizer/)?({_SETTINGS}|{_VOCABULARIES})|{_LICENCES}|(original-)*README\.md")
+TERMS = rf"{_LICENCES}|(original-)*README\.md"
+_KNOWN = re.compile(rf"(\w+_tokenizer/)?({_SETTINGS}|{_VOCABULARIES})|{TERMS}")
 _IN_A_MODULE = re.compile(
     rf".+/({_SETTINGS}|{_VOCABULARIES}|(cnn|lstm|wordembedding|\w+tokenizer)_config\.json"
     r"|model\.safetensors|pytorch_model\.bin)"

@@ -15,9 +15,9 @@ from ..errors import UserError, explained
 from ..models.health import require_finite
 from ..models.source import Source
 from ..recipes.file import RECIPE, write_recipe
-from ..registry import STUB
+from ..registry import MODELFILE, STUB
 from ..report.card import CARD, model_card
-from ..report.schema import to_json
+from ..report.schema import Report, to_json
 from .folder import ADAPTER, CONFIG, REPORT, edited_files, file_digest, listed_in_report, written_by_us
 from .save import read_report
 from .side_files import NOT_COPIED, is_from_hub, shareable_files
@@ -37,7 +37,9 @@ def require_whole(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}.")
     checkpoint, files = Source(str(folder)), written_by_us(folder)
-    if not ((report := read_report(checkpoint)) and CONFIG in files):
+    if (report := read_report(checkpoint)) and "gguf" in report:
+        return _require_gguf(folder, report, files)
+    if not (report and CONFIG in files):
         checkpoint.record()
         raise UserError(f"{folder} has no report.json. Load the model in Python, and call its `push_to_hub`.")
     for name in listed_in_report(folder, "files").keys() - files:
@@ -58,6 +60,12 @@ def require_whole(folder: Path) -> None:
     has_code = any(auto.startswith("AutoModel") for auto in config.get("auto_map") or ())  # That is not run.
     if "onnx" not in report and config.get("model_type") in CONFIG_MAPPING and not has_code:
         require_finite(checkpoint.model(), "The checkpoint")
+
+
+def _require_gguf(folder: Path, report: Report, files: Collection[str]) -> None:
+    name = report["gguf"]["file"]
+    if name not in files or (folder / name).stat().st_size != report["bytes"]["after"]:
+        raise UserError(f"{folder / name} is missing, cut short, or was changed since the conversion.")
 
 
 def _require_numbers(file: Path) -> None:
@@ -91,7 +99,7 @@ def public_files(folder: Path, repo: str, scratch: Path, added: Collection[str] 
     for name, record in records.items():
         if (public := _without(paths, record)) != record:
             write(name, json.dumps(public, indent=2) + "\n")
-    for name in {CARD, RECIPE} & {*edited}:
+    for name in {CARD, RECIPE, MODELFILE} & {*edited}:
         write(name, _without(paths, files[name].read_text(encoding="utf-8", errors="replace")))
     if CARD in files and CARD not in edited:
         write(CARD, model_card(report, folder, repo))

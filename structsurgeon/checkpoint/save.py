@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..errors import UserError, explained
 from ..models.precision import in_stored_precision
 from ..models.source import Source
 from ..recipes.file import write_recipe
+from ..registry import RUNTIME_FORMATS
 from ..report.card import write_card
 from ..report.schema import REPORT_VERSION, Report, set_bytes
 from ..report.screen import summarize
@@ -29,7 +31,7 @@ def save_checkpoint(
     *,
     stub: bool = False,
 ) -> None:
-    """The report gets the true size of the files. `adapter` is a folder to copy in."""
+    """`adapter` is a folder to copy in."""
     with staged(out) as folder, in_stored_precision(model):
         model.save_pretrained(folder, max_shard_size="4GB")
         if processor is not None:
@@ -40,16 +42,22 @@ def save_checkpoint(
             shutil.copytree(adapter, folder / ADAPTER, dirs_exist_ok=True)
         for name, text in stub_files(folder).items() if stub else ():
             (folder / name).write_text(text, encoding="utf-8")
-        if "bytes" in report:
-            stored = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
-            set_bytes(report, report["bytes"]["before"], stored)
-            size = report["recipe"].get("size")
-            if size and not 0.98 * size <= stored <= size and not report.keys() & {"exported", "training"}:
-                cause = " No row takes more than 8 bits." * (stored < size)
-                report["warnings"].append(f"The weight files take {stored:,} bytes, for a --size of {size:,}.{cause}")
-        write_recipe(folder, report["recipe"])
-        write_card(folder, report, out.resolve().name)
-        write_report(folder, report)
+        write_records(folder, report, out, folder.glob("model*.safetensors"))
+
+
+def write_records(folder: Path, report: Report, out: Path, weights: Iterable[Path]) -> None:
+    """The recipe, the card and the report, which gets the true size of the weight files."""
+    if "bytes" in report:
+        stored, size = sum(file.stat().st_size for file in weights), report["recipe"].get("size")
+        set_bytes(report, report["bytes"]["before"], stored)
+        if size and not 0.98 * size <= stored <= size and not report.keys() & {"exported", "training"}:
+            is_typed = report["recipe"].get("runtime") in RUNTIME_FORMATS
+            cause = " No larger type fits in the rest." if is_typed else " No row takes more than 8 bits."
+            said = f"The weight files take {stored:,} bytes, for a --size of {size:,}."
+            report["warnings"].append(said + cause * (stored < size))
+    write_recipe(folder, report["recipe"])
+    write_card(folder, report, out.resolve().name)
+    write_report(folder, report)
 
 
 def read_report(checkpoint: Source) -> Report | None:

@@ -18,7 +18,7 @@ from ..registry import STUB
 from ..report.card import CARD, PLOT
 from ..report.schema import Report
 from .folder import ADAPTER, CONFIG, REPORT, edited_files, listed_in_report, our_report, written_by_us
-from .needed import module_folders, needed_files
+from .needed import TERMS, module_folders, needed_files
 
 LARGEST = 10**8  # bytes, of one file or folder
 NOT_COPIED = "The source's other files were not copied"
@@ -46,6 +46,11 @@ class SideFiles(NamedTuple):
         if not self.complete:
             warning = "The Hub was out of reach, so of the source's other files only those in the cache were copied."
             report.setdefault("warnings", []).append(warning)
+
+    def without_the_models(self) -> "SideFiles":
+        """For a file that holds the whole model: only the licence, the card, and what the user named."""
+        kept = [name for name in self.carried if name in self.added or re.fullmatch(TERMS, name)]
+        return self._replace(carried={name: self.carried[name] for name in kept})
 
     def without(self, pattern: str) -> "SideFiles":
         return self._replace(carried={name: f for name, f in self.carried.items() if not re.fullmatch(pattern, name)})

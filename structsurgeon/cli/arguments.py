@@ -139,7 +139,12 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     add("--bits", type=float, metavar="B", help=f"the mean bits per weight, up to 8 (default: {Recipe.bits:g})")
     add("--keep", type=float, help="in place of --bits: prune, and keep this share of the parameters, such as 0.5")
     add("--size", metavar="SIZE", help="in place of --bits: the most that the weight files may take, such as 60MB")
-    add("--runtime", help="onnx: use only the codes that ONNX Runtime multiplies by")
+    add(
+        "--runtime",
+        help="gguf: write a file for llama.cpp, Ollama and LM Studio (default: 4.5 bits); vllm: write a checkpoint "
+        "for vLLM; onnx: use only the codes that ONNX Runtime multiplies by",
+    )
+    add("--like", metavar="FILE", help="a float GGUF file of MODEL, for an architecture that is not built in")
     add("--depth", type=int, metavar="N", help="the most factors in one mixer (default: set by --effort)")
     add(
         "--targets",
@@ -158,6 +163,6 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     shares = "default: 0.5 at --effort best, 0.125 at the default effort when quantizing, else 0"
     add("--sample-share", type=float, metavar="F", help=f"how much of that a causal model writes itself ({shares})")
     add("--stream", action="store_true", help="hold one block on the device at a time (default: if the model is large)")
-    _output_options(parser, default="<model name>-<mixer>")
+    _output_options(parser, default="<model name>-<mixer>, or -gguf or -vllm")
     add("--seed", type=int, metavar="N", help=f"for the choice of calibration data (default: {Recipe.seed})")
     add("--cache", metavar="DIR", help="keep the Hessians and Fisher factors here, and reuse them for the same data")

@@ -4,6 +4,7 @@ _EXAMPLES = {
     "convert": {
         "gpt2 --out gpt2-4bit": "quantize to 4 bits, calibrated on the model's own samples",
         "gpt2 --size 60MB --data notes.txt --out gpt2-60mb": "quantize to a size, calibrated on your text",
+        "gpt2 --runtime gguf --size 80MB": "a file for llama.cpp, Ollama and LM Studio",
         "gpt2 --keep 0.5 --data notes.txt": "half of the projections' parameters",
     },
     "inspect": {

@@ -22,9 +22,10 @@ from ..pipeline.search import Limit
 from ..recipes.file import read_recipe, shipped
 from ..recipes.recipe import Inputs, Recipe
 from ..recipes.training import Options
+from ..registry import RUNTIME_FORMATS
 from ..report.schema import Report
 from ..report.screen import describe_onnx, describe_training, summarize
-from ..report.usage import usage_of
+from ..report.usage import runtime_commands, usage_of
 from .arguments import given
 from .screens import bench_table, diagnosis_table, evaluation_table, layer_table
 
@@ -48,7 +49,7 @@ def _convert(arguments: Namespace) -> Outcome | None:
     out = Path(arguments.out) if arguments.out else default_folder(source, recipe)
     limit = Limit.given(arguments.max_perplexity_ratio, arguments.max_accuracy_drop, recipe, vars(arguments))
     _before_work(arguments)
-    options = _picked(arguments, "overwrite", "device", "stream", "cache", "add_files")
+    options = _picked(arguments, "overwrite", "device", "stream", "cache", "add_files", "like")
     report = convert_to_folder(source, recipe, out, limit=limit, **options)
     if report is None:
         return None
@@ -57,6 +58,8 @@ def _convert(arguments: Namespace) -> Outcome | None:
 
 
 def _next_command(report: Report, out: Path, source: Source) -> str:
+    if commands := runtime_commands(report, str(out)):
+        return "\n  ".join(commands)
     _, imports, call = usage_of(report, out, str(out))
     if report["samples"]:
         folder = repr(str(out)) + ", trust_remote_code=True" * source.trust_remote_code
@@ -72,7 +75,7 @@ def _inspect(arguments: Namespace) -> Outcome:
     if arguments.diagnose:
         result = diagnose(source, recipe)
         return Outcome(result, diagnosis_table(result["mixers"]))
-    report = inspect(source, recipe)
+    report = inspect(source, recipe, arguments.like)
     return Outcome(report, f"A dry run of {summarize(report)}\n\n{layer_table(report)}")
 
 
@@ -99,6 +102,12 @@ def _bench(arguments: Namespace) -> Outcome:
 
 
 def _export(arguments: Namespace) -> Outcome:
+    if arguments.format in RUNTIME_FORMATS:
+        original = _source(arguments).original(None)
+        command = ["structsurgeon", "convert", str(original or arguments.model), "--runtime", arguments.format]
+        raise UserError(
+            f"That runtime has types of its own, which are fitted to the original:\n  {shlex.join(command)}"
+        )
     require_choice("--format", arguments.format, FORMATS)
     options = _picked(arguments, "overwrite", "device", "add_files")
     if arguments.products is not None:

@@ -1,6 +1,7 @@
 """`structsurgeon convert`: from a model's name to a finished checkpoint folder."""
 
 import datetime
+import functools
 import logging
 import math
 import os
@@ -25,14 +26,17 @@ from ..pipeline.conversion import convert_model
 from ..pipeline.job import Setup
 from ..pipeline.search import Limit
 from ..recipes.recipe import Recipe
+from ..registry import RUNTIME_FORMATS
 from ..report.schema import Report
 from .inspect import inspect
+from .runtimes import open_runtime
 
 logger = logging.getLogger(__name__)
 
 
 def default_folder(source: Source, recipe: Recipe) -> Path:
-    return Path(f"{Path(source.name).resolve().name}-{recipe.mixer}")
+    kind = recipe.runtime if recipe.runtime in RUNTIME_FORMATS else recipe.mixer
+    return Path(f"{Path(source.name).resolve().name}-{kind}")
 
 
 def convert_to_folder(
@@ -46,11 +50,12 @@ def convert_to_folder(
     stream: bool = False,
     cache: str | None = None,
     add_files: Sequence[str] = (),
+    like: str | None = None,
 ) -> Report | None:
     """The report, or None in all processes but the first. What can be refused is, before the weights are read."""
     require_device(device)
     cpu.instruction_set()  # If the kernels are missing, this says so before the long work.
-    size = int(inspect(source, recipe)["bytes"]["after"])
+    size = int(inspect(source, recipe, like)["bytes"]["after"])
     fitted = sum(file.stat().st_size for file in out.glob(f"{CONVERTING}/fitted/*"))
     reusable, needed = None if cache is None else Path(cache), size + max(0, size - fitted)  # Blocks, then the whole.
     with ExitStack() as stack:
@@ -60,17 +65,19 @@ def convert_to_folder(
         corpora = read_inputs(recipe, characters_for(recipe.resolved_effort.tokens))
         if (processor := source.processor()) is None:
             logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
-        side_files = find_side_files(source, (out, cache, recipe.data, recipe.eval_data), add_files)
+        side_files = find_side_files(source, (out, cache, recipe.data, recipe.eval_data, like), add_files)
         folder = stack.enter_context(_work_folder(out, processes))
         model, leftovers = source.model_and_leftovers()
         work, placement = Cache(folder, reusable, processes), Placement(own_device, stream).suited_to(model)
         encoder = open_encoder(source) if any(corpora) else None
-        if (report := convert_model(Setup(model, processor, encoder, corpora, work, placement), recipe, limit)) is None:
+        setup = Setup(model, processor, encoder, corpora, work, placement, open_runtime(source, model, recipe, like))
+        if (report := convert_model(setup, recipe, limit)) is None:
             return None
         note_unused_tensors(report, model, leftovers)
         # Neither unused tensors in the original's files nor a wider dtype in memory may count as a saving.
         report["bytes"]["before"] = min(report["bytes"]["before"], source.stored_bytes() or math.inf)
-        save_checkpoint(model, processor, report, out, side_files)
+        save = functools.partial(save_checkpoint, model) if setup.runtime is None else setup.runtime.save
+        save(processor, report, out, side_files)
         shutil.rmtree(folder, ignore_errors=True)
         return report
 

@@ -21,6 +21,7 @@ from ..pipeline.conversion import convert_model
 from ..pipeline.job import Setup
 from ..pipeline.search import Limit
 from ..recipes.file import read_recipe
+from ..registry import RUNTIME_FORMATS
 from ..report.schema import Report
 
 _IN_PYTHON = "(given in Python)"
@@ -80,6 +81,9 @@ def convert(
         sample_share=sample_share,
         seed=seed,
     )
+    if recipe.runtime in RUNTIME_FORMATS:
+        command = f"structsurgeon convert MODEL --runtime {recipe.runtime}"
+        raise UserError(f"That runtime needs files of its own, and not a model in memory. Run `{command}`.")
     if recipe.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         raise UserError(f"The recipe is for a model in {recipe.dtype}, and this one is loaded in {model.dtype}.")
     limit = Limit.given(max_perplexity_ratio, max_accuracy_drop, recipe, choices)

@@ -42,9 +42,9 @@ class Quantizer(ABC):
 
     @abstractmethod
     def __init__(
-        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, bits: Sequence[int] | None
+        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
     ) -> None:
-        """`itemsize` is that of the saved floats, and `bits` are the only bit widths that a runtime takes."""
+        """`itemsize` is that of the saved floats, and `rates` are the only bit widths or types to choose from."""
 
     @abstractmethod
     def choose(self, choices: Tensor) -> None:
@@ -67,7 +67,7 @@ class Quantizer(ABC):
 class Format(ABC):
     """A quantized (rows, columns) matrix. A checkpoint stores its tensor fields, and only floats are trained."""
 
-    kind: ClassVar[str]  # its key in FORMATS
+    kind: ClassVar[str]  # its key in FORMATS or RUNTIME_FORMATS
     quantizer: ClassVar[type[Quantizer]]
     has_own_mixer: ClassVar[bool] = False  # Then `--mixer none` rules it out, and fitted factors stand only ahead.
 
@@ -84,7 +84,7 @@ class Format(ABC):
 
     @classmethod
     def suits(cls, rows: int, columns: int) -> bool:
-        """A matrix that it does not suit takes grouped integers."""
+        """A matrix that it does not suit takes grouped integers, or for another runtime stays in floats."""
         return True
 
     @classmethod

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.cpu.grouped import estimate_group, quantize_group
 from ..kernels.packing import BITS, GROUP
 from . import base
 from .base import Quantizer, Tile, in_halves, panels, typical_sizes
-from .ldl import LDL
+from .ldl import LDL, dearest_groups_first
 
 _SIZE_POWER, _PIVOT_POWER = 0.625, -0.125  # of a column's scale
 _THRESHOLDS = (math.inf, 12.0, 7.0, 5.0)  # times a row's typical weight
@@ -23,12 +23,12 @@ class GroupedQuantizer(Quantizer):
     tile_height = 128
 
     def __init__(
-        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, bits: Sequence[int] | None
+        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
     ) -> None:
-        self.weight, self.allowed = weight, bits or BITS
+        self.weight, self.allowed = weight, rates or BITS
         sample = weight[:: math.ceil(weight.numel() / base.PANEL)]
         sizes = typical_sizes((sample / typical_sizes(sample)[:, None]).T).clamp_min(1e-3)
-        order, pivots, feedback = LDL.of(hessian, _grouped_order(hessian.diagonal() * sizes.square()))
+        order, pivots, feedback = LDL.of(hessian, dearest_groups_first(hessian.diagonal() * sizes.square(), GROUP))
         logs = _SIZE_POWER * sizes.log() + _PIVOT_POWER * pivots.log()
         self.column_scales = scales = in_halves((logs - logs.median()).exp().clamp(2**-8, 2**8))
         assert feedback is not None
@@ -68,13 +68,6 @@ class GroupedQuantizer(Quantizer):
         positions, values = map(torch.cat, zip(*self.outliers, strict=True))
         stored = self.scales, self.column_scales, positions.sort().values, values[positions.argsort()]
         return {"codes": self.codes, "bits": self.bits, "stored": stored}
-
-
-def _grouped_order(costs: Tensor) -> Tensor:
-    """The dearest first, but a group's columns stay together: its scale is chosen once all earlier errors are known."""
-    ranks = nn.functional.avg_pool1d(costs[None], GROUP, ceil_mode=True)[0].argsort(descending=True, stable=True)
-    order = costs.argsort(descending=True, stable=True)
-    return order[ranks.argsort()[order // GROUP].argsort(stable=True)]
 
 
 def _estimate(weight: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..kernels.linalg import cholesky_
 
@@ -42,3 +42,10 @@ class LDL(NamedTuple):
         if matrix.ndim == 1:
             return cls.of(matrix, torch.arange(len(matrix), device=matrix.device))
         return cls.of(matrix, (matrix.diagonal() * sizes.square()).argsort(descending=True, stable=True))
+
+
+def dearest_groups_first(costs: Tensor, group: int) -> Tensor:
+    """The dearest first, but a group's columns stay together: its scale is chosen once all earlier errors are known."""
+    ranks = nn.functional.avg_pool1d(costs[None], group, ceil_mode=True)[0].argsort(descending=True, stable=True)
+    order = costs.argsort(descending=True, stable=True)
+    return order[ranks.argsort()[order // group].argsort(stable=True)]

@@ -31,7 +31,7 @@ class TrellisQuantizer(Quantizer):
     unit_height = TILE
 
     def __init__(
-        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, bits: Sequence[int] | None
+        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
     ) -> None:
         rows, columns = weight.shape
         sizes = _rms((weight / _rms(weight)[:, None]).T).clamp_min(1e-3)

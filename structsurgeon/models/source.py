@@ -67,6 +67,8 @@ class Source:
             raise UserError(f"There is no folder {self}. A model is a Hub id, or a folder that holds config.json.")
         if path.is_dir() and not (path / "config.json").is_file():
             self.require_no_adapter()
+            if any(path.glob("*.gguf")):
+                raise UserError(f"The folder {self} holds a GGUF file, which only runtimes such as llama.cpp open.")
             raise UserError(f"The folder {self} holds no config.json, so it is not a model.")
         with self._opening():
             return transformers.AutoConfig.from_pretrained(self.name, **self._options)

@@ -26,7 +26,7 @@ def corrected_bias(bias: Tensor, residual: Tensor, mean_input: Tensor | None) ->
     return nn.Parameter(bias.to(residual) + (0 if mean_input is None else residual @ mean_input.to(residual)))
 
 
-def centred(problem: Problem, dtype: torch.dtype) -> tuple[Problem, Tensor]:
+def centred(problem: Problem, dtype: torch.dtype, mean: Tensor | None = None) -> tuple[Problem, Tensor]:
     """An embedding's problem less its mean row, which can be huge, and that row as `dtype` holds it."""
-    mean = problem.weight.mean(0).to(dtype).to(problem.weight)
+    mean = (problem.weight.mean(0) if mean is None else mean).to(dtype).to(problem.weight)
     return problem._replace(weight=problem.weight - mean), mean

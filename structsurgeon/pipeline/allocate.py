@@ -14,6 +14,7 @@ from ..solvers.budget import Budget
 from ..solvers.problem import Problem
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan, Target
+from .block_types import allocate_types
 from .fitter import problem_of, work_of
 from .job import Job
 
@@ -21,6 +22,8 @@ from .job import Job
 @torch.no_grad()
 def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, Trial]) -> dict[str, Budget]:
     """Each target's budget. Layers that the data did not reach have no common unit of error, and keep theirs."""
+    if plan.runtime is not None:
+        return allocate_types(job, plan, statistics)
     groups = defaultdict(list)
     for target in plan.targets:
         group = target.skeleton.core.trading_group(target.block, target.slot.name in trials)

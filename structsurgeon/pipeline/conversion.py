@@ -58,7 +58,8 @@ def convert_model(setup: Setup, recipe: Recipe, limit: Limit | None) -> Report |
 def _run(setup: Setup, recipe: Recipe, limit: Limit | None) -> Report | None:
     torch.manual_seed(recipe.seed)
     largest = limit.largest(recipe) if limit and not recipe.insert else recipe
-    plan = plan_insertions(setup.model, recipe) if recipe.insert else plan_conversion(setup.model, largest)
+    model, runtime = setup.model, setup.runtime
+    plan = plan_insertions(model, recipe) if recipe.insert else plan_conversion(model, largest, runtime)
     job = start_job(setup, recipe, for_a_limit=bool(limit))
     return _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
 
@@ -70,13 +71,14 @@ def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:
         logger.warning(NO_DATA)
     statistics = calibrate(job, plan)
     if found := limit and limit.search(functools.partial(quality_at, job, plan, statistics, limit)):
-        plan = plan_conversion(job.model, plan.recipe.overridden(keep=found.get("keep"), bits=found.get("bits")))
+        recipe = plan.recipe.overridden(keep=found.get("keep"), bits=found.get("bits"))
+        plan = plan_conversion(job.model, recipe, plan.runtime)
     budgets = allocate(job, plan, statistics, run_trials(job, plan, statistics))
     fitted = fit(job, plan, statistics, budgets)
     if not job.cache.is_main_process:
         return None
     modules = fitted.replacements(plan)
-    measured = measure(job, modules, functools.partial(swapped, job.model, modules))
+    measured = measure(job, modules, functools.partial(swapped, job.model, modules), plan.runtime)
     report = report_layers(job.model, plan, fitted.layers)
     report = add_results(report, job, fitted, measured, data_warnings(plan, job.data, statistics))
     if found:

@@ -60,7 +60,9 @@ class Fitter:
         slot, recipe, budget = target.slot, target.recipe, self.budgets[target.slot.name]
         torch.manual_seed(int(digest(recipe.seed, slot.name), 16))  # The same in any process, and after any resume.
         problem, mean = problem_of(self.job, target, self.statistics, correction)
-        layer = fit_matrix(problem, MIXERS.get(recipe.mixer), CORES[recipe.core], budget, recipe.resolved_effort)
+        layer = fit_matrix(
+            problem, MIXERS.get(recipe.mixer), type(target.skeleton.core), budget, recipe.resolved_effort
+        )
         residual, whole = problem.weight - layer.to_dense(), float(problem.energy(problem.weight)) or 1.0
         if isinstance(slot, EmbeddingSlot) and mean is not None:
             layer = EmbeddingMatrix(layer.core, layer.in_mixer, mean, slot.zero_row)
@@ -110,7 +112,9 @@ def problem_of(
         problem = moments.problem(weight, has_bias=has_bias)
     if not all(matrix.sum().isfinite() for matrix in problem):
         raise UserError(f"The weights or the activations of {slot.name} are not finite.")
-    return centred(problem, target.budget.dtype) if is_embedding else (problem, moments.mean)
+    if not is_embedding:
+        return problem, moments.mean
+    return centred(problem, target.budget.dtype, target.mean_row and target.mean_row())
 
 
 def work_of(target: Target) -> int:

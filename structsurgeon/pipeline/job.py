@@ -24,6 +24,7 @@ from ..models.replay import replayable_blocks
 from ..recipes.recipe import Recipe
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan
+from ..surgery.runtime import Runtime
 from .cache import WORK_VERSION, Cache
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Setup(NamedTuple):
     corpora: Corpora
     cache: Cache
     placement: Placement
+    runtime: Runtime | None = None
 
 
 class Job(NamedTuple):
@@ -60,7 +62,7 @@ class Job(NamedTuple):
 
 def start_job(setup: Setup, recipe: Recipe, *, for_a_limit: bool) -> Job:
     """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
-    model, processor, encoder, corpora, cache, placement = setup
+    model, processor, encoder, corpora, cache, placement, _ = setup
     device, effort = placement.device and placement.device.type, recipe.resolved_effort
     choices = {"encoder": encoder, "for_a_limit": for_a_limit, "sample_share": effort.sample_share}
     batches = functools.partial(prepare, model, processor, *corpora, effort.tokens, **choices)

@@ -15,6 +15,7 @@ from ..measure.timing import compare_speed
 from ..models.placement import evaluating, on_device
 from ..models.walk import enclosing_block
 from ..report.schema import Quality, estimates_of
+from ..surgery.runtime import Runtime
 from .job import Job
 
 
@@ -25,21 +26,21 @@ class Measured(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Measured:
+def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant, runtime: Runtime | None = None) -> Measured:
     """`parts` are already rounded to their saved dtype, so what is measured is what will be saved.
 
     A CPU runs a half-precision model in float32, and once more as it is saved. If that is worse, it is reported,
-    and if it overflows, it is refused.
+    and if it overflows, it is refused. Another runtime's blocks have no kernel here, so they get no timing.
     """
     (task, _, held_out), original = job.data, as_is(job.model)
     if task is None or held_out is None:
         return Measured(Quality(metric=None, data=None, before=None, after=None, divergence=None, agreement=None))
     with ready_to_run(job, parts):
         scores = collect(converted, original, task, held_out.batches, "Measuring")
-        samples = compare_samples(original, converted, task) if isinstance(task, CausalTask) else None
-        speed = None if job.placement.stream else compare_speed(original, converted, task, rounds=3)
+        samples = compare_samples(original, converted, task) if isinstance(task, CausalTask) and not runtime else None
+        speed = None if job.placement.stream or runtime else compare_speed(original, converted, task, rounds=3)
     warnings: Sequence[str] = ()
-    if is_widened(job.model, job.placement):
+    if is_widened(job.model, job.placement) and not (runtime and runtime.computes_in_float32):
         with ready_to_run(job._replace(placement=job.placement._replace(widen=False)), parts):
             widened = mean(scores, "distance") or 0
             worse, warnings = compare_as_saved(converted, original, task, held_out.batches, job.model.dtype, widened)

@@ -14,20 +14,21 @@ from ..nn.cores.base import Factorization
 from ..recipes.recipe import Recipe
 from ..report.screen import show_bytes
 from ..surgery.plan import Plan, Target, make_plan
+from ..surgery.runtime import Runtime
 from ..surgery.swap import swapped
 
 _ENTRY = 120  # The most bytes of a mixer's tensor in a file's header, beside its layer's name.
 
 
-def plan_conversion(model: PreTrainedModel, recipe: Recipe) -> Plan:
+def plan_conversion(model: PreTrainedModel, recipe: Recipe, runtime: Runtime | None = None) -> Plan:
     """A size that cannot be reached is refused here, from shapes alone."""
-    plan = make_plan(model, recipe)
+    plan = make_plan(model, recipe, runtime)
     if not recipe.quantizes:
         return plan
     pools = defaultdict(list)
     for target in plan.targets:
         pools[target.pool].append(target)
-    spares = {pool: _spare_for_bits(members) for pool, members in pools.items() if members[0].recipe.bits}
+    spares = {pool: _spare_for_bits(members, runtime) for pool, members in pools.items() if members[0].recipe.bits}
     if recipe.size is not None:
         least = _file_size(model, plan) + sum(spares.values())
         if recipe.size < least:
@@ -48,10 +49,13 @@ def _weights(targets: Sequence[Target]) -> int:
     return sum(target.slot.weight.numel() for target in targets)
 
 
-def _spare_for_bits(targets: Sequence[Target]) -> int:
+def _spare_for_bits(targets: Sequence[Target], runtime: Runtime | None) -> int:
     """The bytes beyond the least that the targets can take."""
     bits, weights = targets[0].recipe.bits or 0, _weights(targets)
-    least = sum(target.empty_layer().bits * _weights([target]) for target in targets) / weights
+    if runtime is None:
+        least = sum(target.empty_layer().bits * _weights([target]) for target in targets) / weights
+    else:
+        least = runtime.least_bits or 8 * sum(target.budget.amount for target in targets) / weights
     if bits < least:
         raise UserError(
             f"--bits {bits:g} cannot be reached: the least for these layers is {math.ceil(100 * least) / 100}."
@@ -61,6 +65,9 @@ def _spare_for_bits(targets: Sequence[Target]) -> int:
 
 def _file_size(model: PreTrainedModel, plan: Plan) -> int:
     """With room for the header to grow: its numbers get longer with the tensors."""
+    if plan.runtime is not None:
+        blocks = sum(target.budget.amount for target in plan.targets)
+        return blocks + plan.runtime.other_bytes([target.slot for target in plan.targets])
     with swapped(model, plan.replacements(plan.empty_layers())), in_stored_precision(model):
         size = size_of(model).bytes
         return size + min(size // 150, 32 * len(model.state_dict()))

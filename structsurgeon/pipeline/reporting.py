@@ -40,7 +40,7 @@ def report_layers(model: PreTrainedModel, plan: Plan, layers: Mapping[str, Struc
             mixer=recipe.mixer,
             depth=max(layer.depths),
             depths=layer.depths,
-            core=recipe.core,
+            core=layer.core.settings().get("type_name", recipe.core),
             values=layer.weight_parameters,
             bits=layer.bits,
         )
@@ -49,6 +49,10 @@ def report_layers(model: PreTrainedModel, plan: Plan, layers: Mapping[str, Struc
     targeted = sum(target.slot.weight.numel() for target in plan.targets)
     converted = functools.partial(swapped, model, plan.replacements(layers))
     report = _sizes(model, converted, plan.recipe, entries, targeted, plan.skipped)
+    if (runtime := plan.runtime) is not None:
+        slots = [target.slot for target in plan.targets]
+        blocks = sum(runtime.rows_written(slot) * layers[slot.name].core.data.shape[1] for slot in slots)
+        set_bytes(report, report["bytes"]["before"], blocks + runtime.other_bytes(slots))
     with suppress(UserError):  # Very narrow layers cannot reach it.
         if not plan.recipe.quantizes:
             other = plan_conversion(model, plan.recipe.overridden(bits=DEFAULT_BITS))

@@ -139,7 +139,7 @@ def quality_at(job: Job, whole: Plan, statistics: Statistics, limit: Limit, valu
     recipe, (task, _, held_out) = whole.recipe.overridden(**{limit.searched: value}), job.data
     assert task is not None and held_out is not None
     try:
-        plan = plan_conversion(job.model, recipe)
+        plan = plan_conversion(job.model, recipe, whole.runtime)
     except UserError:  # Only its size is new.
         return None
     if len(plan.targets) < len(whole.targets):
@@ -153,7 +153,7 @@ def quality_at(job: Job, whole: Plan, statistics: Statistics, limit: Limit, valu
         return torch.tensor(limit.worst(quality), dtype=torch.float64)
 
     truths = [(batch.examples, batch.labels is None or batch.labels.tolist()) for batch in held_out.batches]
-    key = recipe, limit.option, batches_digest(task, held_out.batches), digest(truths)
+    key = plan.key, limit.option, batches_digest(task, held_out.batches), digest(truths)
     before, after = job.cache.memoized(job.key, key, compare).tolist()
     return before, after
 

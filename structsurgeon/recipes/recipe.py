@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..errors import UserError, require_choice
-from ..registry import CORES, DEEPEST, FORMATS, MIXERS
+from ..registry import CORES, DEEPEST, FORMATS, MIXERS, RUNTIME_FORMATS
 from .effort import EFFORTS, Effort
 
 NO_MIXER = "none"
@@ -19,6 +19,7 @@ DEFAULT_FORMAT, DEFAULT_BITS = "trellis", 4.0
 PLAIN_FORMAT = "low-bit"  # It needs no mixer, suits any shape, and runs in other runtimes.
 PRUNING_CORE = "sparse"  # what `keep` chooses
 RUNTIME_BITS: dict[str | None, tuple[int, ...]] = {"onnx": (2, 4, 8)}  # the bit widths that each runtime multiplies by
+_GGUF_BITS = 4.5  # the default there: rows that 256 does not divide have no smaller type
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -91,7 +92,7 @@ class Recipe(Pruning, Quantization, Calibration):
             check_value(name, getattr(self, name), f"--{name.replace('_', '-')}")
         CORES[self.core].resolve_keep(self.keep)
         if self.runtime is not None and not self.quantizes:
-            raise UserError("--runtime chooses the bit widths of a quantized core, so it needs --bits or --size.")
+            raise UserError("--runtime is for a quantized model, so it needs --bits or --size.")
         if self.quantizes and FORMATS[self.core].has_own_mixer and (self.mixer == NO_MIXER or self.runtime):
             other = "--mixer none" if self.mixer == NO_MIXER else f"--runtime {self.runtime}"
             raise UserError(f"--core {self.core} has a mixer built in, so {other} needs --core {PLAIN_FORMAT}.")
@@ -149,6 +150,8 @@ class Recipe(Pruning, Quantization, Calibration):
         sizes: dict[str, Any] = {"bits": None, "size": None}
         if core in FORMATS and not choices.keys() & sizes.keys():
             sizes = {} if self.quantizes else {"bits": DEFAULT_BITS}
+            if choices.get("runtime") == "gguf" != self.runtime and sizes.get("bits", self.bits) == DEFAULT_BITS:
+                sizes = {"bits": _GGUF_BITS}
         if core not in FORMATS:
             choices.setdefault("runtime", None)
         if core in CORES and "core" in choices and (fixed := CORES[core].resolve_keep(None)):
@@ -219,7 +222,7 @@ def located(name: str | None) -> str | None:
 
 def check_value(name: str, value: Any, label: str) -> None:
     choices = {"mixer": [*MIXERS, NO_MIXER], "core": CORES, "effort": EFFORTS, "insert": INSERTIONS, "dtype": DTYPES}
-    choices["runtime"] = RUNTIME_BITS
+    choices["runtime"] = [*RUNTIME_FORMATS, *RUNTIME_BITS]
     ranges = {"depth": (1, DEEPEST), "calibration_tokens": (64, 2**22), "seed": (0, 2**63 - 1)}
     if value is None and (name == "bits" or getattr(Recipe, name) is None):
         return

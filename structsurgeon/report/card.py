@@ -10,7 +10,7 @@ from ..registry import STUB
 from .escapes import harmless
 from .schema import Layer, Report
 from .screen import describe_onnx, summarize
-from .usage import usage_of
+from .usage import runtime_commands, usage_of
 
 CARD, PLOT = "README.md", "layers.svg"
 
@@ -23,9 +23,11 @@ def write_card(folder: Path, report: Report, name: str) -> None:
 
 def model_card(report: Report, folder: Path, name: str) -> str:
     """Whatever came from a user or a model stands inside a code fence, where it stays text."""
-    library, imports, call = usage_of(report, folder, name)
+    library, imports, call = ("gguf", "", "") if "gguf" in report else usage_of(report, folder, name)
     usage = f"{imports}\n\nmodel = {call}"
     metadata = {"library_name": library, "tags": ["structsurgeon"], **report.get("source_card", {})}
+    if "gguf" in report:
+        metadata["library_name"] = library
     if "base_model" in metadata:  # Of the Hub's four relations, this one stands for any kind of compression.
         metadata["base_model_relation"] = "finetune" if report["recipe"].get("insert") else "quantized"
     original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
@@ -44,6 +46,12 @@ def model_card(report: Report, folder: Path, name: str) -> str:
         usage = 'import onnxruntime\n\nsession = onnxruntime.InferenceSession("model.onnx")'
         paragraphs += ["This is an export for ONNX Runtime.", _fenced(describe_onnx(report["onnx"]), "text")]
         paragraphs.append(_fenced(usage, "python"))
+    elif "gguf" in report:
+        commands = _fenced("\n".join(runtime_commands(report, ".")), "sh")
+        paragraphs += ["This is a GGUF file, for Ollama, llama.cpp and LM Studio. In its folder:", commands]
+    elif commands := "\n".join(runtime_commands(report, name)):
+        paragraphs += ["This is a compressed-tensors checkpoint, for vLLM.", _fenced(commands, "sh")]
+        paragraphs += ["transformers opens it too, after `pip install compressed-tensors`.", _fenced(usage, "python")]
     elif report.get("exported"):
         paragraphs += ["This is a dense export, for any runtime.", _fenced(usage, "python")]
     else:

@@ -69,6 +69,11 @@ class Onnx(TypedDict):
     notes: list[str]
 
 
+class GGUFFile(TypedDict):
+    file: str
+    use: str  # "chat", "complete" or "embed"
+
+
 class Report(TypedDict, total=False):
     """A dry run's has only what follows from shapes. A model from `save_pretrained` gives only the required keys."""
 
@@ -95,6 +100,7 @@ class Report(TypedDict, total=False):
     training: list[dict[str, Any]]
     exported: bool
     onnx: Onnx
+    gguf: GGUFFile
     files: list[str]
     added_files: list[str]
     digests: dict[str, str]

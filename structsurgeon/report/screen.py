@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..recipes.recipe import DEFAULT_BITS
-from ..registry import FORMATS
+from ..registry import FORMATS, RUNTIME_FORMATS
 from .schema import Onnx, Report, estimates_of
 
 TIMED = ("prompt", "token", "batch", "compiled")
@@ -23,7 +23,8 @@ def summarize(report: Report) -> str:
         " and ".join(dict.fromkeys(str(layer[key]) for layer in report["layers"])) for key in ("mixer", "core")
     )
     change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {cores}"
-    title = f"--mixer {mixers} {change}, in {len(report['layers'])} of the model's layers"
+    change = f"--runtime {recipe['runtime']}" if _has_types(report) else f"--mixer {mixers} {change}"
+    title = f"{change}, in {len(report['layers'])} of the model's layers"
     quality: Any = report.get("quality") or {}
     targeted = "added" if recipe["insert"] else "replaced layers"
     rows = [
@@ -138,12 +139,26 @@ def _doubts(search: Mapping[str, Any], quality: Any) -> Iterator[str]:
             yield f"Within its interval the drop may be {worst:.2g} points. Confirm it on more data, with `evaluate`."
 
 
+def _has_types(report: Report) -> bool:
+    return report["recipe"].get("runtime") in RUNTIME_FORMATS
+
+
+def _types(report: Report) -> str:
+    weights = Counter[str | None]()
+    for layer in report["layers"]:
+        weights[layer["core"]] += layer["values"]
+    shares = (f"{name} {count / weights.total():.0%}" for name, count in weights.most_common())
+    return f"Types, by their share of the weights: {', '.join(shares)}."
+
+
 def _notes(report: Report) -> Iterable[str]:
     if "quality" not in report:
         return
     quality, calibration, contribution = report["quality"], report["calibration"], report["mixer_contribution"]
     if "onnx" in report:
         yield "All scores and samples here are the checkpoint's, not the ONNX file's. `evaluate` measures the file."
+    if _has_types(report):
+        yield _types(report)
     if calibration:
         yield f"Fitted on {calibration['tokens']:,} tokens of {calibration['data']}."
     if quality["metric"] is None:

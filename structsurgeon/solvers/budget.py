@@ -24,7 +24,7 @@ class Budget(NamedTuple):
     unit: Literal["parameters", "bytes"] = "parameters"
     dtype: torch.dtype = torch.float32  # in which the result is saved
     header: int = 0  # the bytes that each further tensor adds to a file whose whole size counts
-    bits: tuple[int, ...] | None = None  # the only bit widths that a quantized core's rows may have
+    rates: tuple[int | str, ...] | None = None  # the only bit widths or block types that a quantized core may have
 
     def cost(self, *modules: nn.Module) -> int:
         in_bytes = self.unit == "bytes"

@@ -25,7 +25,7 @@ def error_curve(problem: Problem, format: type[Format], budget: Budget) -> Curve
 
     A matrix that takes one rate as a whole has only these sizes to choose from.
     """
-    quantizer = format.quantizer(*problem, budget.dtype.itemsize, budget.bits)
+    quantizer = format.quantizer(*problem, budget.dtype.itemsize, budget.rates)
     _, _, sizes, errors, _ = Frontier.of(quantizer.sizes, quantizer.errors)
     points = torch.linspace(0, len(sizes) - 1, min(_CURVE_POINTS, len(sizes)), dtype=torch.float64).round().long()
     return Curve(sizes[points] + quantizer.fixed_bytes, errors[points], len(quantizer.sizes) > 1)
@@ -33,7 +33,7 @@ def error_curve(problem: Problem, format: type[Format], budget: Budget) -> Curve
 
 @torch.no_grad()
 def quantize(problem: Problem, format: type[Format], budget: Budget) -> Format:
-    quantizer, shape = format.quantizer(*problem, budget.dtype.itemsize, budget.bits), problem.weight.shape
+    quantizer, shape = format.quantizer(*problem, budget.dtype.itemsize, budget.rates), problem.weight.shape
     frontier = Frontier.of(quantizer.sizes, quantizer.errors)
     if budget.amount < (least := int(frontier.sizes[0]) + quantizer.fixed_bytes):
         raise ValueError(f"A {shape[0]} x {shape[1]} matrix needs {least} bytes, not {budget.amount}.")

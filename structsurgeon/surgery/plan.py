@@ -1,23 +1,26 @@
 """Decide what a recipe replaces. Only shapes are read, so a model on the meta device will do."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import UserError, suggest
 from ..models.experts import is_fused
 from ..models.slots import CONVOLUTIONS, EXPERTS, EmbeddingSlot, Slot
 from ..models.walk import ATTENTION_OUTPUT, EMBEDDINGS, HEAD, PATTERNS, ROLES, find_slots
 from ..nn.cores.base import Factorization
+from ..nn.cores.quantized import core_of
 from ..nn.embedding import EmbeddingMatrix
 from ..nn.linear import StructuredLinear
-from ..recipes.recipe import PLAIN_FORMAT, RUNTIME_BITS, Recipe, Rule
-from ..registry import CORES, FORMATS, MIXERS, WIDEST
+from ..recipes.recipe import NO_MIXER, PLAIN_FORMAT, RUNTIME_BITS, Recipe, Rule
+from ..registry import CORES, FORMATS, MIXERS, RUNTIME_FORMATS, WIDEST
 from ..solvers.budget import Budget
+from .runtime import Runtime
 
 _LEAST_WIDTH, _LEAST_EMBEDDING_WIDTH = 8, 16
 _WORDS = (CONVOLUTIONS, EXPERTS)
@@ -29,6 +32,7 @@ class Target(NamedTuple):
     recipe: Recipe  # for that rule
     budget: Budget  # for the mixers and the core together
     skeleton: Factorization  # on the meta device, with the mixers at their least depth
+    mean_row: Callable[[], Tensor] | None = None  # what is taken out of an embedding, if not its own mean
 
     @property
     def pool(self) -> Rule | None:
@@ -57,6 +61,14 @@ class Plan(NamedTuple):
     recipe: Recipe
     targets: list[Target]
     skipped: list[Skipped]
+    runtime: Runtime | None = None
+
+    @property
+    def key(self) -> Any:
+        """For a cache: all that decides the fit, beside the model and the data."""
+        if self.runtime is None:
+            return self.recipe
+        return self.recipe, [(self.runtime.fused(each.slot), each.budget.amount) for each in self.targets]
 
     def within(self, block: str) -> list[Target]:
         return [target for target in self.targets if target.block == block]
@@ -70,7 +82,7 @@ class Plan(NamedTuple):
         return {name: module for modules in each for name, module in modules.items()}
 
 
-def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
+def make_plan(model: nn.Module, recipe: Recipe, runtime: Runtime | None = None) -> Plan:
     slots = find_slots(model, embeddings=recipe.quantizes)
     require_matches(slots, recipe)
     targets, skipped, refused, naming = [], [], [], _naming(slots, recipe)
@@ -80,7 +92,8 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
             skipped.append((slot, reason))
             continue
         rule = next((each for each in recipe.rules if _matches(slot, *each.targets)), None)
-        if not (reason := _why_unfit(slot)) and (target := make_target(slot, rule, recipe)):
+        reason = _why_unfit(slot) or (runtime and _why_unfit_for(runtime, slot))
+        if not reason and (target := make_target(slot, rule, recipe, runtime)):
             targets.append(target)
         else:
             reason = reason or f"--keep {recipe.for_rule(rule).keep} leaves too few parameters for this mixer and core"
@@ -91,7 +104,28 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         largest = max(causes, key=lambda each: each.values, default=None)
         cause = "the model has no layer to convert" if largest is None else f"{largest.name}: {largest.reason}"
         raise UserError(f"Nothing is left to replace ({cause}).")
-    return Plan(recipe, targets, [*_listed([*skipped, *refused]), *_other_matrices(model, slots)])
+    if runtime is not None:
+        _require_fused_alike(runtime, slots, targets)
+        chosen = [target.slot for target in targets]
+        targets = [each._replace(mean_row=functools.partial(runtime.mean_row, each.slot, chosen)) for each in targets]
+    return Plan(recipe, targets, [*_listed([*skipped, *refused]), *_other_matrices(model, slots)], runtime)
+
+
+def _why_unfit_for(runtime: Runtime, slot: Slot) -> str | None:
+    suits = RUNTIME_FORMATS[runtime.name].suits(*slot.weight.shape)
+    return runtime.why_unfit(slot) or (None if suits else "the runtime's blocks of 32 do not divide its rows")
+
+
+def _require_fused_alike(runtime: Runtime, slots: Sequence[Slot], targets: Sequence[Target]) -> None:
+    pools, tensors = {target.slot.name: [target.pool] for target in targets}, defaultdict(list)
+    for slot in slots:
+        tensors[runtime.fused(slot)].append(slot.name)
+    for first, *others in tensors.values():
+        if unlike := [name for name in others if pools.get(name) != pools.get(first)]:
+            raise UserError(
+                f"With --runtime {runtime.name}, {first} and {unlike[0]} are one tensor. "
+                "Convert both or neither, and give them the same rule."
+            )
 
 
 def _naming(slots: Sequence[Slot], recipe: Recipe) -> list[str]:
@@ -108,18 +142,21 @@ def _listed(skipped: Sequence[tuple[Slot, str]]) -> list[Skipped]:
     return [Skipped(name, count, reason) for (name, reason), count in values.items()]
 
 
-def make_target(slot: Slot, rule: Rule | None, recipe: Recipe) -> Target | None:
+def make_target(slot: Slot, rule: Rule | None, recipe: Recipe, runtime: Runtime | None = None) -> Target | None:
     """None if the budget leaves no room for the mixer and the core."""
     own, weight = recipe.for_rule(rule), slot.weight
     if own.quantizes and not FORMATS[own.core].suits(*weight.shape):
         own = own.overridden(core=PLAIN_FORMAT)
-    core, mixer = CORES[own.core], MIXERS.get(own.mixer)
+    own = own if runtime is None else own.overridden(mixer=NO_MIXER)
+    core, mixer = CORES[own.core] if runtime is None else core_of(runtime.name), MIXERS.get(own.mixer)
     budget = Budget(int(own.keep * weight.numel()), "parameters", weight.dtype)
     with torch.device("meta"):
         if own.quantizes:  # The least, until `plan_conversion` has allocated what there is.
             least = core.format.least_bytes(*weight.shape, weight.dtype.itemsize)
-            budget = Budget(least, "bytes", weight.dtype, bits=RUNTIME_BITS.get(recipe.runtime))
+            budget = Budget(least, "bytes", weight.dtype, rates=RUNTIME_BITS.get(recipe.runtime))
         skeleton = core.skeleton(weight.shape, mixer, budget, own.resolved_effort)
+    if runtime is not None:
+        budget = budget._replace(amount=budget.amount // len(weight) * runtime.rows_written(slot))
     return skeleton and Target(slot, rule, own, budget, skeleton)
 
 

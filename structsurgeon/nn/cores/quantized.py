@@ -13,7 +13,7 @@ from ...formats.matmul import decode_rows, matmul
 from ...kernels.packing import CoreForm
 from ...mixers.base import Mixer
 from ...recipes.effort import Effort
-from ...registry import FORMATS
+from ...registry import FORMATS, RUNTIME_FORMATS
 from ...solvers.allocation import Curve
 from ...solvers.budget import Budget
 from ...solvers.decorrelation import peel_mixers
@@ -115,7 +115,8 @@ def checksum(buffers: Iterable[Tensor]) -> str:
 
 @functools.cache
 def core_of(kind: str) -> Any:
-    return type(FORMATS[kind].__name__, (Quantized,), {"kind": kind, "format": FORMATS[kind], "__module__": __name__})
+    format = (FORMATS if kind in FORMATS else RUNTIME_FORMATS)[kind]
+    return type(format.__name__, (Quantized,), {"kind": kind, "format": format, "__module__": __name__})
 
 
 def _blank(kind: str) -> Quantized:

@@ -1,0 +1,1 @@
+"""A converted model as one GGUF file, for llama.cpp, Ollama and LM Studio."""

@@ -1,0 +1,96 @@
+"""Choose a block type for each tensor of another runtime."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..formats.block_types import BlockType
+from ..kernels.linalg import fast_matmul
+from ..nn.cores.base import Factorization
+from ..progress import progress
+from ..solvers.allocation import Curve, allocate
+from ..solvers.budget import Budget
+from ..solvers.statistics import Statistics
+from ..surgery.plan import Plan, Target
+from .fitter import problem_of, work_of
+from .job import Job
+
+
+@torch.no_grad()
+def allocate_types(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Budget]:
+    """Each target's budget, which names its type."""
+
+    def choose() -> Tensor:
+        with progress("Allocating", sum(map(work_of, plan.targets))) as bar, fast_matmul(exact=False):
+
+            def errors(target: Target) -> Tensor:
+                problem = problem_of(job, target, statistics)[0]
+                quantizer = target.skeleton.core.format.quantizer(*problem, target.budget.dtype.itemsize, None)
+                bar.update(work_of(target))
+                return quantizer.errors[0]
+
+            return _choices(plan, errors, lambda target: bool(statistics.rows_seen(target.slot.name, "gradients")))
+
+    choices = job.cache.memoized(job.key, ("types", statistics.weighted, plan.key), choose).tolist()
+    return {each.slot.name: _budget(each, choice) for each, choice in zip(plan.targets, choices, strict=True)}
+
+
+def with_likely_types(plan: Plan) -> Plan:
+    """For a dry run, in which every weight is taken to matter alike."""
+
+    def errors(target: Target) -> Tensor:
+        return torch.tensor(
+            [target.slot.weight.numel() * 4 ** (-8 * each.size / each.block) for each in _types(target)]
+        )
+
+    targets = []
+    for target, choice in zip(plan.targets, _choices(plan, errors, lambda _: True).tolist(), strict=True):
+        core = target.skeleton.core
+        with torch.device("meta"):
+            core = type(core)(core.in_features, core.out_features, type_name=_types(target)[choice].name)
+        targets.append(target._replace(skeleton=Factorization(core)))
+    return plan._replace(targets=targets)
+
+
+def _choices(plan: Plan, errors_of: Callable[[Target], Tensor], is_seen: Callable[[Target], bool]) -> Tensor:
+    """The place of each target's type among its own. Errors compare only between layers that had gradients, or none."""
+    assert plan.runtime is not None
+    tensors, pools, chosen = defaultdict(list), defaultdict(list), {}
+    for target in plan.targets:
+        tensors[plan.runtime.fused(target.slot)].append(target)
+    for members in tensors.values():
+        pools[members[0].pool, all(map(is_seen, members))].append(members)
+    for pool in pools.values():
+        choices = []
+        for members in pool:
+            rows, columns = (
+                sum(plan.runtime.rows_written(each.slot) for each in members),
+                members[0].slot.weight.shape[1],
+            )
+            sizes = [rows * kind.row_bytes(columns) for kind in _types(members[0])]
+            choices.append(_worth_their_bytes(sizes, torch.stack([*map(errors_of, members)]).sum(0).tolist()))
+        curves = [Curve(torch.tensor([*each]), torch.tensor([e for e, _ in each.values()]), False) for each in choices]
+        total = sum(target.budget.amount for members in pool for target in members)
+        for members, each, size in zip(pool, choices, allocate(curves, total), strict=True):
+            chosen |= {target.slot.name: each[size][1] for target in members}
+    return torch.tensor([chosen[target.slot.name] for target in plan.targets])
+
+
+def _worth_their_bytes(sizes: Sequence[int], errors: Sequence[float]) -> dict[int, tuple[float, int]]:
+    """By rising size, the error and the place of each type that no smaller or equal one beats."""
+    found = dict[int, tuple[float, int]]()
+    for size, error, place in sorted(zip(sizes, errors, range(len(sizes)), strict=True)):
+        if not found or error < min(found.values())[0]:
+            found[size] = error, place
+    return found
+
+
+def _types(target: Target) -> list[BlockType]:
+    return target.skeleton.core.format.types_for(target.slot.weight.shape[1])
+
+
+def _budget(target: Target, choice: int) -> Budget:
+    (rows, columns), kind = target.slot.weight.shape, _types(target)[choice]
+    return target.budget._replace(amount=rows * kind.row_bytes(columns), rates=(kind.name,))
