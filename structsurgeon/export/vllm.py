@@ -17,6 +17,7 @@ from ..checkpoint.save import save_checkpoint
 from ..checkpoint.side_files import SideFiles
 from ..checkpoint.size import size_of
 from ..errors import UserError
+from ..formats.block_types import VLLM_TYPES, BlockType
 from ..models.precision import HALVES, in_stored_precision
 from ..models.slots import EXPERTS, Projection, Slot
 from ..models.walk import find_slots
@@ -55,6 +56,9 @@ class VLLM(Runtime):
         parent, _, own = slot.name.rpartition(".")
         return next((f"{parent}.{'+'.join(names)}" for names in _FUSED if own in names), slot.name)
 
+    def only_types(self, bits: float | None) -> tuple[str, ...] | None:
+        return tuple(kind.name for kind in VLLM_TYPES if _bits(kind) == bits) or None
+
     def other_bytes(self, quantized: Sequence[Slot]) -> int:
         with in_stored_precision(self.model):
             whole = size_of(self.model).bytes
@@ -65,13 +69,12 @@ class VLLM(Runtime):
         model, dtype, names = self.model, self.model.dtype, defaultdict(list)
         floats = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         unmark_converted(model)
-        for name, layer in [*model.named_modules()]:
-            if isinstance(layer, StructuredLinear):
-                kind = layer.core.matrix.block_type
-                names[key := (8 if len(kind.grid.levels) > 16 else 4, kind.group)].append(name)
-                model.set_submodule(name, _packed(layer, _scheme(*key, [name]), dtype))
+        layers: dict[str, Any] = {n: each for n, each in model.named_modules() if isinstance(each, StructuredLinear)}
+        for name, layer in layers.items():
+            names[kind := layer.core.matrix.block_type].append(name)
+            model.set_submodule(name, _packed(layer, _scheme(kind, [name]), dtype))
         # vLLM tries a class before the names of a fused layer's parts, so only a lone scheme can go by the class.
-        schemes = [_scheme(*key, own if len(names) > 1 else ["Linear"]) for key, own in sorted(names.items())]
+        schemes = [_scheme(kind, own if len(names) > 1 else ["Linear"]) for kind, own in names.items()]
         config = QuantizationConfig(
             config_groups={f"group_{at}": scheme for at, scheme in enumerate(schemes)},
             format=_FORMAT,
@@ -82,8 +85,14 @@ class VLLM(Runtime):
         save_checkpoint(model, processor, report, out, side_files)
 
 
-def _scheme(bits: int, group: int, targets: list[str]) -> QuantizationScheme:
-    weights = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="group", group_size=group)
+def _bits(kind: BlockType) -> int:
+    return (len(kind.grid.levels) - 1).bit_length()
+
+
+def _scheme(kind: BlockType, targets: list[str]) -> QuantizationScheme:
+    weights = QuantizationArgs(
+        num_bits=_bits(kind), type="int", symmetric=True, strategy="group", group_size=kind.group
+    )
     return QuantizationScheme(targets=targets, weights=weights, format=_FORMAT)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.cpu.blocks import quantize_group
 from . import base
@@ -27,7 +27,7 @@ class BlockQuantizer(Quantizer):
         self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
     ) -> None:
         self.weight, self.hessian = weight, hessian
-        self.types = [each for each in self.types_for(weight.shape[1]) if rates is None or each.name in rates]
+        self.types = self.types_for(weight.shape[1], rates)
         parts = [weight[panel] for panel in panels(weight.shape, base.PANEL)]
         self.rows = LDL.dearest_first(fisher, torch.cat([typical_sizes(part) for part in parts]))
         self._order_columns(self.types[len(self.types) // 2].group)
@@ -41,8 +41,8 @@ class BlockQuantizer(Quantizer):
         self.errors = (errors / energies[rows].clamp_min(1e-300)).mean(1)[None] * costs[-1]
 
     @classmethod
-    def types_for(cls, columns: int) -> list[BlockType]:
-        return [each for each in cls.every_type if columns % each.block == 0]
+    def types_for(cls, columns: int, names: Sequence[Any] | None = None) -> list[BlockType]:
+        return [each for each in cls.every_type if columns % each.block == 0 and (names is None or each.name in names)]
 
     def _order_columns(self, group: int) -> None:
         self.columns = LDL.of(self.hessian, dearest_groups_first(self.hessian.diagonal(), group))
@@ -92,5 +92,5 @@ def _errors(kind: BlockType, weight: Tensor, pivots: Tensor) -> Tensor:
     """Each row's least `sum(pivots * error²)`, when no error is fed on."""
     if (units := _units(kind, weight)) is not None:
         units = units.repeat_interleave(kind.block // kind.group, 1).view(-1, 2)
-    groups = (each.reshape(-1, kind.group) for each in (weight, pivots.expand_as(weight)))
-    return nn.functional.linear(quantize_group(kind.grid, *groups, units)[2].view_as(weight).square_(), pivots)
+    groups, costs = (each.reshape(-1, kind.group) for each in (weight, pivots.expand_as(weight)))
+    return quantize_group(kind.grid, groups, costs, units)[2].view_as(weight).square_() @ pivots

@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import gguf
@@ -28,11 +29,11 @@ class Blocks(Format):
 
     @property
     def block_type(self) -> BlockType:
-        return next(each for each in self.types_for(self.columns) if each.name == self.type_name)
+        return self.types_for(self.columns, [self.type_name])[0]
 
     @classmethod
-    def types_for(cls, columns: int) -> list[BlockType]:
-        return cls.quantizer.types_for(columns)
+    def types_for(cls, columns: int, names: Sequence[Any] | None = None) -> list[BlockType]:
+        return cls.quantizer.types_for(columns, names)
 
     @classmethod
     def suits(cls, rows: int, columns: int) -> bool:
@@ -43,7 +44,7 @@ class Blocks(Format):
 
     @classmethod
     def empty(cls, rows: int, columns: int, type_name: str) -> Self:
-        (kind,) = (each for each in cls.types_for(columns) if each.name == type_name)
+        (kind,) = cls.types_for(columns, [type_name])
         return cls.pack(torch.zeros(rows, kind.row_bytes(columns), dtype=torch.uint8), columns, type_name)
 
     @classmethod

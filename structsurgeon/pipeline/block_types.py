@@ -27,7 +27,9 @@ def allocate_types(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Bu
 
             def errors(target: Target) -> Tensor:
                 problem = problem_of(job, target, statistics)[0]
-                quantizer = target.skeleton.core.format.quantizer(*problem, target.budget.dtype.itemsize, None)
+                quantizer = target.skeleton.core.format.quantizer(
+                    *problem, target.budget.dtype.itemsize, target.budget.rates
+                )
                 bar.update(work_of(target))
                 return quantizer.errors[0]
 
@@ -88,7 +90,7 @@ def _worth_their_bytes(sizes: Sequence[int], errors: Sequence[float]) -> dict[in
 
 
 def _types(target: Target) -> list[BlockType]:
-    return target.skeleton.core.format.types_for(target.slot.weight.shape[1])
+    return target.skeleton.core.format.types_for(target.slot.weight.shape[1], target.budget.rates)
 
 
 def _budget(target: Target, choice: int) -> Budget:

@@ -9,9 +9,10 @@ from statistics import median
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _NOISE = 1e-6  # A measured cost below this may be all rounding.
+_KNAPSACK_STEPS = 2**16
 
 
 class Curve(NamedTuple):
@@ -74,6 +75,8 @@ class Frontier(NamedTuple):
 
 def allocate(curves: Sequence[Curve], total: int) -> list[int]:
     """A size for each curve, with a low sum of errors, and `total` in all if the curves can take it."""
+    if not any(curve.continuous for curve in curves):
+        return _knapsack(curves, total)
     points = torch.arange(max(len(curve.sizes) for curve in curves))
     padded = [[part.cpu()[points.clamp_max(len(part) - 1)] for part in curve[:2]] for curve in curves]
     sizes, errors = map(torch.stack, zip(*padded, strict=True))
@@ -84,6 +87,26 @@ def allocate(curves: Sequence[Curve], total: int) -> list[int]:
         if (more := min(size - chosen[at], left)) and (curves[at].continuous or chosen[at] + more == size):
             chosen[at], left = chosen[at] + more, left - more
     return chosen
+
+
+def _knapsack(curves: Sequence[Curve], total: int) -> list[int]:
+    """By dynamic programming. One price would not do where a single choice, such as an embedding's, is a large step."""
+    extras = [curve.sizes - curve.sizes[0] for curve in curves]
+    spare = max(0, total - sum(int(curve.sizes[0]) for curve in curves))
+    if spare >= sum(int(each[-1]) for each in extras):
+        return [int(curve.sizes[-1]) for curve in curves]
+    unit = max(math.gcd(*torch.cat(extras).tolist()), math.ceil(spare / _KNAPSACK_STEPS))
+    steps, room = [(-(-each // unit)).tolist() for each in extras], spare // unit
+    least, choices = torch.zeros(room + 1, dtype=torch.float64), []  # the error so far, for each amount of room
+    for curve, own in zip(curves, steps, strict=True):
+        shifted = [nn.functional.pad(least, (step, 0), value=math.inf)[: room + 1] for step in own if step <= room]
+        least, best = (torch.stack(shifted) + curve.errors[: len(shifted), None].cpu()).min(0)
+        choices.append(best.short())
+    sizes = []
+    for curve, own, best in reversed([*zip(curves, steps, choices, strict=True)]):
+        sizes.append(int(curve.sizes[choice := int(best[room])]))
+        room -= own[choice]
+    return sizes[::-1]
 
 
 def rescaled_to_trials(curves: Sequence[Curve], trials: Sequence[Trial | None]) -> list[Curve]:

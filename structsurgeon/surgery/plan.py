@@ -92,7 +92,7 @@ def make_plan(model: nn.Module, recipe: Recipe, runtime: Runtime | None = None) 
             skipped.append((slot, reason))
             continue
         rule = next((each for each in recipe.rules if _matches(slot, *each.targets)), None)
-        reason = _why_unfit(slot) or (runtime and _why_unfit_for(runtime, slot))
+        reason = _why_unfit(slot) or (_why_unfit_for(runtime, slot) if runtime else None)
         if not reason and (target := make_target(slot, rule, recipe, runtime)):
             targets.append(target)
         else:
@@ -156,7 +156,8 @@ def make_target(slot: Slot, rule: Rule | None, recipe: Recipe, runtime: Runtime 
             budget = Budget(least, "bytes", weight.dtype, rates=RUNTIME_BITS.get(recipe.runtime))
         skeleton = core.skeleton(weight.shape, mixer, budget, own.resolved_effort)
     if runtime is not None:
-        budget = budget._replace(amount=budget.amount // len(weight) * runtime.rows_written(slot))
+        least = budget.amount // len(weight) * runtime.rows_written(slot)
+        budget = budget._replace(amount=least, rates=runtime.only_types(own.bits))
     return skeleton and Target(slot, rule, own, budget, skeleton)
 
 

@@ -26,6 +26,10 @@ class Runtime(ABC):
     def fused(self, slot: Slot) -> str:
         """The name of the tensor that the runtime makes of it. The weights of one such tensor share a type."""
 
+    def only_types(self, bits: float | None) -> tuple[str, ...] | None:
+        """Where that `--bits` asks for some types alone."""
+        return None
+
     def rows_written(self, slot: Slot) -> int:
         return len(slot.weight)
 

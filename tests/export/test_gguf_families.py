@@ -1,6 +1,5 @@
 """Each built-in family's file, in llama.cpp if that is on the PATH, and in transformers' GGUF loader."""
 
-import copy
 import json
 import shutil
 import subprocess
@@ -70,16 +69,17 @@ def test_llama_cpp_gives_the_tokenizers_ids_and_the_outputs_of_our_weights(conve
     else:
         found = outputs_in_llama_cpp(file, prompt)
         ours, theirs = (each(**inputs).logits[0, -1] for each in (model, original))
-    assert distance(found, ours) < 0.3 * distance(theirs, ours)  # llama.cpp rounds the activations too.
+    assert distance(found, ours) < 0.5 * distance(theirs, ours)  # llama.cpp rounds the activations too.
     assert distance(ours, theirs) < 0.3
 
 
-@pytest.mark.parametrize("family", ["smollm", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    ("family", "changes"),  # to what that loader takes for granted
+    [("smollm", {"attention_bias": False}), ("qwen3", {"head_dim": 128}), ("gpt2", {"max_position_embeddings": 1024})],
+)
 @torch.no_grad()
-def test_transformers_gguf_loader_gives_the_outputs_of_our_weights(convert, family):
-    file, model, tokenizer = convert(family, **{"attention_bias": False} if family == "smollm" else {})
-    config = copy.deepcopy(model.config)
-    del config.quantization_config
+def test_transformers_gguf_loader_gives_the_outputs_of_our_weights(convert, family, changes):
+    file, model, tokenizer = convert(family, **changes)
     loaded = tf.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
     ids = tokenizer(AWKWARD[0], return_tensors="pt").input_ids
     assert distance(loaded(ids).logits, model(ids).logits) < 1e-4

@@ -32,3 +32,16 @@ def test_discrete_choices_are_kept_to_and_a_curve_takes_what_they_leave(total):
     assert error(chosen) <= min(error(each) for each in itertools.product(*errors) if sum(each) <= max(60, total - 110))
     mixed = allocate([*curves[:3], Curve(torch.arange(0, 1000, 50), 1 / torch.arange(1.0, 21))], total)
     assert sum(mixed) == total and all(size in own for size, own in zip(mixed[:3], errors, strict=False))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_discrete_choices_get_the_least_error_of_all_combinations(seed):
+    torch.manual_seed(seed)
+    curves = [
+        Curve(torch.randint(1, scale, (4,)).cumsum(0), torch.rand(4).sort(descending=True).values * scale, False)
+        for scale in (900, 40, 50, 60, 300)
+    ]
+    total = sum(int(curve.sizes[0] + curve.sizes[-1]) // 2 for curve in curves)
+    choices = [dict(zip(curve.sizes.tolist(), curve.errors.tolist(), strict=True)) for curve in curves]
+    errors = {sizes: sum(map(dict.get, choices, sizes)) for sizes in itertools.product(*choices) if sum(sizes) <= total}
+    assert errors[tuple(allocate(curves, total))] == pytest.approx(min(errors.values()))
