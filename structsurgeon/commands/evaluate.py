@@ -32,7 +32,8 @@ def evaluate(
     sources = [each for each in (source, against and source.original(against)) if each]
     models = [opener(each, device)() for each in sources]
     for each in (model for model in models if isinstance(model, torch.nn.Module)):
-        require_finite(each.float() if device == "cpu" else each, str(each.name_or_path))
+        # transformers' own `float` refuses a compressed-tensors model, whose scales can be cast like any floats.
+        require_finite(torch.nn.Module.float(each) if device == "cpu" else each, str(each.name_or_path))
     outlines = [each.skeleton() if export_report(each) else model for each, model in zip(sources, models, strict=True)]
     if against is not None:
         require_alike(*outlines)

@@ -117,8 +117,6 @@ class Source:
         model_class = self._model_class(config)
         self.require_floats(self.skeleton, download=True)
         options = self._options if hasattr(model_class, "from_config") else {"revision": self.revision}
-        if "compressed-tensors" in declared_methods(config.to_dict()):  # It could otherwise not be cast.
-            options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
         with self._opening(), unused_tensors(PreTrainedModel) as unused:
             model, loading = model_class.from_pretrained(
                 self.name, dtype=self.dtype, output_loading_info=True, **options

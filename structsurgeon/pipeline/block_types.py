@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from ..formats.block_types import BlockType
+from ..formats.blocks import Blocks
 from ..kernels.linalg import fast_matmul
 from ..nn.cores.base import Factorization
+from ..nn.cores.quantized import Quantized
 from ..progress import progress
+from ..registry import RUNTIME_FORMATS
 from ..solvers.allocation import Curve, allocate
 from ..solvers.budget import Budget
 from ..solvers.statistics import Statistics
@@ -27,9 +30,7 @@ def allocate_types(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Bu
 
             def errors(target: Target) -> Tensor:
                 problem = problem_of(job, target, statistics)[0]
-                quantizer = target.skeleton.core.format.quantizer(
-                    *problem, target.budget.dtype.itemsize, target.budget.rates
-                )
+                quantizer = _format(target).quantizer(*problem, target.budget.dtype.itemsize, target.budget.rates)
                 bar.update(work_of(target))
                 return quantizer.errors[0]
 
@@ -49,9 +50,9 @@ def with_likely_types(plan: Plan) -> Plan:
 
     targets = []
     for target, choice in zip(plan.targets, _choices(plan, errors, lambda _: True).tolist(), strict=True):
-        core = target.skeleton.core
+        rows, columns = target.slot.weight.shape
         with torch.device("meta"):
-            core = type(core)(core.in_features, core.out_features, type_name=_types(target)[choice].name)
+            core = Quantized.holding(_format(target).empty(rows, columns, _types(target)[choice].name))
         targets.append(target._replace(skeleton=Factorization(core)))
     return plan._replace(targets=targets)
 
@@ -59,7 +60,7 @@ def with_likely_types(plan: Plan) -> Plan:
 def _choices(plan: Plan, errors_of: Callable[[Target], Tensor], is_seen: Callable[[Target], bool]) -> Tensor:
     """The place of each target's type among its own. Errors compare only between layers that had gradients, or none."""
     assert plan.runtime is not None
-    tensors, pools, chosen = defaultdict(list), defaultdict(list), {}
+    tensors, pools, chosen = defaultdict(list), defaultdict(list), dict[str, int]()
     for target in plan.targets:
         tensors[plan.runtime.fused(target.slot)].append(target)
     for members in tensors.values():
@@ -89,8 +90,12 @@ def _worth_their_bytes(sizes: Sequence[int], errors: Sequence[float]) -> dict[in
     return found
 
 
+def _format(target: Target) -> type[Blocks]:
+    return RUNTIME_FORMATS[target.skeleton.core.kind]
+
+
 def _types(target: Target) -> list[BlockType]:
-    return target.skeleton.core.format.types_for(target.slot.weight.shape[1], target.budget.rates)
+    return _format(target).types_for(target.slot.weight.shape[1], target.budget.rates)
 
 
 def _budget(target: Target, choice: int) -> Budget:

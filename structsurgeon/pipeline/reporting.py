@@ -51,7 +51,7 @@ def report_layers(model: PreTrainedModel, plan: Plan, layers: Mapping[str, Struc
     report = _sizes(model, converted, plan.recipe, entries, targeted, plan.skipped)
     if (runtime := plan.runtime) is not None:
         slots = [target.slot for target in plan.targets]
-        blocks = sum(runtime.rows_written(slot) * layers[slot.name].core.data.shape[1] for slot in slots)
+        blocks = sum(runtime.rows_written(slot) * layers[slot.name].get_buffer("core.data").shape[1] for slot in slots)
         set_bytes(report, report["bytes"]["before"], blocks + runtime.other_bytes(slots))
     with suppress(UserError):  # Very narrow layers cannot reach it.
         if not plan.recipe.quantizes:
