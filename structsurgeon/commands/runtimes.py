@@ -34,4 +34,6 @@ def open_runtime(source: Source, model: PreTrainedModel, recipe: Recipe, like: s
     name = Path(source.name).resolve().name if source.is_local else source.name.rpartition("/")[2]
     if like is not None:
         return GGUF(model, layout_like(Path(like), model), name)
-    return GGUF(model, built_in_layout(model, source.processor(), open_encoder(source), name), name)
+    processor = source.processor()
+    tokenizer = getattr(processor, "tokenizer", processor)
+    return GGUF(model, built_in_layout(model, tokenizer, open_encoder(source), name), name)

@@ -140,19 +140,21 @@ class Source:
             processor = transformers.AutoProcessor.from_pretrained(self.name, **self._options)
         except Exception as error:  # tokenizers raises that very class for a damaged file.
             has_tokenizer = any(map(self.fetch, ("tokenizer.json", "tokenizer_config.json")))
-            if not (has_tokenizer or any(map(self.fetch, ("preprocessor_config.json", "processor_config.json")))):
+            has_processor = any(map(self.fetch, ("preprocessor_config.json", "processor_config.json")))
+            if not (has_tokenizer or has_processor):
                 return None
-            # A speech or image model with no text comes with only one half of its family's processor.
+            # A model may come with only one half of its family's processor, as Gemma 3 for text alone does.
             errors = [error]  # Only the halves' errors name a missing package: AutoProcessor hides them.
             for half in ("AutoTokenizer",) if has_tokenizer else ("AutoFeatureExtractor", "AutoImageProcessor"):
                 try:
                     processor = getattr(transformers, half).from_pretrained(self.name, **self._options)
-                    if not has_tokenizer:
-                        return processor
+                    if not (has_tokenizer and has_processor):
+                        break
                 except Exception as more:
                     errors.append(more)
-            cause = next(filter(None, map(missing_package, errors)), _cause(errors[-1] if has_tokenizer else error))
-            raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {cause}") from None
+            else:
+                cause = next(filter(None, map(missing_package, errors)), _cause(errors[-1] if has_tokenizer else error))
+                raise UserError(f"Cannot open the tokenizer or processor of {self.name!r}: {cause}") from None
         # A folder with no tokenizer files can still give a tokenizer, which knows only its special tokens.
         if isinstance(processor, PreTrainedTokenizerBase) and len(processor) <= len(processor.all_special_ids) + 1:
             return None

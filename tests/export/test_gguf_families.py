@@ -158,3 +158,17 @@ def with_token(tokenizer, token):
 def test_a_tokenizer_that_llama_cpp_would_run_otherwise_is_refused(run, tmp_path, text, make, cause):
     source = save("smollm", tmp_path / "tiny", text, tokenizer=make(text))
     assert cause in run("convert", source, "--runtime", "gguf", status=2)
+
+
+@pytest.mark.parametrize("has_image_processor", [False, True])
+def test_a_text_model_whose_tokenizer_names_its_familys_processor(run, tmp_path, text, text_file, has_image_processor):
+    tokenizer = TOKENIZERS["gemma"](text)
+    source = save("gemma3", tmp_path / "tiny", text, tokenizer=tokenizer)
+    own = {"processor_class": "Gemma3Processor", "boi_token": "<s>", "eoi_token": "</s>", "image_token": "<unk>"}
+    settings = source / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | own))
+    if has_image_processor:
+        (source / "preprocessor_config.json").write_text('{"image_processor_type": "Gemma3ImageProcessor"}')
+    run("convert", source, "--runtime=gguf", "--data", text_file, "--effort=fast", "--calibration-tokens=256")
+    tokens = gguf.GGUFReader("tiny-gguf/tiny.gguf").fields["tokenizer.ggml.tokens"].contents()
+    assert tokens[: len(tokenizer)] == tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
