@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from tokenizers import AddedToken, normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from structsurgeon.export.gguf.folder import GGUF
 
-from .gguf_models import AWKWARD, FAMILIES, LINEAR, TOKENIZERS, byte_level, save, word_pieces
+from .gguf_models import AWKWARD, FAMILIES, LINEAR, TOKENIZERS, byte_level, save, word_pieces, wrapped
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="Needs llama.cpp's programs.")
 
@@ -110,6 +110,14 @@ def test_trained_norms_and_weights_in_floats_and_k_quants_are_written_too(conver
     assert distance(outputs_in_llama_cpp(file, prompt), ours) < 0.04
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize(("family", "kind", "options"), [("gpt2", "bert", []), ("bert", "gpt-2", ["--embedding"])])
+def test_a_family_runs_with_anothers_kind_of_tokenizer(convert, text, family, kind, options):
+    file, _, tokenizer = convert(family, tokenizer=TOKENIZERS[kind](text))
+    assert ids_in_llama_cpp(file, AWKWARD[0]) == tokenizer(AWKWARD[0]).input_ids
+    assert outputs_in_llama_cpp(file, "hello", *options).isfinite().all()
+
+
 def test_the_context_ends_at_a_sliding_window_that_llama_cpp_lacks(convert):
     assert gguf.GGUFReader(convert("mistral")[0]).fields["llama.context_length"].contents() == 256
 
@@ -139,6 +147,12 @@ def changed(tokenizer, **parts):
     return tokenizer
 
 
+def framed(tokenizer, template, **special):
+    core, ids = tokenizer.backend_tokenizer, [(each, tokenizer.vocab[each]) for each in special.values()]
+    core.post_processor = processors.TemplateProcessing(template, None, ids)
+    return wrapped(core, **special)
+
+
 def with_token(tokenizer, token):
     tokenizer.add_tokens([token])
     return tokenizer
@@ -153,6 +167,8 @@ def with_token(tokenizer, token):
         (lambda text: changed(TOKENIZERS["gemma"](text), normalizer=normalizers.NFKC()), "normalizes"),
         (lambda text: with_token(byte_level(text), AddedToken("<x>", lstrip=True)), "'<x>' depends on the spaces"),
         (lambda text: word_pieces(text, do_lower_case=False), "uncased"),
+        (lambda text: framed(byte_level(text), "$A <|im_start|>", sep_token="<|im_start|>"), "other tokens around"),
+        (lambda text: framed(word_pieces(text), "[CLS] $A", cls_token="[CLS]", sep_token="[SEP]"), "does not frame"),
     ],
 )
 def test_a_tokenizer_that_llama_cpp_would_run_otherwise_is_refused(run, tmp_path, text, make, cause):

@@ -44,9 +44,8 @@ def vocabulary_keys(tokenizer: Any, model: Any, name: str) -> dict[str, Any]:
         types[each["id"]] = TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED
     algorithm = _word_pieces if kind == "WordPiece" else _sentence_pieces if state["model"]["byte_fallback"] else _bytes
     keys = algorithm(tokenizer, state, tokens, types)
-    keys |= {"tokens": tokens, "token_type": [*map(int, types)], **_special_tokens(tokenizer, model)}
-    if kind == "WordPiece":
-        keys["token_type_count"] = model.config.type_vocab_size
+    keys |= {"tokens": tokens, "token_type": [*map(int, types)], **_special_tokens(tokenizer, model, kind)}
+    keys["token_type_count"] = getattr(model.config, "type_vocab_size", None)
     templates = (
         tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
     )
@@ -64,12 +63,14 @@ def end_ids(tokenizer: Any, model: Any) -> list[int]:
     return [each for each in dict.fromkeys(ends) if each is not None and each < len(tokenizer)]
 
 
-def _special_tokens(tokenizer: Any, model: Any) -> dict[str, Any]:
+def _special_tokens(tokenizer: Any, model: Any, kind: str) -> dict[str, Any]:
     bare, whole = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
     start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
     before, after, ends = whole[:start], whole[start + len(bare) :], end_ids(tokenizer, model)
-    if len(before) > 1 or after not in ([], ends[:1], [tokenizer.sep_token_id]):
-        raise refused_tokenizer("it puts other tokens around a text than one at its start and one at its end")
+    if kind == "WordPiece" and (before, after) != ([tokenizer.cls_token_id], [tokenizer.sep_token_id]):
+        raise refused_tokenizer("it does not frame a text as BERT does")
+    if kind != "WordPiece" and (len(before) > 1 or after not in ([], ends[:1])):
+        raise refused_tokenizer("it puts other tokens around a text than one at its start and its eos_token at its end")
     ids = {
         "bos": next((each for each in (*before, tokenizer.bos_token_id, *ends) if each is not None), None),
         **dict(zip(("eos", "eot", "eom"), ends, strict=False)),
@@ -154,8 +155,8 @@ def _word_pieces(tokenizer: Any, state: dict[str, Any], tokens: list[str], types
     uncased = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "lowercase": True}
     if state["normalizer"] not in ({**uncased, "strip_accents": each} for each in (None, True)):
         raise refused_tokenizer("it does not normalize a text as the uncased BERT does")
-    if state["pre_tokenizer"] != {"type": "BertPreTokenizer"} or not (tokenizer.cls_token and tokenizer.sep_token):
-        raise refused_tokenizer("it does not split and frame a text as BERT does")
+    if state["pre_tokenizer"] != {"type": "BertPreTokenizer"}:
+        raise refused_tokenizer("it does not split a text as BERT does")
     mark = state["model"]["continuing_subword_prefix"]
     for at, token in enumerate(tokens):
         if types[at] == TokenType.NORMAL:
