@@ -128,6 +128,7 @@ def test_the_context_ends_at_a_sliding_window_that_llama_cpp_lacks(convert):
         ("smollm", {"hidden_act": "gelu"}, "its hidden_act is 'gelu'"),
         ("smollm", {"rope_parameters": {**LINEAR, "rope_type": "dynamic"}}, "no 'dynamic' RoPE"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
         ("qwen3-experts", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("gemma2", {"query_pre_attn_scalar": 32}, "query_pre_attn_scalar"),
         ("gemma3", {"layer_types": ["full_attention", "sliding_attention"] * 3}, "layer_types"),

@@ -43,6 +43,7 @@ def _transformer(config: Any, inner: int) -> Keys:
 
 
 def _decoder(config: Any, rope: dict[str, Any], *scalings: str) -> Keys:
+    _require(config, is_causal=True)
     return {
         **_transformer(config, config.intermediate_size),
         "vocab_size": config.vocab_size,
