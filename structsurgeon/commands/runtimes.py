@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from ..errors import UserError
 from ..export.gguf.built_in import built_in_layout
 from ..export.gguf.folder import GGUF
+from ..export.gguf.layout import refused_model
 from ..export.gguf.template import layout_like
 from ..models.sentence import open_encoder
 from ..models.source import Source
@@ -34,6 +35,8 @@ def open_runtime(source: Source, model: PreTrainedModel, recipe: Recipe, like: s
     name = Path(source.name).resolve().name if source.is_local else source.name.rpartition("/")[2]
     if like is not None:
         return GGUF(model, layout_like(Path(like), model), name)
-    processor = source.processor()
-    tokenizer = getattr(processor, "tokenizer", processor)
-    return GGUF(model, built_in_layout(model, tokenizer, open_encoder(source), name), name)
+    processor, encoder = source.processor(), open_encoder(source)
+    layout = built_in_layout(model, getattr(processor, "tokenizer", processor), encoder, name)
+    if encoder is None and not model.can_generate() and source.fetch("modules.json"):
+        raise refused_model("its modules.json does not open as a SentenceTransformer, so its pooling is unknown")
+    return GGUF(model, layout, name)

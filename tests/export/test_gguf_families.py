@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from structsurgeon.export.gguf.folder import GGUF
@@ -116,6 +118,15 @@ def test_a_family_runs_with_anothers_kind_of_tokenizer(convert, text, family, ki
     file, _, tokenizer = convert(family, tokenizer=TOKENIZERS[kind](text))
     assert ids_in_llama_cpp(file, AWKWARD[0]) == tokenizer(AWKWARD[0]).input_ids
     assert outputs_in_llama_cpp(file, "hello", *options).isfinite().all()
+
+
+def test_an_encoder_is_pooled_as_its_modules_say_or_refused(run, tmp_path, text):
+    first = modules.Transformer(str(save("bert", tmp_path / "plain", text)))
+    SentenceTransformer(modules=[first, modules.Pooling(64, "cls")]).save("tiny", create_model_card=False)
+    run("convert", "tiny", "--runtime=gguf")
+    assert gguf.GGUFReader("tiny-gguf/tiny.gguf").fields["bert.pooling_type"].contents() == gguf.PoolingType.CLS
+    (tmp_path / "tiny/config_sentence_transformers.json").write_text('{"model_type": "ColBERT"}')
+    assert "its pooling is unknown" in run("inspect", "tiny", "--runtime=gguf", status=2)
 
 
 def test_the_context_ends_at_a_sliding_window_that_llama_cpp_lacks(convert):
