@@ -217,6 +217,17 @@ def test_a_template_gives_the_metadata_and_each_tensors_rows(run, unknown, text_
         )
 
 
+def test_equal_weights_in_a_template_each_get_their_own_fit(run, tmp_path, text):
+    model = tf.AutoModelForCausalLM.from_pretrained(source := save("qwen3", tmp_path / "tiny", text))
+    table, up = model.model.embed_tokens.weight, model.model.layers[0].mlp.up_proj.weight
+    model.lm_head.weight.data, model.model.layers[1].mlp.up_proj.weight.data = table.clone(), up.clone()
+    model.save_pretrained(source)
+    tensors = {"output.weight": table, "token_embd.weight": table, "blk.1.ffn_up.weight": up, "blk.0.ffn_up.weight": up}
+    report = run("inspect", source, "--runtime=gguf", "--like", write_template("float.gguf", tensors), "--json")
+    names = {"lm_head", "model.embed_tokens", "model.layers.0.mlp.up_proj", "model.layers.1.mlp.up_proj"}
+    assert {layer["name"] for layer in report["layers"]} == names
+
+
 def test_a_wrong_template_is_refused(run, unknown, finished, text_file):
     source, tensors = unknown
 

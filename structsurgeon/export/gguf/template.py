@@ -40,7 +40,7 @@ def layout_like(file: Path, model: PreTrainedModel) -> Layout:
             continue
         if name.endswith(ALWAYS_FLOAT32) or tensor.itemsize > narrowest:
             continue
-        if not (parts := finder.parts_of(tensor.flatten(0, -2))):
+        if not (parts := finder.parts_of(name, tensor.flatten(0, -2))):
             raise _foreign(file, name)
         entries[name] = matrix_entry(name, tensor.shape, tensor.dtype, parts)
         if any(slot.bias is not None for slot, _ in parts):
@@ -72,6 +72,13 @@ def _is_bias_of(tensor: Tensor, parts: Sequence[Part]) -> bool:
     return torch.equal(torch.cat(biases).to(tensor), tensor.flatten())
 
 
+def _lies_at(name: str, slot: Slot) -> bool:
+    """This tells equal weights apart: those of repeated blocks, or an embedding and a head that is its copy."""
+    if name.startswith("blk."):
+        return str(slot.block).rpartition(".")[2] == name.split(".")[1]
+    return isinstance(slot, EmbeddingSlot) and bool(slot.heads if name == "output.weight" else slot.lookups)
+
+
 class _Finder:
     def __init__(self, model: PreTrainedModel) -> None:
         self.slots = defaultdict(list)
@@ -80,9 +87,10 @@ class _Finder:
                 self.slots[slot.weight.shape[1]].append(slot)
         self.hashes = dict[tuple[str, torch.dtype], Tensor]()
 
-    def parts_of(self, matrix: Tensor) -> list[Part]:
+    def parts_of(self, name: str, matrix: Tensor) -> list[Part]:
         """Empty unless every row is found. Rows can be equal, so the slot that has the most of them is tried first."""
-        wanted, slots = _hashes(matrix, matrix.dtype), self.slots[matrix.shape[1]]
+        wanted = _hashes(matrix, matrix.dtype)
+        slots = sorted(self.slots[matrix.shape[1]], key=lambda slot: not _lies_at(name, slot))
         own = [self._hashes_of(slot, matrix.dtype) for slot in slots]
         if whole := [slot for slot, each in zip(slots, own, strict=True) if torch.equal(each, wanted)]:
             return [Part(whole[0])]
