@@ -51,10 +51,12 @@ def _weights(targets: Sequence[Target]) -> int:
 
 def _spare_for_bits(targets: Sequence[Target], runtime: Runtime | None) -> int:
     """The bytes beyond the least that the targets can take."""
-    bits, weights = targets[0].recipe.bits or 0, _weights(targets)
+    bits = targets[0].recipe.bits or 0
     if runtime is None:
+        weights = _weights(targets)
         least = sum(target.empty_layer().bits * _weights([target]) for target in targets) / weights
     else:
+        weights = sum(runtime.rows_written(target.slot) * target.slot.weight.shape[1] for target in targets)
         least = runtime.least_bits or 8 * sum(target.budget.amount for target in targets) / weights
     if bits < least:
         raise UserError(

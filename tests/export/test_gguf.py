@@ -217,6 +217,20 @@ def test_a_template_gives_the_metadata_and_each_tensors_rows(run, unknown, text_
         )
 
 
+def test_bits_count_a_tied_head_as_often_as_the_template_holds_it(run, unknown):
+    source, tensors = unknown
+    run(
+        "convert",
+        source,
+        "--runtime=gguf",
+        "--like",
+        write_template("float.gguf", tensors),
+        "--bits=4.5",
+        "--effort=fast",
+    )
+    assert {*types_of(FILE).values()} <= {"F32", "Q4_0", "IQ4_NL"}
+
+
 def test_equal_weights_in_a_template_each_get_their_own_fit(run, tmp_path, text):
     model = tf.AutoModelForCausalLM.from_pretrained(source := save("qwen3", tmp_path / "tiny", text))
     table, up = model.model.embed_tokens.weight, model.model.layers[0].mlp.up_proj.weight
