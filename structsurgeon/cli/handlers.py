@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint.hub import push, require_access
+from ..checkpoint.save import read_report
 from ..commands.add_loader import add_loader
 from ..commands.bench import bench
 from ..commands.convert import convert_to_folder, default_folder
@@ -103,8 +104,10 @@ def _bench(arguments: Namespace) -> Outcome:
 
 def _export(arguments: Namespace) -> Outcome:
     if arguments.format in RUNTIME_FORMATS:
-        original = _source(arguments).original(None)
-        command = ["structsurgeon", "convert", str(original or arguments.model), "--runtime", arguments.format]
+        source = _source(arguments)
+        original = source.original(None, read_report(source)) or source
+        command = ["structsurgeon", "convert", original.name, "--runtime", arguments.format]
+        command += ["--revision", original.revision] if original.revision else []
         raise UserError(
             f"That runtime has types of its own, which are fitted to the original:\n  {shlex.join(command)}"
         )

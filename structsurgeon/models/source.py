@@ -216,7 +216,9 @@ class Source:
 
     def record(self) -> dict[str, Any]:
         """What a converted model's config says of its conversion."""
-        if (record := _surgery_record(self.config())) is None:
+        if (record := _surgery_record(config := self.config())) is None:
+            if method := next(declared_methods(config.to_dict()), None):
+                raise UserError(f"{self} is quantized as {method}, and this command needs structsurgeon's own formats.")
             raise UserError(f"{self} is not a converted checkpoint. Run `structsurgeon convert` on it first.")
         if not (isinstance(record.get("recipe"), dict) and isinstance(record.get("source", ()), str | None)):
             raise UserError(f"The config of {self} is damaged: it lacks the conversion's source or recipe.")

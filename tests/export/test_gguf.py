@@ -144,6 +144,7 @@ def test_push_uploads_the_folder_unless_the_file_is_cut_short(run, hub, finished
 def test_other_commands_name_the_way(run, llama, finished, default_checkpoint, source, text_file):
     said = run("export", default_checkpoint, "--format", "gguf", "--out", "x", status=2)
     assert shlex.split(said.splitlines()[-1]) == ["structsurgeon", "convert", str(source), "--runtime", "gguf"]
+    assert f"convert {llama} --runtime vllm" in run("export", finished, "--format=vllm", "--out=x", status=2)
     assert "holds a GGUF file" in run("evaluate", finished, "--data", text_file, status=2)
     with pytest.raises(UserError, match="convert MODEL --runtime gguf"):
         structsurgeon.convert(tf.AutoModelForCausalLM.from_pretrained(llama), runtime="gguf")

@@ -78,6 +78,18 @@ def test_it_is_evaluated_and_pushed(run, hub, tmp_path, text, text_file):
     assert "vllm serve tests/tiny" in Path(hf_hub_download("tests/tiny", "README.md")).read_text()
 
 
+def test_other_commands_do_not_advise_converting_it_again(run, tmp_path, text, text_file):
+    source = save("smollm", tmp_path / "tiny", text)
+    run("convert", source, "--runtime=vllm", "--data", text_file)
+    assert f"convert {source} --runtime gguf" in run("export", OUT, "--format=gguf", "--out=x", status=2)
+    for command in (
+        ["add-loader"],
+        ["export", "--format=dense", "--out=x"],
+        ["finetune", "--data", text_file, "--out=x"],
+    ):
+        assert "is quantized as compressed-tensors" in run(*command, OUT, status=2)
+
+
 @pytest.mark.parametrize(
     ("family", "options", "cause"),
     [
