@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/gptq.py ORIGINAL CHECKPOINT TEXT OUT
 
-Run it in that tool's own environment. It calibrates on 48 evenly spaced windows of 512 tokens, as many as `convert` takes.
+Run it in that tool's own environment. It calibrates on as many tokens as `convert` does.
 """
 
 import json

@@ -18,17 +18,26 @@ from .linear import StructuredLinear
 class EmbeddingMatrix(StructuredLinear):
     """A (rows, features) matrix, `mean_row` plus a structured remainder. A call is the output head's matmul.
 
-    `zero_row` is a padding row that stays exactly zero.
+    `zero_row` is a padding row that stays exactly zero. `head_scales` divide the head's inputs, for another runtime
+    that folds them into a norm. No checkpoint has them.
     """
 
-    def __init__(self, core: Core, in_mixer: Mixer | None, mean_row: Tensor, zero_row: int | None = None) -> None:
+    def __init__(
+        self,
+        core: Core,
+        in_mixer: Mixer | None,
+        mean_row: Tensor,
+        zero_row: int | None = None,
+        head_scales: Tensor | None = None,
+    ) -> None:
         super().__init__(core, in_mixer)
         if zero_row is not None and zero_row not in range(core.out_features):
             raise UserError(f"an embedding of {core.out_features} rows has no row {zero_row}")
         self.mean_row, self.zero_row = nn.Parameter(mean_row), zero_row
+        self.head_scales = None if head_scales is None else nn.Parameter(head_scales)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = super().forward(x)
+        y = super().forward(x if self.head_scales is None else x / self.head_scales.to(x.dtype))
         shift = (x @ self.mean_row.to(x.dtype))[..., None]
         y = y + shift if y.requires_grad or shift.requires_grad else y.add_(shift)  # Logits are large.
         if self.zero_row is not None:
@@ -46,12 +55,14 @@ class EmbeddingMatrix(StructuredLinear):
         return self.lookup(torch.arange(self.out_features, device=self.mean_row.device))
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "zero_row": self.zero_row}
+        scaled = {} if self.head_scales is None else {"head_scales": True}
+        return {**super().describe(), "zero_row": self.zero_row, **scaled}
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> Self:
         layer = StructuredLinear.rebuild(description)
-        return cls(layer.core, layer.in_mixer, torch.zeros(layer.in_features), description["zero_row"])
+        scales = torch.ones(layer.in_features) if description.get("head_scales") else None
+        return cls(layer.core, layer.in_mixer, torch.zeros(layer.in_features), description["zero_row"], scales)
 
 
 class EmbeddingReader(ComputedWeight):

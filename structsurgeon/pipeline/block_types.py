@@ -9,10 +9,12 @@ from torch import Tensor
 from ..formats.block_types import BlockType
 from ..formats.blocks import Blocks
 from ..kernels.linalg import fast_matmul
+from ..models.slots import EmbeddingSlot
 from ..nn.cores.base import Factorization
 from ..nn.cores.quantized import Quantized
 from ..progress import progress
 from ..registry import RUNTIME_FORMATS
+from ..solvers.activations import rounding_error
 from ..solvers.allocation import Curve, allocate
 from ..solvers.budget import Budget
 from ..solvers.statistics import Statistics
@@ -29,15 +31,27 @@ def allocate_types(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Bu
         with progress("Allocating", sum(map(work_of, plan.targets))) as bar, fast_matmul(exact=False):
 
             def errors(target: Target) -> Tensor:
-                problem = problem_of(job, target, statistics)[0]
-                quantizer = _format(target).quantizer(*problem, target.budget.dtype.itemsize, target.budget.rates)
+                found = _errors(job, plan, target, statistics)
                 bar.update(work_of(target))
-                return quantizer.errors[0]
+                return found
 
             return _choices(plan, errors, lambda target: bool(statistics.rows_seen(target.slot.name, "gradients")))
 
     choices = job.cache.memoized(job.key, ("types", statistics.weighted, plan.key), choose).tolist()
     return {each.slot.name: _budget(each, choice) for each, choice in zip(plan.targets, choices, strict=True)}
+
+
+def _errors(job: Job, plan: Plan, target: Target, statistics: Statistics) -> Tensor:
+    """Of each type that the target can have."""
+    (problem, mean, _), slot, budget = problem_of(job, target, statistics), target.slot, target.budget
+    errors = _format(target).quantizer(*problem, budget.dtype.itemsize, budget.rates).errors[0]
+    if not (plan.runtime and plan.runtime.rounds_activations) or (isinstance(slot, EmbeddingSlot) and not slot.heads):
+        return errors
+    squares = problem.hessian.diagonal()
+    if slot.bias is not None and mean is not None:  # H then lacks the mean.
+        squares = squares + mean.to(squares).square()
+    added = {block: rounding_error(problem, squares, block) for block in {kind.block for kind in _types(target)}}
+    return errors + errors.new_tensor([added[kind.block] for kind in _types(target)])
 
 
 def with_likely_types(plan: Plan) -> Plan:

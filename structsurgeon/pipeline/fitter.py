@@ -18,6 +18,7 @@ from ..nn.fitting import centred, corrected_bias, fit_matrix
 from ..recipes.recipe import NO_MIXER
 from ..registry import CORES, FORMATS, MIXERS
 from ..report.schema import Contribution
+from ..solvers.activations import head_scales
 from ..solvers.budget import Budget
 from ..solvers.drift import Correction
 from ..solvers.problem import Problem
@@ -59,13 +60,13 @@ class Fitter:
     def fit(self, target: Target, correction: Correction | None = None) -> Stored:
         slot, recipe, budget = target.slot, target.recipe, self.budgets[target.slot.name]
         torch.manual_seed(int(digest(recipe.seed, slot.name), 16))  # The same in any process, and after any resume.
-        problem, mean = problem_of(self.job, target, self.statistics, correction)
+        problem, mean, scales = problem_of(self.job, target, self.statistics, correction)
         layer = fit_matrix(
             problem, MIXERS.get(recipe.mixer), type(target.skeleton.core), budget, recipe.resolved_effort
         )
         residual, whole = problem.weight - layer.to_dense(), float(problem.energy(problem.weight)) or 1.0
         if isinstance(slot, EmbeddingSlot) and mean is not None:
-            layer = EmbeddingMatrix(layer.core, layer.in_mixer, mean, slot.zero_row)
+            layer = EmbeddingMatrix(layer.core, layer.in_mixer, mean, slot.zero_row, scales)
         elif slot.bias is not None:
             bias = slot.bias if correction is None else slot.bias.to(residual) + correction.bias.to(residual)
             layer.bias = corrected_bias(bias, residual, mean)
@@ -93,8 +94,11 @@ class Fitter:
 
 def problem_of(
     job: Job, target: Target, statistics: Statistics, correction: Correction | None = None
-) -> tuple[Problem, Tensor | None]:
-    """And the mean: of a projection's inputs, or of an embedding's rows, which is then taken out of its weight."""
+) -> tuple[Problem, Tensor | None, Tensor | None]:
+    """And the mean: of a projection's inputs, or of an embedding's rows, which is then taken out of its weight.
+
+    The last are any scales by which an output head's columns were multiplied.
+    """
     slot, is_embedding = target.slot, isinstance(target.slot, EmbeddingSlot)
     weight = job.placement.to_device(slot.weight).float().contiguous()
     weight = weight.cpu() if weight.is_mps else weight  # Fitting needs float64 and `eigh`, which Apple's GPUs lack.
@@ -113,8 +117,16 @@ def problem_of(
     if not all(matrix.sum().isfinite() for matrix in problem):
         raise UserError(f"The weights or the activations of {slot.name} are not finite.")
     if not is_embedding:
-        return problem, moments.mean
-    return centred(problem, target.budget.dtype, target.mean_row and target.mean_row())
+        return problem, moments.mean, None
+    problem, mean = centred(problem, target.budget.dtype, target.mean_row and target.mean_row())
+    if not target.scales_head or moments.inputs is None or moments.mean is None:
+        return problem, mean, None
+    scales = head_scales(problem.weight, (moments.inputs.diagonal() + moments.mean.square()).to(weight))
+    return (
+        Problem(problem.weight.mul_(scales), problem.fisher, problem.hessian / scales / scales[:, None]),
+        mean,
+        scales,
+    )
 
 
 def work_of(target: Target) -> int:

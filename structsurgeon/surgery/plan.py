@@ -33,6 +33,7 @@ class Target(NamedTuple):
     budget: Budget  # for the mixers and the core together
     skeleton: Factorization  # on the meta device, with the mixers at their least depth
     mean_row: Callable[[], Tensor] | None = None  # what is taken out of an embedding, if not its own mean
+    scales_head: bool = False
 
     @property
     def pool(self) -> Rule | None:
@@ -107,7 +108,9 @@ def make_plan(model: nn.Module, recipe: Recipe, runtime: Runtime | None = None) 
     if runtime is not None:
         _require_fused_alike(runtime, slots, targets)
         chosen = [target.slot for target in targets]
-        targets = [each._replace(mean_row=functools.partial(runtime.mean_row, each.slot, chosen)) for each in targets]
+        for at, (slot, *_) in enumerate(targets):
+            mean_row = functools.partial(runtime.mean_row, slot, chosen)
+            targets[at] = targets[at]._replace(mean_row=mean_row, scales_head=runtime.scales_head(slot))
     return Plan(recipe, targets, [*_listed([*skipped, *refused]), *_other_matrices(model, slots)], runtime)
 
 

@@ -17,6 +17,7 @@ class Runtime(ABC):
     name: ClassVar[str]  # as `--runtime` has it, and the key of its format in RUNTIME_FORMATS
     least_bits: ClassVar[float | None] = None  # Where `--bits` counts the codes alone, those of the smallest type.
     computes_in_float32: ClassVar[bool] = False  # and not in the model's dtype
+    rounds_activations: ClassVar[bool] = False  # to 8 bits, in blocks as long as those of the weights
 
     @abstractmethod
     def why_unfit(self, slot: Slot) -> str | None:
@@ -36,6 +37,10 @@ class Runtime(ABC):
     def mean_row(self, slot: Slot, quantized: Sequence[Slot]) -> Tensor:
         """What is taken out of each row of an embedding. The files have no place for it."""
         return torch.zeros(slot.weight.shape[1])
+
+    def scales_head(self, slot: Slot) -> bool:
+        """Whether this is an output head whose inputs the norm before it can scale."""
+        return False
 
     @abstractmethod
     def other_bytes(self, quantized: Sequence[Slot]) -> int:

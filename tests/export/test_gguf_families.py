@@ -200,3 +200,17 @@ def test_a_text_model_whose_tokenizer_names_its_familys_processor(run, tmp_path,
     run("convert", source, "--runtime=gguf", "--data", text_file, "--effort=fast", "--calibration-tokens=256")
     tokens = gguf.GGUFReader("tiny-gguf/tiny.gguf").fields["tokenizer.ggml.tokens"].contents()
     assert tokens[: len(tokenizer)] == tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+
+
+@needs_llama_cpp
+@torch.no_grad()
+def test_huge_inputs_of_the_head_do_not_drown_the_others_in_llama_cpps_rounding(run, tmp_path, text, text_file):
+    """As in GPT-2: a few channels of the last norm are huge, and meet columns that hardly vary."""
+    model = tf.GPT2LMHeadModel.from_pretrained(source := save("gpt2", tmp_path / "tiny", text, hidden_size=256))
+    model.transformer.ln_f.bias[[5, 100, 200]] = 300
+    model.lm_head.weight[:, [5, 100, 200]] *= 0.003
+    model.save_pretrained(source)
+    run("convert", source, "--runtime", "gguf", "--bits", 6, "--data", text_file)
+    prompt = " ".join(text.split()[:9])
+    original = model(tf.AutoTokenizer.from_pretrained(source)(prompt, return_tensors="pt").input_ids).logits[0, -1]
+    assert distance(outputs_in_llama_cpp(tmp_path / "tiny-gguf/tiny.gguf", prompt), original) < 0.12

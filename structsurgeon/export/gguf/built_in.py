@@ -32,7 +32,7 @@ def built_in_layout(model: PreTrainedModel, tokenizer: Any, encoder: Any, name: 
     entries = [Entry(key, (*table.shape,), torch.float32, _constant(table)) for key, table in tables.items()]
     metadata = {f"{family.architecture}.{key}": value for key, value in keys.items()}
     metadata |= vocabulary_keys(tokenizer, model, name)
-    return Layout(family.architecture, typed(metadata), [*entries, *_entries(model, family)], "position_embd.weight")
+    return Layout(family.architecture, typed(metadata), [*entries, *_entries(model, family)], is_known=True)
 
 
 def _constant(table: Tensor) -> Any:

@@ -19,7 +19,7 @@ from ...checkpoint.folder import staged
 from ...checkpoint.save import write_records
 from ...checkpoint.side_files import SideFiles
 from ...formats.blocks import Blocks
-from ...models.slots import Slot
+from ...models.slots import EmbeddingSlot, Slot
 from ...nn.linear import StructuredLinear
 from ...registry import MODELFILE
 from ...report.schema import Report
@@ -28,11 +28,11 @@ from .layout import FLOAT_TYPES, Entry, Layout
 from .modelfile import modelfile
 from .vocabulary import end_ids
 
-_TOKENS = "token_embd.weight"
+_TOKENS, _POSITIONS, _LAST_NORM = "token_embd.weight", "position_embd.weight", "output_norm."
 
 
 class GGUF(Runtime):
-    name, computes_in_float32 = "gguf", True
+    name, computes_in_float32, rounds_activations = "gguf", True, True
 
     def __init__(self, model: PreTrainedModel, layout: Layout, name: str) -> None:
         self.model, self.layout = model, layout
@@ -56,11 +56,14 @@ class GGUF(Runtime):
 
     def mean_row(self, slot: Slot, quantized: Sequence[Slot]) -> Tensor:
         """The tokens' mean moves into the position embedding. A tied head's logits then all shift alike."""
-        tables = {self.fused(each): each for each in quantized}
-        if self.fused(slot) not in (pair := (_TOKENS, self.layout.positions)) or not tables.keys() >= {*pair}:
+        tables, pair = {self.fused(each): each for each in quantized}, {_TOKENS, _POSITIONS}
+        if not (self.layout.is_known and self.fused(slot) in pair and pair <= tables.keys()):
             return super().mean_row(slot, quantized)
         mean = tables[_TOKENS].weight.mean(0, dtype=torch.float32)
         return mean if self.fused(slot) == _TOKENS else -mean
+
+    def scales_head(self, slot: Slot) -> bool:
+        return self.layout.is_known and isinstance(slot, EmbeddingSlot) and bool(slot.heads)
 
     def other_bytes(self, quantized: Sequence[Slot]) -> int:
         names = {slot.name for slot in quantized}
@@ -103,7 +106,10 @@ class GGUF(Runtime):
     def _bytes(self, entry: Entry, matrices: Sequence[Blocks]) -> Tensor:
         if matrices:
             return torch.cat([matrix.data[rows] for matrix, (_, rows) in zip(matrices, entry.parts, strict=True)])
-        return entry.floats(self.model).to(entry.dtype).contiguous().view(torch.uint8)
+        floats, head = entry.floats(self.model), getattr(self.model.get_output_embeddings(), "table", None)
+        if entry.name.startswith(_LAST_NORM) and head is not None and head.head_scales is not None:
+            floats = floats / head.head_scales
+        return floats.to(entry.dtype).contiguous().view(torch.uint8)
 
     def _start(self, file: Path, matrices: Sequence[Sequence[Blocks]]) -> gguf.GGUFWriter:
         """Write all but the tensors' data. An entry with no matrices is in floats."""

@@ -50,7 +50,7 @@ class Layout(NamedTuple):
     architecture: str
     metadata: dict[str, gguf.GGUFValue]
     entries: list[Entry]
-    positions: str | None = None  # The entry that is added to each token's embedding, and so can take their mean.
+    is_known: bool = False  # We know what llama.cpp computes with the entries, so some can take a part of others.
 
 
 def matrix_entry(name: str, shape: Sequence[int], dtype: torch.dtype, parts: Sequence[Part]) -> Entry:
