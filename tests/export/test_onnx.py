@@ -229,7 +229,7 @@ def test_what_cannot_be_exported_is_refused_with_its_cause(run, family, options,
 
 def test_bad_options_and_a_missing_extra_are_named(run, decoder, monkeypatch):
     command = ["export", decoder[1].parent / "gpt2", "--out=out"]
-    assert "dense, onnx" in run(*command, "--format=gguf", status=2)
+    assert "dense, onnx" in run(*command, "--format=tflite", status=2)
     assert "Leave out --device" in run(*command, "--format=onnx", "--device=cuda", status=2)
     assert "not a converted checkpoint" in run("export", decoder[1], "--format=onnx", "--out=out", status=2)
     for name in [name for name in sys.modules if name.startswith("structsurgeon.export.onnx.")]:

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from structsurgeon.formats import base, grouped_quantizer
+from structsurgeon.formats import base
 from structsurgeon.formats.grouped import Grouped
 from structsurgeon.formats.grouped_quantizer import GroupedQuantizer
-from structsurgeon.formats.ldl import LDL
+from structsurgeon.formats.ldl import LDL, dearest_groups_first
 from structsurgeon.formats.matmul import decode_rows
 from structsurgeon.kernels import cpu
 from structsurgeon.kernels.cpu import grouped as kernel
@@ -66,7 +66,7 @@ def size_of(form, itemsize):
 
 def test_pivots_are_what_an_error_costs_after_the_later_channels_adjust():
     full = curvature(150)
-    order, values, feedback = LDL.of(full, grouped_quantizer._grouped_order(torch.rand(150)))
+    order, values, feedback = LDL.of(full, dearest_groups_first(torch.rand(150), GROUP))
     ordered = full[order][:, order]
     assert_close(feedback * values[order] @ feedback.T, ordered, atol=1e-4, rtol=1e-4)
     for at in (0, 70, 149):
