@@ -12,10 +12,9 @@ from ..errors import UserError, explained
 from ..models.precision import in_stored_precision
 from ..models.source import Source
 from ..recipes.file import write_recipe
-from ..registry import RUNTIME_FORMATS
 from ..report.card import write_card
 from ..report.schema import REPORT_VERSION, Report, set_bytes
-from ..report.screen import summarize
+from ..report.screen import has_types, summarize
 from .folder import ADAPTER, REPORT, staged, write_report
 from .side_files import SideFiles
 from .stub import stub_files
@@ -51,8 +50,7 @@ def write_records(folder: Path, report: Report, out: Path, weights: Iterable[Pat
         stored, size = sum(file.stat().st_size for file in weights), report["recipe"].get("size")
         set_bytes(report, report["bytes"]["before"], stored)
         if size and not 0.98 * size <= stored <= size and not report.keys() & {"exported", "training"}:
-            is_typed = report["recipe"].get("runtime") in RUNTIME_FORMATS
-            cause = " No larger type fits in the rest." if is_typed else " No row takes more than 8 bits."
+            cause = " No larger type fits in the rest." if has_types(report) else " No row takes more than 8 bits."
             said = f"The weight files take {stored:,} bytes, for a --size of {size:,}."
             report["warnings"].append(said + cause * (stored < size))
     write_recipe(folder, report["recipe"])

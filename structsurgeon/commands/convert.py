@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 def default_folder(source: Source, recipe: Recipe) -> Path:
     kind = recipe.runtime if recipe.runtime in RUNTIME_FORMATS else recipe.mixer
-    return Path(f"{Path(source.name).resolve().name}-{kind}")
+    return Path(f"{source.base_name}-{kind}")
 
 
 def convert_to_folder(

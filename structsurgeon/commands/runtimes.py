@@ -32,7 +32,7 @@ def open_runtime(source: Source, model: PreTrainedModel, recipe: Recipe, like: s
         return VLLM(model)
     if recipe.runtime != GGUF.name:
         return None
-    name = Path(source.name).resolve().name if source.is_local else source.name.rpartition("/")[2]
+    name = source.base_name
     if like is not None:
         return GGUF(model, layout_like(Path(like), model), name)
     processor, encoder = source.processor(), open_encoder(source)

@@ -61,6 +61,11 @@ class Source:
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
 
+    @property
+    def base_name(self) -> str:
+        """The last part of its Hub id or of its folder's path."""
+        return Path(self.name).resolve().name
+
     def config(self) -> PreTrainedConfig:
         path = Path(self.name)
         if not path.is_dir() and (path.exists() or self.name.startswith((".", "~", os.sep))):

@@ -23,7 +23,7 @@ def summarize(report: Report) -> str:
         " and ".join(dict.fromkeys(str(layer[key]) for layer in report["layers"])) for key in ("mixer", "core")
     )
     change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {cores}"
-    change = f"--runtime {recipe['runtime']}" if _has_types(report) else f"--mixer {mixers} {change}"
+    change = f"--runtime {recipe['runtime']}" if has_types(report) else f"--mixer {mixers} {change}"
     title = f"{change}, in {len(report['layers'])} of the model's layers"
     quality: Any = report.get("quality") or {}
     targeted = "added" if recipe["insert"] else "replaced layers"
@@ -139,7 +139,7 @@ def _doubts(search: Mapping[str, Any], quality: Any) -> Iterator[str]:
             yield f"Within its interval the drop may be {worst:.2g} points. Confirm it on more data, with `evaluate`."
 
 
-def _has_types(report: Report) -> bool:
+def has_types(report: Report) -> bool:
     return report["recipe"].get("runtime") in RUNTIME_FORMATS
 
 
@@ -157,7 +157,7 @@ def _notes(report: Report) -> Iterable[str]:
     quality, calibration, contribution = report["quality"], report["calibration"], report["mixer_contribution"]
     if "onnx" in report:
         yield "All scores and samples here are the checkpoint's, not the ONNX file's. `evaluate` measures the file."
-    if _has_types(report):
+    if has_types(report):
         yield _types(report)
     if calibration:
         yield f"Fitted on {calibration['tokens']:,} tokens of {calibration['data']}."

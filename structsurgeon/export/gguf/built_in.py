@@ -14,7 +14,7 @@ from ...models.experts import Expert
 from ...models.slots import Slot
 from ...models.walk import find_slots
 from .families import FAMILIES, Family
-from .layout import ALWAYS_FLOAT32, Entry, Layout, Part, bias_entry, matrix_entry, refused_model, typed
+from .layout import ALWAYS_FLOAT32, Entry, Layout, Part, bias_entry, constant_entry, matrix_entry, refused_model, typed
 from .vocabulary import vocabulary_keys
 
 _POOLINGS = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttoken": gguf.PoolingType.LAST}
@@ -29,14 +29,10 @@ def built_in_layout(model: PreTrainedModel, tokenizer: Any, encoder: Any, name: 
     if encoder is not None or not model.can_generate():
         keys["pooling_type"] = int(_pooling(encoder))
     tables = {key: keys.pop(key) for key in [*keys] if isinstance(keys[key], Tensor)}
-    entries = [Entry(key, (*table.shape,), torch.float32, _constant(table)) for key, table in tables.items()]
+    entries = [constant_entry(key, table.float()) for key, table in tables.items()]
     metadata = {f"{family.architecture}.{key}": value for key, value in keys.items()}
     metadata |= vocabulary_keys(tokenizer, model, name)
     return Layout(family.architecture, typed(metadata), [*entries, *_entries(model, family)], is_known=True)
-
-
-def _constant(table: Tensor) -> Any:
-    return lambda _: table
 
 
 def _pooling(encoder: Any) -> gguf.PoolingType:

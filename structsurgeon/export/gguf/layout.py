@@ -53,6 +53,10 @@ class Layout(NamedTuple):
     is_known: bool = False  # We know what llama.cpp computes with the entries, so some can take a part of others.
 
 
+def constant_entry(name: str, tensor: Tensor) -> Entry:
+    return Entry(name, (*tensor.shape,), tensor.dtype, lambda _: tensor)
+
+
 def matrix_entry(name: str, shape: Sequence[int], dtype: torch.dtype, parts: Sequence[Part]) -> Entry:
     def floats(_: nn.Module) -> Tensor:
         return torch.cat([slot.weight[rows] for slot, rows in parts])

@@ -15,7 +15,7 @@ from ...formats.base import PANEL, panels
 from ...formats.blocks import GGUFBlocks
 from ...models.slots import EmbeddingSlot, Projection, Slot
 from ...models.walk import EXPERTS, find_slots
-from .layout import ALWAYS_FLOAT32, FLOAT_TYPES, Entry, Layout, Part, bias_entry, matrix_entry
+from .layout import ALWAYS_FLOAT32, FLOAT_TYPES, Layout, Part, bias_entry, constant_entry, matrix_entry
 
 _REWRITTEN = ("GGUF.", "general.architecture", "general.alignment", "general.file_type", "general.quantization_version")
 _LEAST_ROWS = 8
@@ -33,7 +33,7 @@ def layout_like(file: Path, model: PreTrainedModel) -> Layout:
     tensors = {tensor.name: _floats(tensor, file) for tensor in reader.tensors}
     # Where the converter wrote halves, it kept in float32 what llama.cpp needs so.
     narrowest = min((tensor.itemsize for tensor in tensors.values()), default=4)
-    finder, entries = _Finder(model), {name: _copied(name, tensor) for name, tensor in tensors.items()}
+    finder, entries = _Finder(model), {name: constant_entry(name, tensor) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         is_matrix = name.endswith(".weight") and tensor.ndim > 1 and tensor.shape[-2] >= _LEAST_ROWS
         if not (is_matrix and GGUFBlocks.suits(*tensor.shape[-2:])):
@@ -56,10 +56,6 @@ def _floats(tensor: gguf.ReaderTensor, file: Path) -> Tensor:
     if dtype is None:
         raise UserError(f"--like needs a file of floats, and in {file} {tensor.name} is {tensor.tensor_type.name}.")
     return torch.from_numpy(tensor.data).view(dtype)
-
-
-def _copied(name: str, tensor: Tensor) -> Entry:
-    return Entry(name, (*tensor.shape,), tensor.dtype, lambda _: tensor)
 
 
 def _foreign(file: Path, name: str) -> UserError:
