@@ -16,6 +16,7 @@ from accelerate import PartialState
 from ..checkpoint.folder import CONVERTING, claimed, remove_if_empty
 from ..checkpoint.save import save_checkpoint
 from ..checkpoint.side_files import find_side_files, note_unused_tensors
+from ..data.calibration import tokens_for
 from ..data.reading import characters_for, read_inputs
 from ..kernels import cpu
 from ..models.placement import Placement, require_device
@@ -62,7 +63,7 @@ def convert_to_folder(
         processes, own_device = stack.enter_context(_launch(torch.device(device)))
         if not processes.process_index:
             stack.enter_context(claimed(out, overwrite, needed, source=source.name, cache=reusable))
-        corpora = read_inputs(recipe, characters_for(recipe.resolved_effort.tokens))
+        corpora = read_inputs(recipe, characters_for(tokens_for(source.skeleton(), recipe.resolved_effort)))
         if (processor := source.processor()) is None:
             logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
         side_files = find_side_files(source, (out, cache, recipe.data, recipe.eval_data, like), add_files)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ..data.calibration import tokens_for
 from ..data.reading import Data, characters_for, read_corpus, read_inputs
 from ..errors import UserError
 from ..models.placement import Placement
@@ -87,7 +88,7 @@ def convert(
     if recipe.dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         raise UserError(f"The recipe is for a model in {recipe.dtype}, and this one is loaded in {model.dtype}.")
     limit = Limit.given(max_perplexity_ratio, max_accuracy_drop, recipe, choices)
-    length = characters_for(recipe.resolved_effort.tokens)
+    length = characters_for(tokens_for(model, recipe.resolved_effort))
     unnamed: dict[str, Any] = dict.fromkeys(lists)
     read = read_inputs(dataclasses.replace(recipe, **unnamed), length)
     own, other = [

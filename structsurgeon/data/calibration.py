@@ -9,6 +9,8 @@ import torch
 from transformers import PreTrainedModel
 
 from ..errors import UserError
+from ..models.walk import find_slots
+from ..recipes.effort import Effort
 from .corpus import Corpus, Example
 from .sampling import Memoize, draw_anew, sample_batches
 from .tasks import MEDIA_TOKENS, WINDOW, Batch, CausalTask, Task, is_causal, task_for
@@ -40,6 +42,12 @@ class Calibration(NamedTuple):
     held_out: Split | None = None
 
 
+def tokens_for(model: PreTrainedModel, effort: Effort) -> int:
+    """They depend on no choice of layers, so that one calibration serves all."""
+    widest = max((max(slot.weight.shape) for slot in find_slots(model, embeddings=False) if slot.block), default=0)
+    return max(effort.tokens, math.ceil(effort.for_each_channel * widest / WINDOW) * WINDOW)
+
+
 def prepare(
     model: PreTrainedModel,
     processor: Any,
@@ -52,10 +60,12 @@ def prepare(
     encoder: Any = None,
     for_a_limit: bool = False,
     sample_share: float = 0.0,
+    fills_up: bool = False,
 ) -> Calibration:
     """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on.
 
     Beside `data`, a causal model writes `sample_share` of the former itself, so that the fit holds on other text too.
+    With `fills_up` it also writes what the data lacks.
     """
     if data is None and eval_data is None and (processor is None or not is_causal(model)):
         return Calibration()
@@ -68,7 +78,9 @@ def prepare(
         share = sample_share if fitting and isinstance(task, CausalTask) else 0
         # Many short passages from all over the data give better statistics than a few long ones.
         fitted_on = make_split(task, data.name, shuffled(examples), round(tokens * (1 - share)))
-        if isinstance(task, CausalTask) and (count := round(fitted_on.tokens * share / (1 - share))):
+        count = round(fitted_on.tokens * share / (1 - share))
+        count = max(count, tokens - fitted_on.tokens) if fitting and fills_up else count
+        if isinstance(task, CausalTask) and count:
             (own,) = sample_batches(model, task, count, memoize=memoize)
             fitted_on = Split(f"{data.name} and {SAMPLES}", interleaved(fitted_on.batches, own))
     elif eval_data is not None:

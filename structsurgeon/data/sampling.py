@@ -1,13 +1,15 @@
 """Calibration text that a causal model writes itself, as in LLM-QAT (Liu et al., 2023, arXiv:2305.17888)."""
 
+import functools
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer, GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from ..errors import UserError
@@ -15,7 +17,8 @@ from ..progress import progress
 from .tasks import WINDOW, Batch, CausalTask
 
 _SAMPLE_LENGTH = 256
-_CACHE_BYTES = 2**30  # A bound on the keys and values of the sequences that are sampled together.
+_CACHE_BYTES = 2**31  # The keys and values of the sequences that are sampled together may always take so much.
+_FREE = -1  # in a sample's opening
 
 Memoize = Callable[[Any, Callable[[], Tensor]], Tensor]
 """Gives the samples that were drawn for a key before, or draws them now."""
@@ -61,12 +64,20 @@ def sample_batches(
     per_window = window // length
     windows = [math.ceil(count / (per_window * length)) for count in token_counts]
     total = sum(windows) * per_window
-    starts = [_first_tokens(task, total)]
-    if total > 1 and 0 < len(opening := _chat_opening(task)) <= length // 2:
-        starts = [starts[0][: total // 2], torch.tensor(opening).repeat(total - total // 2, 1)]
+    openings = _first_tokens(task, total)
+    if total > 1 and 0 < len(chat := _chat_opening(task)) <= length // 2:
+        openings = nn.functional.pad(openings, (0, len(chat) - 1), value=_FREE)
+        openings[total // 2 :] = torch.tensor(chat)
+    groups = openings.chunk(max(1, math.ceil(total / sequences_at_once(model, length))))
     with torch.random.fork_rng(devices=[]):  # Shuffling the data has moved the generator on, by the data's length.
-        key = length, [start.tolist() for start in starts], torch.rand(4).tolist()
-    samples = memoize(key, lambda: _sample(model, starts, length))
+        seeds = torch.randint(2**62, (len(groups),)).tolist()
+    with progress("Sampling", total * length) as bar:
+        parts = []
+        for group, seed in zip(groups, seeds, strict=True):
+            draw = functools.partial(_sample, model, group, length, seed, bar.update)
+            parts.append(memoize((length, group.tolist(), seed), draw))
+            bar.update(sum(map(Tensor.numel, parts)) - bar.n)
+    samples = torch.cat(parts)
     mixed = samples[torch.randperm(total, generator=torch.Generator().manual_seed(0))]
     return [
         [task.batch(ids) for ids in part.split(size // window) if len(ids)]
@@ -74,17 +85,36 @@ def sample_batches(
     ]
 
 
-def _sample(model: PreTrainedModel, starts: list[Tensor], length: int) -> Tensor:
+def cache_bytes(model: PreTrainedModel) -> int:
+    """Of one token's keys and values."""
     config = model.config.get_text_config()
-    bytes_each = 8 * length * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 12)
-    groups = [group for start in starts for group in start.chunk(math.ceil(len(start) * bytes_each / _CACHE_BYTES))]
-    with progress("Sampling", sum(map(len, starts)) * length) as bar:
-        streamer = SimpleNamespace(put=lambda tokens: bar.update(tokens.numel()), end=lambda: None)
-        samples = [
-            generate(model, group, length - group.shape[1], streamer, _roomy_cache(model, group, length), draw=True)
-            for group in groups
-        ]
-    return torch.cat(samples).cpu()
+    heads = getattr(config, "num_attention_heads", None)
+    width = getattr(config, "hidden_size", 1024)
+    if isinstance(heads, int) and isinstance(kept := getattr(config, "num_key_value_heads", None), int):
+        width = kept * (getattr(config, "head_dim", None) or width // heads)
+    itemsize = 4 if model.device.type in ("cpu", "meta") else model.dtype.itemsize
+    return 2 * itemsize * width * getattr(config, "num_hidden_layers", 12)
+
+
+def sequences_at_once(model: PreTrainedModel, length: int = _SAMPLE_LENGTH) -> int:
+    """Every step reads all the weights, so the cache may take as much as those, within a sixth of the memory."""
+    is_shared = model.device.type in ("cpu", "meta", "mps")
+    memory = psutil.virtual_memory().total if is_shared else torch.accelerator.get_memory_info(model.device)[1]
+    room = max(_CACHE_BYTES, min(2 * model.num_parameters(), memory // 6))
+    return max(1, room // (length * cache_bytes(model)))
+
+
+def _sample(model: PreTrainedModel, openings: Tensor, length: int, seed: int, advance: Callable[[int], Any]) -> Tensor:
+    """openings: (sequences, tokens), which may end in _FREE. All go side by side, so that the weights are read once."""
+    first, given = openings[:, :1], openings.to(model.device)
+    streamer = SimpleNamespace(put=lambda tokens: advance(tokens.numel()), end=lambda: None)
+
+    def choose(ids: Tensor, scores: Tensor) -> Tensor:
+        return _drawn(scores, given[:, ids.shape[1], None] if ids.shape[1] < given.shape[1] else None)
+
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return generate(model, first, length - 1, streamer, _roomy_cache(model, first, length), choose).cpu()
 
 
 @torch.no_grad()
@@ -105,27 +135,27 @@ def generate(
     new_tokens: int,
     streamer: Any = None,
     cache: Cache | None = None,
-    draw: bool = False,
+    choose: Callable[[Tensor, Tensor], Tensor] | None = None,
     **settings: Any,
 ) -> Tensor:
     """`ids` and exactly `new_tokens` more, whatever the model's own generation config says.
 
-    Each is the likeliest, or with `draw` a sample from the whole distribution.
+    Each has the best score, after `choose` has changed the scores.
     """
     ids, options = ids.to(model.device), {"streamer": streamer} | ({} if cache is None else {"cache": cache})
-    processors = LogitsProcessorList([_drawn] if draw else [])
+    processors = LogitsProcessorList([choose] if choose else [])
     # A config passed to `generate` has its unset fields filled from the model's, end-of-text token included.
     with patch.object(model, "generation_config", GenerationConfig(max_new_tokens=new_tokens, **settings)):
         return model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=processors, **options)
 
 
-def _drawn(ids: Tensor, scores: Tensor) -> Tensor:
-    """Scores whose best token is a sample. It takes one random number, where `multinomial` takes one for each token."""
+def _drawn(scores: Tensor, given: Tensor | None = None) -> Tensor:
+    """Scores whose best token is the given one, or a sample. That takes one random number, unlike `multinomial`."""
     sums = scores.softmax(-1).cumsum_(-1)
     if not sums[:, -1].isfinite().all():
         raise UserError("The original model's outputs are not finite.")
     drawn = torch.searchsorted(sums, (1 - torch.rand_like(sums[:, -1:])) * sums[:, -1:])
-    return sums.zero_().scatter_(1, drawn, 1)
+    return sums.zero_().scatter_(1, drawn if given is None else given.where(given != _FREE, drawn), 1)
 
 
 def _chat_opening(task: CausalTask) -> list[int]:

@@ -2,8 +2,8 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,26 @@ from ..kernels.packing import CoreForm
 from .ldl import LDL
 
 PANEL = 2**22  # weights that are worked on at once, where a matrix can be taken in parts
+Found = TypeVar("Found")
+
+
+class Siblings(NamedTuple):
+    """Layers that read one input, as q, k and v do. They have one H, which is factored once."""
+
+    weights: Sequence[Tensor]  # as the model holds them
+    factors: dict[Any, Any]
+
+
+class Traits(NamedTuple):
+    is_embedding: bool = False
+    siblings: Siblings | None = None
+
+    def shared(self, key: Any, compute: Callable[[], Found]) -> Found:
+        """What a sibling computed of H for this key, which must then not be changed."""
+        factors = {} if self.siblings is None else self.siblings.factors
+        if key not in factors:
+            factors[key] = compute()
+        return factors[key]
 
 
 class Tile(NamedTuple):
@@ -42,7 +62,13 @@ class Quantizer(ABC):
 
     @abstractmethod
     def __init__(
-        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
+        self,
+        weight: Tensor,
+        fisher: Tensor,
+        hessian: Tensor,
+        traits: Traits,
+        itemsize: int,
+        rates: Sequence[Any] | None,
     ) -> None:
         """`itemsize` is that of the saved floats, and `rates` are the only bit widths or types to choose from."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.cpu.blocks import quantize_group
 from . import base
-from .base import Quantizer, Tile, panels, typical_sizes
+from .base import Quantizer, Tile, Traits, panels, typical_sizes
 from .block_types import BlockType, Fields
 from .ldl import LDL, dearest_groups_first
 
@@ -24,9 +24,15 @@ class BlockQuantizer(Quantizer):
     tile_height, fixed_bytes = 128, 0
 
     def __init__(
-        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
+        self,
+        weight: Tensor,
+        fisher: Tensor,
+        hessian: Tensor,
+        traits: Traits,
+        itemsize: int,
+        rates: Sequence[Any] | None,
     ) -> None:
-        self.weight, self.hessian = weight, hessian
+        self.weight, self.hessian, self.traits = weight, hessian, traits
         self.types = self.types_for(weight.shape[1], rates)
         parts = [weight[panel] for panel in panels(weight.shape, base.PANEL)]
         self.rows = LDL.dearest_first(fisher, torch.cat([typical_sizes(part) for part in parts]))
@@ -45,7 +51,8 @@ class BlockQuantizer(Quantizer):
         return [each for each in cls.every_type if columns % each.block == 0 and (names is None or each.name in names)]
 
     def _order_columns(self, group: int) -> None:
-        self.columns = LDL.of(self.hessian, dearest_groups_first(self.hessian.diagonal(), group))
+        order = dearest_groups_first(self.hessian.diagonal(), group)
+        self.columns = self.traits.shared(group, lambda: LDL.of(self.hessian, order))
         self.tile_widths = [group] * (len(self.hessian) // group)
 
     def choose(self, choices: Tensor) -> None:

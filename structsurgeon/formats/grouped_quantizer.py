@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.cpu.grouped import estimate_group, quantize_group
 from ..kernels.packing import BITS, GROUP
 from . import base
-from .base import Quantizer, Tile, in_halves, panels, typical_sizes
+from .base import Quantizer, Tile, Traits, in_halves, panels, typical_sizes
 from .ldl import LDL, dearest_groups_first
 
 _SIZE_POWER, _PIVOT_POWER = 0.625, -0.125  # of a column's scale
@@ -23,7 +23,13 @@ class GroupedQuantizer(Quantizer):
     tile_height = 128
 
     def __init__(
-        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
+        self,
+        weight: Tensor,
+        fisher: Tensor,
+        hessian: Tensor,
+        traits: Traits,
+        itemsize: int,
+        rates: Sequence[Any] | None,
     ) -> None:
         self.weight, self.allowed = weight, rates or BITS
         sample = weight[:: math.ceil(weight.numel() / base.PANEL)]

@@ -27,7 +27,12 @@ class LDL(NamedTuple):
         roots = matrix.diagonal()[backwards].clamp_min(1e-30).sqrt()
         least = 1e-13 if matrix.dtype == torch.float64 else 1e-6
         for damping in (least, 1e2 * least, 1e-2, 1.0):  # Rounding may have left the matrix short of definite.
-            lower = matrix[backwards[:, None], backwards].div_(roots).div_(roots[:, None])
+            lower = (
+                matrix.index_select(0, backwards)
+                .gather(1, backwards.expand_as(matrix))
+                .div_(roots)
+                .div_(roots[:, None])
+            )
             lower.diagonal().fill_(1 + damping)
             if cholesky_(lower):
                 break

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.butterfly import butterfly
-from ..kernels.cpu.viterbi import encode
 from ..kernels.packing import decode_scales
 from ..kernels.trellis_code import LEVELS, LONGEST_TAIL, RATES, TILE
 from ..kernels.trellis_tables import CODES
-from .base import Quantizer, Tile, in_halves
+from ..kernels.viterbi import encoder_for
+from .base import Quantizer, Tile, Traits, in_halves
 from .ldl import LDL
 
 _SIZE_POWER, _HESSIAN_POWER = 0.875, -0.0625  # of a column's scale
@@ -20,6 +20,7 @@ _TAIL_COST = 16.0  # The bits of an uncoded column are worth the error of so man
 _ROWS_FOR_A_THREAD = 384  # Tiles that are encoded side by side pass no error on, which costs with their share of rows.
 _INT8_NOISE = (3.3 / 127) ** 2 / 12  # of normal activations, whose largest is about 3.3 deviations
 _MOST_INT8_NOISE = 0.05  # of the weights' error. A layer with more takes refined activations, which cost time.
+_DOMINANT = 32.0  # times the least pivot. From there on H needs float64.
 _PROBES, _GOLDEN = 32, (5**0.5 - 1) / 2
 
 
@@ -31,18 +32,25 @@ class TrellisQuantizer(Quantizer):
     unit_height = TILE
 
     def __init__(
-        self, weight: Tensor, fisher: Tensor, hessian: Tensor, itemsize: int, rates: Sequence[Any] | None
+        self,
+        weight: Tensor,
+        fisher: Tensor,
+        hessian: Tensor,
+        traits: Traits,
+        itemsize: int,
+        rates: Sequence[Any] | None,
     ) -> None:
         rows, columns = weight.shape
-        sizes = _rms((weight / _rms(weight)[:, None]).T).clamp_min(1e-3)
-        logs = _SIZE_POWER * sizes.log() + _HESSIAN_POWER * hessian.diagonal().clamp_min(1e-30).log()
-        self.column_scales = scales = in_halves((logs - logs.median()).exp().clamp(2**-8, 2**8))
-        self.weight, self.fisher = butterfly(weight / scales), fisher
-        # A massive activation, spread over all channels, leaves nothing of the others in float32.
-        mixed = butterfly(butterfly(hessian.double().mul_(scales).mul_(scales[:, None])).T)
-        order, pivots, feedback = LDL.of(mixed, torch.arange(columns, device=weight.device))
+        weights = [weight] if traits.siblings is None else traits.siblings.weights
+        self.column_scales, self.columns, self.mean_energy = traits.shared("mixed", lambda: _mixed(weights, hessian))
+        self.weight, self.fisher, self.is_embedding = (
+            butterfly(weight / self.column_scales),
+            fisher,
+            traits.is_embedding,
+        )
+        _, pivots, feedback = self.columns
         assert feedback is not None
-        self.columns, self.mean_energy = LDL(order, pivots.float(), feedback.float()), float(mixed.diagonal().mean())
+        pivots = pivots.double()
 
         # The last columns take up all the error along a dominant direction. They are the tail, and are not coded.
         savings = (pivots.flip(0)[: longest_tail(columns)] / pivots.median() - _TAIL_COST).cumsum(0)
@@ -53,7 +61,7 @@ class TrellisQuantizer(Quantizer):
 
         # By rate: the code's error on unit normal values, and their variance once feedback has added its noise.
         self.distortions = weight.new_tensor([CODES[rate].error / 2**rate for rate in RATES])
-        self.variances = 1 + (self.distortions * (feedback[:coded, :coded].norm() ** 2 / coded - 1)).clamp_max(1)
+        self.variances = 1 + (self.distortions * (_rms(feedback[:coded, :coded]).square().sum() - 1)).clamp_max(1)
         row_sizes = _rms(self.weight[:, :coded])
         costs = LDL.dearest_first(fisher, row_sizes).pivots * row_sizes.square()
         costs = LDL.of(fisher, costs.argsort(descending=True, stable=True)).pivots * row_sizes.square()
@@ -73,7 +81,7 @@ class TrellisQuantizer(Quantizer):
         order = _in_tiles(self.choices.argsort(descending=True, stable=True))[self.tile_order].flatten()[:rows]
         self.rows = LDL.of(self.fisher, order)
         assert self.columns.feedback is not None
-        self.shares = self.columns.feedback[: self.coded, : self.coded].T.contiguous().cpu()
+        self.shares = self.columns.feedback[: self.coded, : self.coded].T.contiguous()
         self.windows, self.scales = list[Tensor](), torch.empty_like(self.choices, dtype=torch.uint8)
         self.tail = self.weight.new_empty(rows, columns - self.coded)
         self.refined = self._int8_error() > _MOST_INT8_NOISE * float(
@@ -96,12 +104,12 @@ class TrellisQuantizer(Quantizer):
             return tile.targets - scales * self.tail[tile.rows]
         choices = self.choices[tile.rows]
         # Levels are smaller than their targets by 1 - D. In an embedding that would flatten the logits of rare tokens.
-        gains = 1 / (1 - self.distortions[choices] * (tile.row_feedback is None))
+        gains = 1 / (1 - self.distortions[choices] * self.is_embedding)
         units = tile.targets.new_tensor([CODES[rate].unit for rate in RATES]) * self.variances.sqrt()
         self.scales[tile.rows] = _nearest_scales(_rms(tile.targets) * units[choices] * gains)
         scales = decode_scales(self.scales[tile.rows])
         costs = _in_tiles(self.rows.pivots[tile.rows].double() * scales.square())
-        windows, errors = encode(
+        windows, errors = encoder_for(tile.targets)(
             _in_tiles(tile.targets / scales[:, None]).mT,
             choices.new_tensor(RATES)[choices[::TILE]],
             LEVELS,
@@ -110,13 +118,32 @@ class TrellisQuantizer(Quantizer):
             self.shares,
             gains[::TILE],
         )
-        self.windows.append(windows)
+        self.windows.append(windows.cpu())
         return errors.mT.flatten(0, 1)[: len(scales)].to(scales) * scales[:, None]
 
     def result(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("scales", "tail", "column_scales", "refined")}
         windows = torch.cat(self.windows)[self.tile_order.argsort().cpu()]
         return {"windows": windows, "rates": self.scales.new_tensor(RATES)[self.choices], **fields}
+
+
+def _mixed(weights: Sequence[Tensor], hessian: Tensor) -> tuple[Tensor, LDL, float]:
+    """Column scales that suit all the weights, then the factors and the mean diagonal of H behind the butterfly."""
+    squares = torch.zeros_like(hessian[0])
+    for weight in (each.to(hessian) for each in weights):
+        squares += (weight / _rms(weight)[:, None]).square_().sum(0)
+    sizes = (squares / sum(map(len, weights))).sqrt().clamp_min(1e-3)
+    logs = _SIZE_POWER * sizes.log() + _HESSIAN_POWER * hessian.diagonal().clamp_min(1e-30).log()
+    scales = in_halves((logs - logs.median()).exp().clamp(2**-8, 2**8))
+    energies = hessian.diagonal() * scales.square()
+    # A massive activation, spread over all channels, leaves nothing of the others in float32.
+    for dtype in (torch.float32, torch.float64)[bool(energies.mean() > _DOMINANT / 4 * energies.median()) :]:
+        mixed = butterfly(butterfly(hessian.to(dtype, copy=True).mul_(scales).mul_(scales[:, None])).T)
+        order, pivots, feedback = LDL.of(mixed, torch.arange(len(mixed), device=mixed.device))
+        if energies.mean() < _DOMINANT * pivots.min():
+            break
+    assert feedback is not None
+    return scales, LDL(order, pivots.float(), feedback.float()), float(energies.mean())
 
 
 def _rms(matrix: Tensor) -> Tensor:

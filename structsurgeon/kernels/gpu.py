@@ -18,14 +18,14 @@ from .cpu.library import PLAIN, TYPES
 from .packing import CoreForm, Form, Kind
 
 DEVICE = "cuda"
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 _WIDEST = 2**14  # A program holds one whole token.
 _compressed: Any = WeakIdKeyDictionary()
 
 
 @torch.compiler.assume_constant_result
 def _is_on() -> bool:
-    return os.environ.get("STRUCTSURGEON_GPU_KERNELS") == "1" and _HAS_TRITON
+    return os.environ.get("STRUCTSURGEON_GPU_KERNELS") == "1" and HAS_TRITON
 
 
 def supports(*tensors: Tensor | None) -> bool:

@@ -1,6 +1,7 @@
 """Run a half-precision model as it is saved, on a CPU, where the stages otherwise run it in float32."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..data.tasks import Batch, Task
+from ..data.tasks import WINDOW, Batch, Task
 from ..errors import UserError
 from ..integrations.pytorch import TorchDispatchMode, tree_map_only
 from ..models.placement import Placement, evaluating
@@ -35,16 +36,24 @@ def is_widened(model: PreTrainedModel, placement: Placement) -> bool:
 
 
 def compare_as_saved(
-    model: Variant, reference: Variant, task: Task, batches: Sequence[Batch], dtype: torch.dtype, widened: float
+    model: Variant, reference: Variant, task: Task, batches: Sequence[Batch], dtype: torch.dtype, widened: Scores | None
 ) -> tuple[Scores | None, list[str]]:
-    """The scores, if the model is further from the reference than its distance in float32 explains, and warnings."""
-    try:
-        with _WideMatmuls():
-            scores = collect(model, reference, task, batches, "As saved")
-    except UserError as error:
-        return None, [f"It could not be run here in {dtype}, as it is saved, but only in float32. {error}"]
-    if (mean(scores, "distance") or 0) <= _SLACK * widened + _NOISE:
-        return None, []
+    """The scores, if the model is further from the reference than its scores in float32 explain, and warnings.
+
+    bfloat16 cannot overflow, and its rounding shows on any text. So the first tokens can clear it.
+    """
+    totals = itertools.accumulate(batch.tokens for batch in batches)
+    first = batches[: 1 + sum(total < WINDOW for total in totals)] if dtype == torch.bfloat16 else batches
+    for some in [first, batches][: 1 + (len(first) < len(batches))]:
+        try:
+            with _WideMatmuls():
+                scores = collect(model, reference, task, some, "As saved")
+        except UserError as error:
+            return None, [f"It could not be run here in {dtype}, as it is saved, but only in float32. {error}"]
+        distances = scores.get("distance", ())
+        usual = float(widened["distance"][: len(distances)].mean()) if widened and len(distances) else 0
+        if (mean(scores, "distance") or 0) <= _SLACK * usual + _NOISE:
+            return None, []
     remedy = "Load it with dtype=torch.float32, or convert the original with another --dtype."
     return scores, [f"In {dtype}, as it is saved, the model is much worse than in float32. {remedy}"]
 
@@ -58,7 +67,7 @@ def settle_dtype(model: PreTrainedModel, task: Task, batches: Sequence[Batch]) -
     if not is_widened(model, Placement()):
         return []
     as_saved, widened = (functools.partial(evaluating, model, Placement(widen=widen)) for widen in (False, True))
-    worse, warnings = compare_as_saved(as_saved, widened, task, batches, dtype := model.dtype, 0)
+    worse, warnings = compare_as_saved(as_saved, widened, task, batches, dtype := model.dtype, None)
     if worse is None:
         return warnings
     model.float()

@@ -15,8 +15,12 @@ from transformers.activations import NewGELUActivation
 
 from ..errors import UserError, explained
 from ..integrations.pytorch import writes
+from ..kernels.cpu import dense
 from ..solvers.budget import count_parameters
+from .quick import gains, run_quickly
 from .walk import find_blocks
+
+MOST_WIDENED = 2**32  # bytes of a float32 copy
 
 
 class Placement(NamedTuple):
@@ -31,9 +35,11 @@ class Placement(NamedTuple):
         return tensor.detach().to(device, torch.float32 if narrow else tensor.dtype)
 
     def suited_to(self, model: nn.Module) -> "Placement":
-        """Streams a model that would fill more than half of the device's free memory."""
+        """Streams a model that would fill more than half of the device's free memory, or a large float32 copy."""
         if self.device is None or self.device.type == "cpu":
-            return self._replace(stream=self.stream or 8 * count_parameters(model) > psutil.virtual_memory().available)
+            copy = 4 * sum(each.numel() for each in model.parameters() if each.itemsize < 4)
+            is_large = 8 * count_parameters(model) > psutil.virtual_memory().available or copy > MOST_WIDENED
+            return self._replace(stream=self.stream or is_large)
         size = sum(parameter.nbytes for parameter in model.parameters())
         if self.device.type == "mps":  # Apple's GPUs use the CPU's memory.
             return self._replace(stream=self.stream or 2 * size > psutil.virtual_memory().available)
@@ -46,18 +52,22 @@ def require_device(device: str) -> None:
 
 
 @contextmanager
-def evaluating(model: PreTrainedModel, placement: Placement) -> Iterator[PreTrainedModel]:
-    """The model in evaluation mode, frozen, and on its device."""
-    blocks = find_blocks(model) if placement.stream else []
-    streamed = {id(tensor) for block in blocks for tensor in _tensors(block)}
+def evaluating(model: PreTrainedModel, placement: Placement, *, quick: bool = False) -> Iterator[PreTrainedModel]:
+    """The model in evaluation mode, frozen, and on its device. With `quick`, its matmuls need only four digits."""
+    quick = quick and placement.widen and (placement.device or model.device).type == "cpu" and dense.is_faster()
+    blocks = find_blocks(model) if placement.stream or quick else []
+    quickened = [each for each in (*blocks, model.get_output_embeddings()) if each and gains(each)] if quick else []
+    streamed = [block for block in blocks if placement.stream and block not in quickened]
+    left = {id(tensor) for block in blocks if block in (*streamed, *quickened) for tensor in _tensors(block)}
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         for parameter in model.parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
         model.eval().requires_grad_(False)
-        undo.enter_context(on_device((tensor for tensor in _tensors(model) if id(tensor) not in streamed), placement))
-        undo.enter_context(wrapped(blocks, functools.partial(_run_streamed, placement)))
+        undo.enter_context(on_device((tensor for tensor in _tensors(model) if id(tensor) not in left), placement))
+        undo.enter_context(wrapped(streamed, functools.partial(_run_streamed, placement)))
+        undo.enter_context(wrapped(quickened, run_quickly))
         counts = {name: writes(parameter) for name, parameter in model.named_parameters()}
         yield model
         if changed := [name for name, count in counts.items() if writes(model.get_parameter(name)) != count]:
@@ -71,6 +81,11 @@ def on_device(tensors: Iterable[Tensor], placement: Placement) -> Iterator[None]
             undo.callback(setattr, tensor, "data", tensor.data)
             tensor.data = placement.to_device(tensor)
         yield
+
+
+def resident(block: nn.Module, placement: Placement) -> AbstractContextManager[None]:
+    """A streamed block stays on the device, for many batches."""
+    return on_device(_tensors(block) if placement.stream else (), placement)
 
 
 @contextmanager

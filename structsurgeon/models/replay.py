@@ -126,7 +126,7 @@ def replayable_blocks(model: nn.Module, run: Pass) -> list[str]:
     replay = Replay(model, order, [run])
     for at, (name, call, output) in enumerate(seen):
         try:
-            is_same = order.count(name) == 1 and _are_same(replay.calls(name)[0], call)
+            is_same = order.count(name) == 1 and are_same(replay.calls(name)[0], call)
         except UserError:
             is_same = False
         if not is_same or hidden_states(output) is None:
@@ -135,7 +135,7 @@ def replayable_blocks(model: nn.Module, run: Pass) -> list[str]:
     return order
 
 
-def _are_same(first: Call, second: Call) -> bool:
+def are_same(first: Call, second: Call) -> bool:
     """A cache, or any other object that a block may write into, is new in each pass, and so is never the same."""
     ours, theirs = (tree_leaves((call.args, call.kwargs)) for call in (first, second))
     return len(ours) == len(theirs) and all(

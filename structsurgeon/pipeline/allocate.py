@@ -2,21 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.linalg import fast_matmul
-from ..progress import progress
 from ..solvers import allocation
 from ..solvers.allocation import Curve, Trial, rescaled_to_trials
 from ..solvers.budget import Budget
-from ..solvers.problem import Problem
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan, Target
 from .block_types import allocate_types
-from .fitter import problem_of, work_of
+from .estimates import estimates
 from .job import Job
+from .problems import Posed
 
 
 @torch.no_grad()
@@ -31,24 +30,23 @@ def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, 
             groups[target.pool, group].append(target)
     traders = [group for group in groups.values() if len(group) > 1]
 
-    def trade() -> Tensor:
-        amounts, total = [], sum(work_of(target) for group in traders for target in group)
-        with progress("Allocating" if total else None, total) as bar, fast_matmul(exact=False):
-            for group in traders:
-                curves = []
-                for target in group:
-                    curves.append(_curve(target, problem_of(job, target, statistics)[0]))
-                    bar.update(work_of(target))
-                curves = rescaled_to_trials(curves, [trials.get(target.slot.name) for target in group])
-                amounts += allocation.allocate(curves, sum(target.budget.amount for target in group))
-        return torch.tensor(amounts, dtype=torch.int64)
-
-    amounts = job.cache.memoized(job.key, ("budgets", statistics.weighted, plan.recipe), trade).tolist()
-    traded = dict(zip((target.slot.name for group in traders for target in group), amounts, strict=True))
+    members = [target for group in traders for target in group]
+    found, traded = estimates(job, plan, statistics, members, _key, _curve), dict[str, int]()
+    for group in traders:
+        names = [target.slot.name for target in group]
+        curves = [Curve(sizes, errors, bool(continuous)) for sizes, errors, continuous in map(found.__getitem__, names)]
+        curves = rescaled_to_trials(curves, [*map(trials.get, names)])
+        traded |= zip(names, allocation.allocate(curves, sum(target.budget.amount for target in group)), strict=True)
     return {t.slot.name: t.budget._replace(amount=traded.get(t.slot.name, t.budget.amount)) for t in plan.targets}
 
 
-def _curve(target: Target, problem: Problem) -> Curve:
+def _key(target: Target) -> Any:
+    """A format's curve spans all its rates, whatever the budget."""
+    budget = target.budget
+    return (target.recipe.core, budget.dtype, budget.rates) if target.recipe.quantizes else (target.recipe, budget)
+
+
+def _curve(target: Target, posed: Posed) -> list[Tensor]:
     core, mixers = target.skeleton.core, target.skeleton.mixers
-    curve = core.error_curve(problem, target.budget.less(*mixers))
-    return curve._replace(sizes=curve.sizes + target.budget.cost(*mixers))
+    sizes, errors, continuous = core.error_curve(posed.problem, target.budget.less(*mixers))
+    return [sizes + target.budget.cost(*mixers), errors, torch.tensor(continuous)]

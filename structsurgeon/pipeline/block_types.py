@@ -2,48 +2,47 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..formats.block_types import BlockType
 from ..formats.blocks import Blocks
-from ..kernels.linalg import fast_matmul
 from ..models.slots import EmbeddingSlot
 from ..nn.cores.base import Factorization
 from ..nn.cores.quantized import Quantized
-from ..progress import progress
 from ..registry import RUNTIME_FORMATS
 from ..solvers.activations import rounding_error
 from ..solvers.allocation import Curve, allocate
 from ..solvers.budget import Budget
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan, Target
-from .fitter import problem_of, work_of
+from .estimates import estimates
 from .job import Job
+from .problems import Posed
 
 
 @torch.no_grad()
 def allocate_types(job: Job, plan: Plan, statistics: Statistics) -> dict[str, Budget]:
     """Each target's budget, which names its type."""
+    names = [target.slot.name for target in plan.targets]  # They decide what is folded into an embedding.
 
-    def choose() -> Tensor:
-        with progress("Allocating", sum(map(work_of, plan.targets))) as bar, fast_matmul(exact=False):
+    def key_of(target: Target) -> Any:
+        return target.skeleton.core.kind, target.budget.dtype, target.budget.rates, target.scales_head, names
 
-            def errors(target: Target) -> Tensor:
-                found = _errors(job, plan, target, statistics)
-                bar.update(work_of(target))
-                return found
-
-            return _choices(plan, errors, lambda target: bool(statistics.rows_seen(target.slot.name, "gradients")))
-
-    choices = job.cache.memoized(job.key, ("types", statistics.weighted, plan.key), choose).tolist()
+    found = estimates(job, plan, statistics, plan.targets, key_of, lambda *given: [_errors(plan, *given)])
+    choices = _choices(
+        plan,
+        lambda each: found[each.slot.name][0],
+        lambda each: bool(statistics.rows_seen(each.slot.name, "gradients")),
+    ).tolist()
     return {each.slot.name: _budget(each, choice) for each, choice in zip(plan.targets, choices, strict=True)}
 
 
-def _errors(job: Job, plan: Plan, target: Target, statistics: Statistics) -> Tensor:
+def _errors(plan: Plan, target: Target, posed: Posed) -> Tensor:
     """Of each type that the target can have."""
-    (problem, mean, _), slot, budget = problem_of(job, target, statistics), target.slot, target.budget
+    (problem, mean, _), slot, budget = posed, target.slot, target.budget
     errors = _format(target).quantizer(*problem, budget.dtype.itemsize, budget.rates).errors[0]
     if not (plan.runtime and plan.runtime.rounds_activations) or (isinstance(slot, EmbeddingSlot) and not slot.heads):
         return errors

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
-WORK_VERSION = 8
+WORK_VERSION = 9
 
 
 class Processes(NamedTuple):
@@ -32,8 +33,9 @@ class Cache:
     """Each file is named by a digest of all that went into it, and appears whole or not at all."""
 
     def __init__(self, folder: Path, reusable: Path | None = None, processes: Processes | None = None) -> None:
-        """Fitted blocks go into `folder`, and samples and statistics into `reusable` if there is one."""
+        """Fitted blocks and hidden states go into `folder`, samples and statistics into `reusable` if there is one."""
         self.fitted, self.reusable, self.processes = folder / "fitted", reusable or folder, processes or Processes()
+        self.borders = folder / "borders"
         self.is_main_process = not self.processes.process_index
         self.files_read: set[Path] = set()
         with writing(self.reusable):
@@ -74,6 +76,10 @@ class Cache:
             self.write(file, {"samples": compute()})
         self.processes.wait_for_everyone()
         return self.read(file)[0]["samples"].clone()
+
+    def discard(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        remove_if_empty(folder.parent)
 
     def discard_fitted(self) -> None:
         for file in self.files_read:

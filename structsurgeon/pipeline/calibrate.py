@@ -1,188 +1,143 @@
 """Run a model on calibration batches, and record the statistics of the layers to be replaced."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..checkpoint.folder import require_space, writing
+from ..checkpoint.folder import digest, require_space, writing
 from ..data.tasks import Batch, Outputs, Task
-from ..errors import UserError
 from ..kernels.linalg import fast_matmul, panels_size
-from ..models.lookups import watching
 from ..models.placement import evaluating, fused_activations, recomputing
+from ..models.precision import HALVES
 from ..models.slots import EmbeddingSlot, Slot
-from ..models.walk import hidden_states
 from ..progress import progress
-from ..solvers.statistics import Statistics
+from ..solvers.statistics import LOOKUP_SIDES, SIDES, Statistics
 from ..surgery.lowering import observable
 from ..surgery.plan import Plan
 from .job import Job
+from .observer import Observer, backpropagate
+from .survey import AFTER, BEFORE, Survey, survey
+from .sweeps import Part, Sweeps
 
-_BEFORE_RECONSTRUCTION = 49152  # tokens. Reconstruction goes through the rest too, in cheaper passes.
+BEFORE_RECONSTRUCTION = 1 / 2  # of the tokens. Reconstruction goes through the rest too, in cheaper passes.
+_FEWEST_BEFORE_RECONSTRUCTION = 49152
+_WIDEST_FISHER = 4096  # of an MLP's inner side. On unseen tokens a wider G does no better than its diagonal.
 
 
 def calibrate(job: Job, plan: Plan) -> Statistics:
-    """Each process observes its own blocks."""
-    (task, fitting, _), statistics, blocks = job.data, job.statistics(plan.recipe), job.own_blocks(plan)
-    if task is not None and fitting is not None:
-        slots = [target.slot for target in plan.targets if target.block in blocks]
-        batches = fitting.first(_BEFORE_RECONSTRUCTION) if job.reconstructed else fitting.batches
-        torch.manual_seed(plan.recipe.seed)
-        with evaluating(job.model, job.placement), fast_matmul(exact=False):
-            observe(job.model, slots, task, batches, statistics, [each for each in blocks if each in job.reconstructed])
-        statistics.expect(target.slot.name for target in plan.targets)
-        statistics.expect(target.block for target in plan.targets if target.block in job.reconstructed)
+    (task, fitting, _), statistics, model = job.data, job.statistics(plan.recipe), job.model
+    if task is None or fitting is None:
+        return statistics
+    blocks = [*dict.fromkeys(target.block for target in plan.targets if target.block in job.reconstructed)]
+    slots = [target.slot for target in plan.targets]
+    absent = [slot for slot in slots if not statistics.holds(slot.name, embedding=isinstance(slot, EmbeddingSlot))]
+    absent_blocks = [block for block in blocks if not statistics.holds(block)]
+    job.cache.processes.wait_for_everyone()  # All have then found the same to be absent.
+    if absent or absent_blocks:
+        tokens = max(_FEWEST_BEFORE_RECONSTRUCTION, round(BEFORE_RECONSTRUCTION * fitting.tokens))
+        batches, is_narrow = fitting.first(tokens) if job.reconstructed else fitting.batches, model.dtype in HALVES
+        with (
+            writing(statistics.folder),
+            evaluating(model, job.placement, quick=True),
+            fast_matmul(exact=False),
+            observable(model, absent),
+            fused_activations(model),
+        ):
+            statistics.folder.mkdir(parents=True, exist_ok=True)
+            passes = _passes(model, task, batches, plan.recipe.seed)
+            found = survey(model, absent, passes[0])
+            reads = {} if statistics.weighted else found.reads  # Each layer's own gradients weigh its inputs.
+            require_space(statistics.folder, statistics_bytes(absent, reads), "calibration (--cache moves it)")
+            parts = _parts(statistics, absent, absent_blocks, found._replace(reads=reads))
+            folder = job.cache.borders / statistics.folder.name
+            if not (found.chain and parts and Sweeps(job, found.chain, passes, parts, folder, is_narrow).run()):
+                own = job.own_blocks(plan)
+                own_slots = [slot for slot in absent if (slot.block or slot.name) in own]
+                _observe(model, own_slots, passes, statistics, [each for each in absent_blocks if each in own], reads)
+    statistics.expect([*(slot.name for slot in slots), *blocks])
     job.cache.processes.wait_for_everyone()
     return statistics
 
 
 def observe(
-    model: PreTrainedModel,
-    slots: Sequence[Slot],
-    task: Task,
-    batches: list[Batch],
-    statistics: Statistics,
-    blocks: Sequence[str] = (),
+    model: PreTrainedModel, slots: Sequence[Slot], task: Task, batches: list[Batch], statistics: Statistics
 ) -> None:
-    """Add the slots that `statistics` lacks, and likewise the gradients at the outputs of `blocks`."""
-    absent = [slot for slot in slots if not statistics.holds(slot.name, embedding=isinstance(slot, EmbeddingSlot))]
-    blocks = [block for block in blocks if not statistics.holds(block)]
-    if absent or blocks:
-        with writing(statistics.folder):
-            statistics.folder.mkdir(parents=True, exist_ok=True)
-            embeddings = {slot.name for slot in absent if isinstance(slot, EmbeddingSlot)}
-            shapes = (slot.weight.shape[1:] * 2 if slot.name in embeddings else slot.weight.shape for slot in absent)
-            needed = sum(4 * panels_size(width) for shape in shapes for width in shape)
-            with statistics.collecting([*(slot.name for slot in absent), *blocks], embeddings):
-                require_space(statistics.folder, needed, "calibration (--cache moves it)")
-                collect = functools.partial(_collect, model, task, batches, statistics)
-                if missed := collect(absent, blocks, statistics.weighted):
-                    collect(missed, (), False)
+    """The statistics of any slots, by passes through the whole model."""
+    statistics.folder.mkdir(parents=True, exist_ok=True)
+    with observable(model, slots), fused_activations(model):
+        _observe(model, slots, _passes(model, task, batches, 0), statistics, (), {})
 
 
-def _collect(
+def has_diagonal_fisher(slot: Slot) -> bool:
+    return "mlp" in slot.patterns and len(slot.weight) > max(_WIDEST_FISHER, slot.weight.shape[1])
+
+
+def statistics_bytes(slots: Sequence[Slot], reads: Mapping[str, str]) -> int:
+    inputs = {reads.get(slot.name, slot.name): slot.weight.shape[1] for slot in slots}
+    outputs = [slot.weight.shape[isinstance(slot, EmbeddingSlot)] for slot in slots if not has_diagonal_fisher(slot)]
+    return 4 * sum(map(panels_size, (*inputs.values(), *outputs)))
+
+
+def _passes(model: PreTrainedModel, task: Task, batches: Sequence[Batch], seed: int) -> list[Callable[[], Outputs]]:
+    """Each has a seed of its own, so its random gradient is the same in any process and after any resume."""
+
+    def run(at: int) -> Outputs:
+        torch.manual_seed(int(digest(seed, at), 16))
+        return task.run(model, batches[at])
+
+    return [functools.partial(run, at) for at in range(len(batches))]
+
+
+def _collecting(
+    statistics: Statistics, slots: Sequence[Slot], blocks: Sequence[str], reads: Mapping[str, str]
+) -> Callable[..., AbstractContextManager[None]]:
+    return functools.partial(
+        statistics.collecting,
+        [*(slot.name for slot in slots), *blocks],
+        {slot.name for slot in slots if isinstance(slot, EmbeddingSlot)},
+        diagonal={slot.name for slot in slots if has_diagonal_fisher(slot)},
+        reads=reads,
+    )
+
+
+def _parts(statistics: Statistics, slots: Sequence[Slot], blocks: Sequence[str], found: Survey) -> dict[str, Part]:
+    """What each part of a chain lacks. An embedding is looked up before the blocks, and is a head after them."""
+    if found.chain is None or not {*blocks} <= {*found.chain.blocks}:
+        return {}
+    parts, tables = {}, [slot for slot in slots if isinstance(slot, EmbeddingSlot)]
+    uses = {BEFORE: LOOKUP_SIDES, AFTER: tuple(side for side in SIDES if side not in LOOKUP_SIDES)}
+    for name in (BEFORE, *found.chain.blocks, AFTER):
+        own = [slot for slot in slots if not isinstance(slot, EmbeddingSlot) and found.parts[slot.name] == name]
+        if sides := uses.get(name, ()):
+            own += [slot for slot in tables if not statistics.holds(slot.name, embedding=True, sides=sides)]
+        if (own_blocks := [name] * (name in blocks)) or own:
+            collecting = _collecting(statistics, own, own_blocks, found.reads)
+            observer = Observer(statistics, own, own_blocks, weighted=statistics.weighted)
+            parts[name] = Part(observer, functools.partial(collecting, embedding_sides=sides, in_memory=True))
+    return parts
+
+
+def _observe(
     model: PreTrainedModel,
-    task: Task,
-    batches: list[Batch],
-    statistics: Statistics,
     slots: Sequence[Slot],
+    passes: Sequence[Callable[[], Outputs]],
+    statistics: Statistics,
     blocks: Sequence[str],
-    weighted: bool,
-) -> list[Slot]:
-    """Returns those that ran and got no gradient to weigh their inputs by, as a branch that the output ignores does.
-
-    The backward pass runs each block again, so that only one block's activations are in memory at a time.
-    """
-    awaited, received = set[str](), set[str]()
-    sliding = {slot.name for slot in slots if slot.slides}
-    anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
-
-    def receive(name: str, x: Tensor, gradient: Tensor) -> None:
-        received.add(name)
-        statistics.add_weighted(name, x, gradient)
-
-    def anchored(output: Tensor) -> Tensor:
-        return output if output.requires_grad else output + anchor
-
-    def on_head(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
-        output = anchored(output)
-        if first_pass:
-            statistics.add_inputs(name, (*args, *kwargs.values())[0])
-            if output.requires_grad:
-                output.register_hook(functools.partial(statistics.add_head_gradients, name))
-        return output
-
-    def on_rows(name: str, height: int, indices: Tensor, rows: Tensor) -> Tensor:
-        rows = anchored(rows)
-        if first_pass and rows.requires_grad:
-            rows.register_hook(functools.partial(statistics.add_lookups, name, height, indices.clone()))
-        return rows
-
-    def on_output(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
-        output, x = anchored(output), (*args, *kwargs.values())[0]
-        if first_pass:
-            statistics.add_firsts(name, x.detach().flatten(1, -2).mean(1, keepdim=True) if name in sliding else x)
-        if weighted and output.requires_grad:  # On copies, since a model may change either in place.
-            awaited.add(name)
-            return _Paired.apply(output, x.detach().clone(), functools.partial(receive, name))
-        if first_pass:
-            statistics.add_inputs(name, x)
-            if output.requires_grad:  # It still does not where the model itself switches gradients off.
-                output.register_hook(functools.partial(statistics.add_gradients, name))
-        return output
-
-    def on_block(name: str, module: nn.Module, args: tuple, output: Any) -> None:
-        if (hidden := hidden_states(output)) is not None and hidden.requires_grad:
-            hidden.register_hook(functools.partial(statistics.add_weighted, name, None))
-
-    with (
-        observable(model, slots),
-        ExitStack() as hooks,
-        fused_activations(model),
-        recomputing(model),
-        torch.enable_grad(),
-        progress("Calibrating", sum(batch.tokens for batch in batches)) as bar,
-    ):
-        for slot in slots:
-            hook, modules = on_output, [model.get_submodule(slot.matmul_module)]
-            if isinstance(slot, EmbeddingSlot):
-                hook, modules = on_head, slot.heads
-                for lookup in slot.lookups:
-                    hooks.enter_context(watching(lookup, functools.partial(on_rows, slot.name, len(slot.weight))))
-            for module in modules:
-                hooks.enter_context(module.register_forward_hook(functools.partial(hook, slot.name), with_kwargs=True))
-        for block in blocks:
-            hooks.enter_context(model.get_submodule(block).register_forward_hook(functools.partial(on_block, block)))
-        for batch in batches:
-            first_pass = True
-            outputs = task.run(model, batch)
-            first_pass = False
-            if not outputs.rows.detach().sum().isfinite():
-                raise UserError("The original model's outputs are not finite on the calibration data.")
-            if outputs.rows.requires_grad:
-                outputs.rows.backward(_probe(outputs))
-            del outputs
-            bar.update(batch.tokens)
-    return [slot for slot in slots if slot.name in awaited - received]
-
-
-class _Paired(torch.autograd.Function):
-    """Hands on a layer's input together with the gradient at its output. A recomputed block brings that input back."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, x: Tensor, receive: Callable[[Tensor, Tensor], None]) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.receive = receive
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        ctx.receive(*ctx.saved_tensors, gradient)
-        return gradient, None, None
-
-
-def _probe(outputs: Outputs) -> Tensor:
-    """A random gradient at the outputs whose covariance is the curvature of the KL divergence from the original.
-
-    For logits that is `diag(p) - p p^T`, as for a label drawn from p. Random signs on every class give the same
-    mean with less noise, since a confident prediction no longer counts only on its rare misses.
-    """
-    rows = outputs.rows.detach()
-    probe = torch.empty_like(rows)
-    step = max(1, 2**20 // rows.shape[1])
-    for start in range(0, len(rows), step):
-        chunk = rows[start : start + step].float()
-        draws = chunk.new_empty(chunk.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None)
-        signs = draws.view(torch.int8)[: chunk.numel()].view(chunk.shape).float()  # Eight from each draw.
-        if outputs.are_logits:
-            p = chunk.softmax(-1)
-            signs = p.sqrt().copysign_(signs)
-            probe[start : start + step] = signs.addcmul_(p, signs.sum(-1, keepdim=True), value=-1)
-        else:
-            probe[start : start + step] = torch.ones_like(chunk).copysign_(signs)
-    return probe
+    reads: Mapping[str, str],
+) -> None:
+    """The backward pass runs each block again, so that only one block's activations are in memory at a time."""
+    observer = Observer(statistics, slots, blocks, weighted=statistics.weighted) if slots or blocks else None
+    with _collecting(statistics, slots, blocks, reads)(), recomputing(model):
+        while observer is not None:
+            with observer.attached(model), progress("Calibrating", len(passes)) as bar:
+                for run in passes:
+                    observer.is_first_pass = True
+                    outputs = run()
+                    observer.is_first_pass = False
+                    backpropagate(outputs)
+                    del outputs
+                    bar.update()
+            observer = observer.for_the_missed()

@@ -7,24 +7,22 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from ..checkpoint.folder import digest
 from ..errors import UserError
 from ..models.slots import EmbeddingSlot
 from ..nn.embedding import EmbeddingMatrix
-from ..nn.fitting import centred, corrected_bias, fit_matrix
+from ..nn.fitting import corrected_bias, fit_matrix
 from ..recipes.recipe import NO_MIXER
 from ..registry import CORES, FORMATS, MIXERS
 from ..report.schema import Contribution
-from ..solvers.activations import head_scales
 from ..solvers.budget import Budget
 from ..solvers.drift import Correction
-from ..solvers.problem import Problem
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan, Target
 from .job import Job
+from .problems import Problems, work_of
 from .stored import Stored
 
 _MOST_ABLATED = 8
@@ -38,6 +36,10 @@ class Fitter:
     budgets: Mapping[str, Budget]
     bar: tqdm
     ablate: bool
+
+    @functools.cached_property
+    def problems(self) -> Problems:
+        return Problems(self.job, self.plan, self.statistics)
 
     @functools.cached_property
     def ablated(self) -> dict[str, Target]:
@@ -60,7 +62,7 @@ class Fitter:
     def fit(self, target: Target, correction: Correction | None = None) -> Stored:
         slot, recipe, budget = target.slot, target.recipe, self.budgets[target.slot.name]
         torch.manual_seed(int(digest(recipe.seed, slot.name), 16))  # The same in any process, and after any resume.
-        problem, mean, scales = problem_of(self.job, target, self.statistics, correction)
+        problem, mean, scales = self.problems.of(target, correction)
         layer = fit_matrix(
             problem, MIXERS.get(recipe.mixer), type(target.skeleton.core), budget, recipe.resolved_effort
         )
@@ -90,45 +92,3 @@ class Fitter:
         equal = all(each.skeleton.core.trading_group(each.block, False) is not None for each in self.ablated.values())
         ratio = fmean(notes[name]["ratio"] for name in self.ablated)
         return Contribution(layers=[*self.ablated], error_ratio=ratio, equal_values=equal)
-
-
-def problem_of(
-    job: Job, target: Target, statistics: Statistics, correction: Correction | None = None
-) -> tuple[Problem, Tensor | None, Tensor | None]:
-    """And the mean: of a projection's inputs, or of an embedding's rows, which is then taken out of its weight.
-
-    The last are any scales by which an output head's columns were multiplied.
-    """
-    slot, is_embedding = target.slot, isinstance(target.slot, EmbeddingSlot)
-    weight = job.placement.to_device(slot.weight).float().contiguous()
-    weight = weight.cpu() if weight.is_mps else weight  # Fitting needs float64 and `eigh`, which Apple's GPUs lack.
-    moments, has_bias = statistics.moments(slot.name, weight.shape), slot.bias is not None
-    if correction is not None:  # The original's covariance keeps half its say, since it is weighted by the gradients.
-        inputs = correction.inputs.to(weight)
-        inputs = inputs if moments.inputs is None else (inputs + moments.inputs.to(weight)) / 2
-        weight = weight + correction.weight.to(weight)
-        moments = moments._replace(mean=correction.mean.cpu(), inputs=inputs)
-    if is_embedding:
-        problem = moments.embedding_problem(weight)
-    elif target.recipe.quantizes:
-        problem = moments.quantization_problem(weight, has_bias=has_bias, slides=slot.slides)
-    else:
-        problem = moments.problem(weight, has_bias=has_bias)
-    if not all(matrix.sum().isfinite() for matrix in problem):
-        raise UserError(f"The weights or the activations of {slot.name} are not finite.")
-    if not is_embedding:
-        return problem, moments.mean, None
-    problem, mean = centred(problem, target.budget.dtype, target.mean_row and target.mean_row())
-    if not target.scales_head or moments.inputs is None or moments.mean is None:
-        return problem, mean, None
-    scales = head_scales(problem.weight, (moments.inputs.diagonal() + moments.mean.square()).to(weight))
-    return (
-        Problem(problem.weight.mul_(scales), problem.fisher, problem.hessian / scales / scales[:, None]),
-        mean,
-        scales,
-    )
-
-
-def work_of(target: Target) -> int:
-    rows, columns = target.slot.weight.shape
-    return rows * columns * (columns if isinstance(target.slot, EmbeddingSlot) else rows + columns)

@@ -12,14 +12,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..checkpoint.folder import digest
-from ..data.calibration import Calibration, prepare
+from ..data.calibration import Calibration, prepare, tokens_for
 from ..data.reading import Corpora
-from ..data.tasks import IGNORED, Batch, Task
+from ..data.tasks import IGNORED, Batch, Task, is_causal
 from ..integrations.transformers import attention_implementation
 from ..kernels.cpu.library import quantizes_activations
 from ..kernels.linalg import fast_matmul
 from ..measure.numbering import without_misnumbered_labels
-from ..models.placement import Placement, evaluating
+from ..models.placement import Placement, evaluating, fused_activations
 from ..models.replay import replayable_blocks
 from ..recipes.recipe import Recipe
 from ..solvers.statistics import Statistics
@@ -64,14 +64,21 @@ def start_job(setup: Setup, recipe: Recipe, *, for_a_limit: bool) -> Job:
     """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
     model, processor, encoder, corpora, cache, placement, _ = setup
     device, effort = placement.device and placement.device.type, recipe.resolved_effort
-    choices = {"encoder": encoder, "for_a_limit": for_a_limit, "sample_share": effort.sample_share}
-    batches = functools.partial(prepare, model, processor, *corpora, effort.tokens, **choices)
+    choices = {"for_a_limit": for_a_limit, "sample_share": effort.sample_share, "fills_up": effort.fills_up}
+    tokens = tokens_for(model, effort)
+    batches = functools.partial(prepare, model, processor, *corpora, tokens, encoder=encoder, **choices)
     if recipe.insert:  # Nothing is fitted, so nothing is cached.
         with evaluating(model, placement):
             return Job(model, placement, cache, _checked(model, batches(fitting=False)), "")
     origin = digest(WORK_VERSION, recipe.seed, device, _model_digest(model))
     reconstructed: list[str] = []
-    with evaluating(model, placement), fast_matmul(exact=False), torch.no_grad():
+    quick = is_causal(model)  # Other models write the references that they are measured against.
+    with (
+        evaluating(model, placement, quick=quick),
+        fused_activations(model if quick else None),
+        fast_matmul(exact=False),
+        torch.no_grad(),
+    ):
         data = batches(memoize=functools.partial(cache.memoized, origin))
         if data.task is not None and data.fitting is not None:
             first = functools.partial(data.task.run, model, data.fitting.batches[0])

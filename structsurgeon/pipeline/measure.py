@@ -1,18 +1,20 @@
 """The measured part of a conversion's report, taken before the model is changed."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..data.tasks import CausalTask
 from ..errors import UserError
 from ..measure.quality import compare_samples, quality_of
 from ..measure.saved_dtype import compare_as_saved, is_widened, overflowed
-from ..measure.scores import Variant, as_is, collect, mean
+from ..measure.scores import Variant, as_is, collect
 from ..measure.timing import compare_speed
-from ..models.placement import evaluating, on_device
+from ..models.placement import evaluating, fused_activations, on_device
 from ..models.walk import enclosing_block
 from ..report.schema import Quality, estimates_of
 from ..surgery.runtime import Runtime
@@ -36,14 +38,17 @@ def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant, runtim
     if task is None or held_out is None:
         return Measured(Quality(metric=None, data=None, before=None, after=None, divergence=None, agreement=None))
     with ready_to_run(job, parts):
-        scores = collect(converted, original, task, held_out.batches, "Measuring")
-        samples = compare_samples(original, converted, task) if isinstance(task, CausalTask) and not runtime else None
+        with fused_activations(job.model):
+            scores = collect(converted, original, task, held_out.batches, "Measuring")
         speed = None if job.placement.stream or runtime else compare_speed(original, converted, task, rounds=3)
+    samples = None
+    if isinstance(task, CausalTask) and not runtime:  # A streamed original would be widened for each token.
+        unwidened = functools.partial(evaluating, job.model, job.placement, quick=job.placement.stream)
+        samples = compare_samples(unwidened, functools.partial(_converted, job, parts, converted), task)
     warnings: Sequence[str] = ()
     if is_widened(job.model, job.placement) and not (runtime and runtime.computes_in_float32):
         with ready_to_run(job._replace(placement=job.placement._replace(widen=False)), parts):
-            widened = mean(scores, "distance") or 0
-            worse, warnings = compare_as_saved(converted, original, task, held_out.batches, job.model.dtype, widened)
+            worse, warnings = compare_as_saved(converted, original, task, held_out.batches, job.model.dtype, scores)
         if overflowed(worse):
             raise UserError(f"In {job.model.dtype} the model's outputs overflow. Convert it with --dtype float32.")
         scores = worse or scores
@@ -57,6 +62,12 @@ def ready_to_run(job: Job, parts: Mapping[str, nn.Module]) -> Iterator[None]:
     tensors = [tensor for part in outside for tensor in (*part.parameters(), *part.buffers())]
     with evaluating(job.model, job.placement), on_device(tensors, job.placement):
         yield
+
+
+@contextmanager
+def _converted(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> Iterator[PreTrainedModel]:
+    with ready_to_run(job, parts), converted() as model:
+        yield model
 
 
 def metric_of(job: Job) -> list[str]:

@@ -115,6 +115,8 @@ class Recipe(Pruning, Quantization, Calibration):
         usual = effort.sample_share if self.quantizes or effort.reconstructs else 0.0
         return effort._replace(
             tokens=self.calibration_tokens or effort.tokens,
+            for_each_channel=0 if self.calibration_tokens else effort.for_each_channel,
+            fills_up=self.sample_share != 0,
             depth=self.depth or effort.depth,
             sample_share=usual if self.sample_share is None else self.sample_share,
         )

@@ -12,7 +12,7 @@ _MOST_ADDED = 0.5  # to a column of an output head, as a share of the median col
 
 def rounding_error(problem: Problem, squares: Tensor, block: int) -> float:
     """What that adds to the layer's error. squares: (in,), the inputs' second moments, in H's unit."""
-    weight, fisher, _ = problem
+    weight, fisher, *_ = problem
     costs = ((fisher if fisher.ndim == 1 else fisher.diagonal()) @ weight.square()).view(-1, block)
     squares = squares.view(-1, block)
     largest, places = squares.max(1, keepdim=True)

@@ -27,9 +27,9 @@ def peel_mixers(
 ) -> tuple[Factors | None, Factors | None, Problem]:
     """The input mixer A, the output mixer B and the core's problem, whose weight R has `weight == B @ R @ A`.
 
-    `budget` is for all three, so the core gets what the mixers leave of it. An embedding has no B.
+    `budget` is for all three, so the core gets what the mixers leave of it. A diagonal G allows no B.
     """
-    weight, fisher, hessian = problem
+    weight, fisher, hessian, traits = problem
     spare = budget._replace(amount=budget.amount - format.least_bytes(len(weight), len(hessian), budget.dtype.itemsize))
     out_mixer, mixers = None, []
     if in_mixer := _peel_side(weight, family, spare, most_depth):
@@ -38,7 +38,7 @@ def peel_mixers(
     if has_two_sides and (out_transpose := _peel_side(weight.T, family, spare.less(*mixers), most_depth)):
         transposed, fisher = _moved_out(out_transpose, weight.T, fisher)
         weight, out_mixer, mixers = transposed.T, out_transpose.transposed(), [*mixers, out_transpose]
-    inner = Problem(weight.contiguous(), fisher, hessian)
+    inner = Problem(weight.contiguous(), fisher, hessian, traits._replace(siblings=None))
     # The savings hold for rows whose bits can still move, so the full estimate has the last word.
     if mixers and _estimate(inner, format, budget.less(*mixers)) < _estimate(problem, format, budget):
         return in_mixer, out_mixer, inner

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..formats import base
 from ..formats.base import Format, Quantizer, Tile
+from ..kernels.linalg import matmul
 from .allocation import Curve, Frontier
 from .budget import Budget
 from .problem import Problem
@@ -39,8 +40,9 @@ def quantize(problem: Problem, format: type[Format], budget: Budget) -> Format:
         raise ValueError(f"A {shape[0]} x {shape[1]} matrix needs {least} bytes, not {budget.amount}.")
     quantizer.choose(frontier.within(budget.amount - quantizer.fixed_bytes).to(problem.weight.device))
     order, _, feedback = quantizer.rows
-    # Where G is diagonal no row depends on another, and the memory is that of a panel.
-    for panel in base.panels(shape, base.PANEL, quantizer.unit_height) if feedback is None else [slice(None)]:
+    # Where G is diagonal no row depends on another, and the memory is that of a panel. A GPU needs a large one.
+    size = base.PANEL * (1 if problem.weight.is_cpu else 16)
+    for panel in base.panels(shape, size, quantizer.unit_height) if feedback is None else [slice(None)]:
         _feed_along_columns(quantizer, order[panel])
     return format.pack(**quantizer.result())
 
@@ -64,7 +66,7 @@ def _feed_along_rows(quantizer: Quantizer, whole: Tile) -> Tensor:
     errors = torch.empty_like(whole.targets)
     for start in range(0, len(errors), quantizer.tile_height):
         own = slice(start, start + quantizer.tile_height)
-        fed = _solve(feedback[own, own].T, feedback[:start, own].T @ errors[:start], upper=False)
+        fed = _solve(feedback[own, own].T, matmul(feedback[:start, own].T, errors[:start]), upper=False)
         tile = whole._replace(rows=whole.rows[own], targets=whole.targets[own] + fed, row_feedback=feedback[own, own])
         torch.sub(quantizer.quantize_tile(tile), fed, out=errors[own])
     return errors

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..formats.base import Traits
 from .problem import Problem
 
 
@@ -19,6 +20,8 @@ _INPUT_DAMPING, _GRADIENT_DAMPING = 0.01, 0.1
 # Error feedback pushes the error into the directions that calibration found quiet, so it must trust them less.
 _FEEDBACK_INPUTS, _FEEDBACK_GRADIENTS = Damping(0.1, 0.02), Damping(0.25, 0.05)
 _FEEDBACK_HEAD = Damping(0.0, 0.15)  # A head's input can have a huge mean, which is no less certain for its size.
+# Few tokens make directions seem quiet. These shares are added for each channel that a token must stand for.
+_SCARCE_INPUTS, _SCARCE_GRADIENTS, _SCARCE_HEAD = Damping(0.5, 0.7), Damping(1.5, 1.5), Damping(0.0, 0.7)
 # The first position is the attention sink: unlike any other, read by all, and too rare to count otherwise.
 _FIRST_SHARE = 0.25
 # A convolution's gradient is alike at nearby places, so errors on an image's mean patch add up: in ResNet-50, 7 times.
@@ -32,6 +35,7 @@ class EmbeddingMoments(NamedTuple):
     head_energies: Tensor  # (rows,), the sum of squared gradients at each output of the heads: of p (1 - p) for logits
     lookup_energies: Tensor  # (rows,), and at each looked-up row
     lookups: Tensor | None  # (width, width), the sum of the outer products of the latter
+    looked_up: int = 0  # how many of those there were
 
 
 class Moments(NamedTuple):
@@ -39,10 +43,11 @@ class Moments(NamedTuple):
 
     mean: Tensor | None = None  # (in,)
     inputs: Tensor | None = None  # (in, in), the covariance
-    gradients: Tensor | None = None  # (out, out)
+    gradients: Tensor | None = None  # (out, out), or the (out,) diagonal
     firsts: Tensor | None = None  # (sequences, in), some sequences' first inputs, or some images' mean patches
     tokens: int = 1  # that had gradients
     embedding: EmbeddingMoments | None = None
+    input_tokens: int = 0
 
     def problem(self, weight: Tensor, *, has_bias: bool) -> Problem:
         """The damped problem of a core that keeps its weights in float."""
@@ -51,16 +56,19 @@ class Moments(NamedTuple):
 
     def fisher(self, outputs: Tensor) -> Tensor:
         """The damped G, for tensors like `outputs`: (..., out)."""
-        return damped(self.gradients, _GRADIENT_DAMPING, outputs.shape[-1], outputs)
+        fisher = damped(self.gradients, _GRADIENT_DAMPING, outputs.shape[-1], outputs)
+        return fisher if fisher.ndim == 2 else fisher.diag()
 
     def quantization_problem(self, weight: Tensor, *, has_bias: bool, slides: bool = False) -> Problem:
         """Here and in `embedding_problem`, an error is twice the KL divergence that it adds over all the calibration
         data. So errors compare between any weights that had gradients."""
-        hessian = damped(self._hessian(weight, has_bias), _FEEDBACK_INPUTS, weight.shape[1], weight)
+        (rows, width), inputs = weight.shape, self._hessian(weight, has_bias)
+        hessian = shrunk(inputs, _FEEDBACK_INPUTS, _SCARCE_INPUTS, self.input_tokens, width, weight)
         if self.firsts is not None and self.mean is not None:
             firsts = (self.firsts - self.mean * has_bias).to(weight)
             hessian.addmm_(firsts.T, firsts, alpha=(_MEAN_PATCH_SHARE if slides else _FIRST_SHARE) / len(firsts))
-        fisher = damped(self.gradients, _FEEDBACK_GRADIENTS, weight.shape[0], weight)
+        tokens = self.tokens * (self.gradients is not None and self.gradients.ndim == 2)  # A diagonal needs few.
+        fisher = shrunk(self.gradients, _FEEDBACK_GRADIENTS, _SCARCE_GRADIENTS, tokens, rows, weight)
         return Problem(
             weight, fisher.mul_(self.tokens if _is_live(self.gradients) else _unit(weight, hessian)), hessian
         )
@@ -74,24 +82,30 @@ class Moments(NamedTuple):
     def embedding_problem(self, weight: Tensor) -> Problem:
         """A token is looked up about as often as it is predicted, so one weight for each row serves both uses."""
         (rows, width), inputs = weight.shape, self._hessian(weight, has_bias=False)
-        energies, floor, damping = weight.new_ones(rows), 1.0, _FEEDBACK_GRADIENTS
+        energies, floor, traits = weight.new_ones(rows), 1.0, Traits(is_embedding=True)
+        trust = _FEEDBACK_GRADIENTS, _SCARCE_GRADIENTS, self.embedding.looked_up if self.embedding else 0
         hessian = weight.new_zeros(width, width)
         if self.embedding and self.embedding.lookups is not None and self.embedding.lookup_energies.any():
             energies, floor = self.embedding.lookup_energies.to(weight), _LOOKUP_FLOOR
             hessian += self.embedding.lookups.to(weight)
         if self.embedding and inputs is not None and self.embedding.head_energies.any():
-            energies, floor, damping = self.embedding.head_energies.to(weight), _HEAD_FLOOR, _FEEDBACK_HEAD
+            energies, floor = self.embedding.head_energies.to(weight), _HEAD_FLOOR
+            trust = _FEEDBACK_HEAD, _SCARCE_HEAD, self.input_tokens
             hessian += energies.sum() * inputs.to(weight)
         shares = (1 - floor) * energies / energies.sum() + floor / rows
         if _is_live(hessian):
-            return Problem(weight, shares, damped(hessian, damping, width, weight))
+            return Problem(weight, shares, shrunk(hessian, *trust, width, weight), traits)
         hessian = damped(inputs, _FEEDBACK_HEAD, width, weight)
-        return Problem(weight, weight.new_full((rows,), _unit(weight, hessian)), hessian)
+        return Problem(weight, weight.new_full((rows,), _unit(weight, hessian)), hessian, traits)
 
 
 def _is_live(curvature: Tensor | None) -> bool:
     """A model that is certain of every prediction leaves gradients too small for float32 to work with."""
-    return curvature is not None and bool(curvature.diagonal().max() > 1e-24)
+    return curvature is not None and bool(_diagonal(curvature).max() > 1e-24)
+
+
+def _diagonal(curvature: Tensor) -> Tensor:
+    return curvature if curvature.ndim == 1 else curvature.diagonal()
 
 
 def _unit(weight: Tensor, inputs: Tensor) -> float:
@@ -99,12 +113,21 @@ def _unit(weight: Tensor, inputs: Tensor) -> float:
     return 1 / (float(weight.var(correction=0) * inputs.diagonal().mean()) or 1.0)
 
 
+def shrunk(curvature: Tensor | None, damping: Damping, scarce: Damping, tokens: int, size: int, like: Tensor) -> Tensor:
+    """Damped, and drawn towards its diagonal the more, the fewer the tokens were for its size. 0 tokens leaves that out.
+
+    A typical channel keeps its size, so the error that is estimated from the result holds on unseen tokens.
+    """
+    own, typical = (share * size / tokens if tokens and _is_live(curvature) else 0.0 for share in scarce)
+    return damped(curvature, Damping(damping.own + own, damping.typical + typical), size, like).div_(1 + own + typical)
+
+
 def damped(curvature: Tensor | None, damping: float | Damping, size: int, like: Tensor) -> Tensor:
     """A single number is split evenly between the two kinds of damping."""
     if curvature is None or not _is_live(curvature):
         return torch.eye(size, dtype=like.dtype, device=like.device)
     curvature = curvature.to(like, copy=True)
-    diagonal = curvature.diagonal()
+    diagonal = _diagonal(curvature)
     typical = diagonal[diagonal > 1e-12 * diagonal.max()].median()  # Over live channels: most may be dead.
     if isinstance(damping, Damping):
         diagonal += damping.own * diagonal + damping.typical * typical

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..formats.base import Traits
+from ..kernels.linalg import matmul
+
 
 class Problem(NamedTuple):
     """Find the M that minimises `|| G^½ (weight - M) H^½ ||²`. G and H are positive definite.
@@ -12,13 +15,14 @@ class Problem(NamedTuple):
     """
 
     weight: Tensor  # (out, in)
-    fisher: Tensor  # G: (out, out), or for an embedding its (out,) diagonal
+    fisher: Tensor  # G: (out, out), or its (out,) diagonal, for an embedding and a quantized layer of a wide MLP
     hessian: Tensor  # H: (in, in)
+    traits: Traits = Traits()
 
     def energy(self, matrix: Tensor) -> Tensor:
         if self.fisher.ndim == 2:
-            return ((self.fisher @ matrix) * (matrix @ self.hessian)).sum()
-        return (matrix @ self.hessian).mul_(matrix).sum(1) @ self.fisher
+            return (matmul(self.fisher, matrix) * matmul(matrix, self.hessian)).sum()
+        return matmul(matrix, self.hessian).mul_(matrix).sum(1) @ self.fisher
 
     def error(self, matrix: Tensor) -> float:
         return float(self.energy(self.weight - matrix))

@@ -1,16 +1,17 @@
 """Second moments of each layer's inputs and of the gradients at its outputs.
 
 The sums live in files, and only one is read at a time, so they add nothing to memory as a model gets deeper. While they
-are collected on an accelerator that has room they stay there, since every batch would carry them there and back.
+are collected they stay in memory if they are one block's, and on an accelerator that has room.
 """
 
 import glob
 import json
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -21,7 +22,9 @@ from ..kernels.linalg import add_gram, from_panels, panels_size
 from .hessians import EmbeddingMoments, Moments
 
 _ENERGY_FLOOR, _ENERGY_CAP = 0.1, 10.0  # A token's weight levels off past these multiples of the mean gradient energy.
-_SIDES = ("inputs", "gradients", "firsts", "lookups", "head-energies", "lookup-energies")
+_INPUT_SIDES, LOOKUP_SIDES = ("inputs", "firsts"), ("lookups", "lookup-energies")
+SIDES = (*_INPUT_SIDES, "gradients", "head-energies", *LOOKUP_SIDES)
+MOST_IN_MEMORY = 2**32  # bytes. A block of many experts can have more.
 _MOST_FIRSTS = 128
 
 
@@ -33,36 +36,72 @@ class Statistics:
         self.folder, self.weighted = folder, weighted
         self._rows: Counter[str] = Counter()
         self._expected: set[str] = set()
-        self._on_device: dict[str, Tensor] = {}
+        self._held: dict[str, Tensor] = {}
+        self._in_memory = False
+        self._diagonal: Collection[str] = ()
+        self._reads: dict[str, str] = {}
+        self._first_readers: dict[str, str] = {}
 
-    def holds(self, layer: str, *, embedding: bool = False) -> bool:
+    def holds(self, layer: str, *, embedding: bool = False, sides: Sequence[str] = SIDES) -> bool:
         """A head is a layer to some cores and an embedding to others."""
         counts = self._counts(layer)
-        whole = all((self.folder / f"{layer}.{side}").exists() for side in filter(counts.get, _SIDES))
+        whole = all(counts.get(side) == 0 or (side in counts and self._file(layer, side).exists()) for side in sides)
         return whole and counts.get("embedding") == embedding
+
+    def reads(self, layer: str) -> str:
+        """The layer under whose name its inputs are stored."""
+        return self._counts(layer).get("reads", layer)
 
     def expect(self, layers: Iterable[str]) -> None:
         """These have been observed, so files of theirs that are missing are lost, and do not stand for no data."""
         self._expected.update(layers)
 
     @contextmanager
-    def collecting(self, layers: Sequence[str], embeddings: Collection[str] = ()) -> Iterator[None]:
-        """The layers count as held only once this has ended well. Until then their sums are in scratch files."""
+    def collecting(
+        self,
+        layers: Sequence[str],
+        embeddings: Collection[str] = (),
+        *,
+        embedding_sides: Sequence[str] = SIDES,
+        diagonal: Collection[str] = (),
+        reads: Mapping[str, str] | None = None,
+        in_memory: bool = False,
+    ) -> Iterator[None]:
+        """The layers count as held only once this has ended well. Until then their sums are in scratch files.
+
+        Args:
+            layers: all that are observed.
+            embeddings: those among them.
+            embedding_sides: what is observed of those. Their other sides stay as they are.
+            diagonal: layers of whose G only the diagonal is kept.
+            reads: for a layer that reads the same inputs as others, the name that they share.
+            in_memory: whether the sums can stay there.
+        """
+        self._in_memory, self._diagonal = in_memory, diagonal
+        self._reads = {layer: (reads or {}).get(layer, layer) for layer in layers}
+        self._first_readers = {name: layer for layer, name in reversed(self._reads.items())}
+        self.folder.mkdir(parents=True, exist_ok=True)
         scratch = [file for layer in layers for file in self.folder.glob(f"{glob.escape(layer)}.*.partial")]
         for file in scratch:  # Left by a run that was killed.
             if not psutil.pid_exists(int(file.suffixes[-2][1:])) or file.suffixes[-2] == f".{os.getpid()}":
                 file.unlink()
         yield
-        while self._on_device:
-            self._write(*self._on_device.popitem())
+        while self._held:
+            self._write(*self._held.popitem())
         for layer in layers:
-            rows = {side: self._rows.pop(f"{layer}.{side}", 0) for side in _SIDES}
-            for side in filter(rows.get, _SIDES):
-                with self._scratch(f"{layer}.{side}").open("rb+") as written:
-                    os.fsync(written.fileno())
-                self._scratch(f"{layer}.{side}").replace(self.folder / f"{layer}.{side}")
-            self._scratch(f"{layer}.json").write_text(json.dumps({**rows, "embedding": layer in embeddings}))
+            name, before, first = self._reads[layer], self._counts(layer), self._first_readers[self._reads[layer]]
+            notes = {"embedding": layer in embeddings, "diagonal": layer in diagonal, "reads": name}
+            counts = before if layer in embeddings and before.get("embedding") else {}
+            for side in embedding_sides if layer in embeddings else SIDES:
+                is_input = side in _INPUT_SIDES
+                counts[side] = self._rows[f"{first if is_input else layer}.{side}"]
+                if self._rows[key := f"{layer}.{side}"]:
+                    with self._scratch(key).open("rb+") as written:
+                        os.fsync(written.fileno())
+                    self._scratch(key).replace(self.folder / f"{name if is_input else layer}.{side}")
+            self._scratch(f"{layer}.json").write_text(json.dumps(counts | notes))
             self._scratch(f"{layer}.json").replace(self.folder / f"{layer}.json")
+        self._rows.clear()
 
     def rows_seen(self, layer: str, side: str = "inputs") -> int:
         """For an embedding, the rows that were looked up count too."""
@@ -72,15 +111,16 @@ class Statistics:
         return counts.get(side, 0)
 
     def add_inputs(self, layer: str, x: Tensor) -> None:
-        self._add(f"{layer}.inputs", x)
+        if self._reads_first(layer):
+            self._add(f"{layer}.inputs", x)
 
     def add_gradients(self, layer: str, gradient: Tensor) -> None:
-        self._add(f"{layer}.gradients", gradient)
+        (self._add_squares if layer in self._diagonal else self._add)(f"{layer}.gradients", gradient)
 
     def add_firsts(self, layer: str, x: Tensor) -> None:
         """Keeps the input at each sequence's first position. Of sequences that are laid end to end, only the first."""
         key = f"{layer}.firsts"
-        if x.numel() and self._rows[key] < _MOST_FIRSTS:
+        if x.numel() and self._reads_first(layer) and self._rows[key] < _MOST_FIRSTS:
             firsts = x.detach().reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])[
                 : _MOST_FIRSTS - self._rows[key], 0
             ]
@@ -90,11 +130,7 @@ class Statistics:
 
     def add_head_gradients(self, embedding: str, gradient: Tensor) -> None:
         """gradient: (..., rows). An embedding has too many rows for more than the diagonal of G."""
-        rows = gradient.detach().reshape(-1, gradient.shape[-1])
-        energies = rows.new_zeros(rows.shape[1], dtype=torch.float32)
-        for chunk in rows.split(max(1, 2**20 // rows.shape[1])):
-            energies += chunk.float().square().sum(0)
-        self._add_vector(f"{embedding}.head-energies", energies, len(rows))
+        self._add_squares(f"{embedding}.head-energies", gradient)
 
     def add_lookups(self, embedding: str, height: int, indices: Tensor, gradient: Tensor) -> None:
         """indices: (...), into `height` rows. gradient: (..., width), at the rows that they gave.
@@ -135,14 +171,19 @@ class Statistics:
                 for side in ("head-energies", "lookup-energies")
             )
             products = self._uncentred(layer, "lookups", width)
-            moments = EmbeddingMoments(heads, lookups, None if products is None else products.mul_(counts["lookups"]))
-            return Moments(mean, inputs, embedding=moments)
-        firsts = None
+            moments = EmbeddingMoments(
+                heads, lookups, None if products is None else products.mul_(counts["lookups"]), counts["lookups"]
+            )
+            return Moments(mean, inputs, embedding=moments, input_tokens=counts["inputs"])
+        firsts, tokens = None, counts.get("gradients", 0)
         if sequences := counts.get("firsts"):
             firsts = self._mapped(layer, "firsts", sequences * width).view(sequences, width).clone()
-        return Moments(mean, inputs, self._uncentred(layer, "gradients", rows), firsts, counts.get("gradients", 0))
+        is_diagonal = tokens and counts["diagonal"]
+        gradients = self._mapped(layer, "gradients", rows) / tokens if is_diagonal else None
+        gradients = self._uncentred(layer, "gradients", rows) if gradients is None else gradients
+        return Moments(mean, inputs, gradients, firsts, tokens, input_tokens=counts.get("inputs", 0))
 
-    def _counts(self, layer: str) -> dict[str, int]:
+    def _counts(self, layer: str) -> dict[str, Any]:
         file = self.folder / f"{layer}.json"
         try:
             return json.loads(file.read_text())
@@ -150,6 +191,12 @@ class Statistics:
             if layer in self._expected:
                 raise WorkLost(f"{file} was missing or damaged.") from None
             return {}
+
+    def _reads_first(self, layer: str) -> bool:
+        return self._first_readers[self._reads[layer]] == layer
+
+    def _file(self, layer: str, side: str) -> Path:
+        return self.folder / f"{self.reads(layer) if side in _INPUT_SIDES else layer}.{side}"
 
     def _scratch(self, key: str) -> Path:
         return self.folder / f"{key}.{os.getpid()}.partial"
@@ -161,13 +208,24 @@ class Statistics:
             return
         seen, width = self._rows[key], rows.shape[1]
         mean = rows.mean(0) if weights is None else weights @ rows / len(rows)
-        centred = rows - mean if weights is None else (rows - mean).mul_(weights.sqrt()[:, None])
+        centred = rows.new_empty(len(rows) + 1, width)
+        torch.sub(rows, mean, out=centred[:-1])
+        if weights is not None:
+            centred[:-1] *= weights.sqrt()[:, None]
         with self._sums(key, width + panels_size(width), rows.device) as sums:
             # Chan's update keeps the sums centred: subtracting a large mean afterwards would leave only rounding.
             shift, share = mean - sums[:width], len(rows) / (seen + len(rows))
-            add_gram(sums[width:], torch.cat([centred, (seen * share) ** 0.5 * shift[None]]))
+            centred[-1] = (seen * share) ** 0.5 * shift
+            add_gram(sums[width:], centred)
             sums[:width] += share * shift
         self._rows[key] += len(rows)
+
+    def _add_squares(self, key: str, x: Tensor) -> None:
+        rows = x.detach().reshape(-1, x.shape[-1])
+        squares = rows.new_zeros(rows.shape[1], dtype=torch.float32)
+        for chunk in rows.split(max(1, 2**18 // rows.shape[1])):
+            squares += chunk.float().square().sum(0)
+        self._add_vector(key, squares, len(rows))
 
     def _add_vector(self, key: str, vector: Tensor, count: int) -> None:
         if count:
@@ -178,10 +236,10 @@ class Statistics:
     @contextmanager
     def _sums(self, key: str, size: int, device: torch.device) -> Iterator[Tensor]:
         """The sums so far, to be added to in place."""
-        if not self._rows[key] and _has_room(device, 4 * size):
-            self._on_device[key] = torch.zeros(size, dtype=torch.float32, device=device)
-        if key in self._on_device:
-            yield self._on_device[key]
+        if not self._rows[key] and self._has_room(device, 4 * size):
+            self._held[key] = torch.zeros(size, dtype=torch.float32, device=device)
+        if key in self._held:
+            yield self._held[key]
             return
         stored = torch.zeros(size, dtype=torch.float32)
         if self._rows[key]:
@@ -207,16 +265,15 @@ class Statistics:
         return None if mean is None or covariance is None else covariance.addr_(mean, mean)
 
     def _mapped(self, layer: str, side: str, size: int) -> Tensor:
-        file = self.folder / f"{layer}.{side}"
+        file = self._file(layer, side)
         if not file.exists() or file.stat().st_size != 4 * size:
             file.unlink(missing_ok=True)
             raise WorkLost(f"{file} was missing or damaged.")
         return torch.from_file(str(file), size=size, dtype=torch.float32)
 
-
-def _has_room(device: torch.device, size: int) -> bool:
-    """Half of an accelerator's memory is left to the model's passes. Apple's shares the CPU's, and gains nothing."""
-    if device.type in ("cpu", "mps"):
-        return False
-    free, total = torch.accelerator.get_memory_info(device)
-    return free - size > total / 2
+    def _has_room(self, device: torch.device, size: int) -> bool:
+        """Half of an accelerator's memory is left to the model's passes. Apple's shares the CPU's."""
+        if device.type in ("cpu", "mps"):
+            return self._in_memory and size + sum(each.nbytes for each in self._held.values()) <= MOST_IN_MEMORY
+        free, total = torch.accelerator.get_memory_info(device)
+        return free - size > total / 2

@@ -45,7 +45,7 @@ class Diagonal(Core):
     @classmethod
     def fit(cls, problem: Problem, budget: Budget, effort: Effort) -> Self:
         """The error is quadratic in the scales, so one linear solve gives the optimum."""
-        weight, fisher, hessian = problem
+        weight, fisher, hessian, _ = problem
         core = cls(weight.shape[1], weight.shape[0]).to(weight)
         rows, columns = core._positions()
         curvature = fisher[rows][:, rows].double() * hessian[columns][:, columns]

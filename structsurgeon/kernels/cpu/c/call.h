@@ -12,6 +12,15 @@
 #define SHARED static inline __attribute__((always_inline))
 #define HIDDEN __attribute__((visibility("hidden")))
 
+/* Holds a vector in a register here. Else the compiler reorders integer sums or repeats loads, and both cost time. */
+#ifndef KEEP
+#ifdef __x86_64__
+#define KEEP(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define KEEP(vector)
+#endif
+#endif
+
 enum { OK, BAD_MASK, BAD_ORDER, NO_MEMORY, BAD_WIDTHS, BAD_OUTLIERS, BAD_ROW, BAD_RATES };
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 enum { NO_CORE, SPARSE, LOW_BIT, TRELLIS };

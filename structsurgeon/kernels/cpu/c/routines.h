@@ -32,15 +32,6 @@ typedef words partials;
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
 #endif
 
-/* Holds a vector in a register here. Else the compiler reorders integer sums or repeats loads, and both cost time. */
-#ifndef KEEP
-#ifdef __x86_64__
-#define KEEP(vector) __asm__ volatile("" : "+v"(vector))
-#else
-#define KEEP(vector)
-#endif
-#endif
-
 /* The next packed values, at the set bits of a vector. */
 INLINE vec spread(unsigned bits, const char *values, const int bfloat16);
 /* The sum of the lanes. */
