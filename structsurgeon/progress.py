@@ -2,8 +2,35 @@
 
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 from tqdm import tqdm
+
+_stages: ContextVar[Mapping[str, float] | None] = ContextVar("stages", default=None)
+
+
+@contextmanager
+def foreseen(seconds: Mapping[str, float] | None) -> Iterator[None]:
+    """`seconds` has the run's stages in order, by their labels. Their bars then show the whole run's time left too."""
+    before = _stages.set(seconds)
+    try:
+        yield
+    finally:
+        _stages.reset(before)
+
+
+class _Bar(tqdm):
+    @property
+    def format_dict(self) -> Any:
+        fields, stages = super().format_dict, _stages.get() or {}
+        if (label := fields.get("prefix")) not in stages:
+            return fields | {"in_all": ""}
+        own, *later = [*stages.values()][[*stages].index(label) :]
+        left = fields["elapsed"] * (fields["total"] / fields["n"] - 1) if fields["n"] else own
+        return fields | {"in_all": f", {self.format_interval(max(0, left) + sum(later))} in all"}
 
 
 def progress(label: str | None, total: float) -> tqdm:
@@ -11,11 +38,11 @@ def progress(label: str | None, total: float) -> tqdm:
 
     It is hidden if it has no label, and in all processes of a launch but the first.
     """
-    return tqdm(
+    return _Bar(
         desc=label,
         total=total,
         disable=label is None or os.environ.get("RANK", "0") != "0",
-        bar_format="{desc:<12}{percentage:3.0f}%|{bar:30}| {elapsed} elapsed, {remaining} left",
+        bar_format="{desc:<12}{percentage:3.0f}%|{bar:20}| {elapsed} elapsed, {remaining} left{in_all}",
         mininterval=0.2 if sys.stderr.isatty() else 30,
         smoothing=0,
     )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.butterfly import butterfly
+from ..kernels.linalg import fast_matmul
 from ..kernels.packing import decode_scales
 from ..kernels.trellis_code import LEVELS, LONGEST_TAIL, RATES, TILE
 from ..kernels.trellis_tables import CODES
@@ -20,7 +21,7 @@ _TAIL_COST = 16.0  # The bits of an uncoded column are worth the error of so man
 _ROWS_FOR_A_THREAD = 384  # Tiles that are encoded side by side pass no error on, which costs with their share of rows.
 _INT8_NOISE = (3.3 / 127) ** 2 / 12  # of normal activations, whose largest is about 3.3 deviations
 _MOST_INT8_NOISE = 0.05  # of the weights' error. A layer with more takes refined activations, which cost time.
-_DOMINANT = 32.0  # times the least pivot. From there on H needs float64.
+_DOMINANT = 1024.0  # H's mean diagonal over its least pivot, from which it needs float64
 _PROBES, _GOLDEN = 32, (5**0.5 - 1) / 2
 
 
@@ -139,8 +140,10 @@ def _mixed(weights: Sequence[Tensor], hessian: Tensor) -> tuple[Tensor, LDL, flo
     # A massive activation, spread over all channels, leaves nothing of the others in float32.
     for dtype in (torch.float32, torch.float64)[bool(energies.mean() > _DOMINANT / 4 * energies.median()) :]:
         mixed = butterfly(butterfly(hessian.to(dtype, copy=True).mul_(scales).mul_(scales[:, None])).T)
-        order, pivots, feedback = LDL.of(mixed, torch.arange(len(mixed), device=mixed.device))
-        if energies.mean() < _DOMINANT * pivots.min():
+        with fast_matmul(exact=True):
+            order, pivots, feedback = LDL.of(mixed, torch.arange(len(mixed), device=mixed.device))
+        # A typical pivot far above a typical channel's energy shows that rounding called for damping.
+        if pivots.min() * _DOMINANT > energies.mean() and pivots.median() < 2 * energies.median():
             break
     assert feedback is not None
     return scales, LDL(order, pivots.float(), feedback.float()), float(energies.mean())

@@ -36,7 +36,7 @@ def fast_matmul(*, exact: bool) -> Iterator[None]:
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, sign: int = 1) -> Tensor:
-    """`a @ b`, or `out` with that times `sign` added. Unless `fast_matmul` asks for exact ones, to about four digits."""
+    """`a @ b`, or `out` with that times `sign` added. To about four digits within an inexact `fast_matmul`."""
     is_plain = a.is_cpu and a.dtype == b.dtype == torch.float32 and not (a.requires_grad or b.requires_grad)
     if is_plain and not _is_exact.get() and min(*a.shape, *b.shape) >= _LEAST_FOR_INTEGERS and dense.is_faster():
         return dense.matmul(a, b, out, sign)

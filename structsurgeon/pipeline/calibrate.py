@@ -1,8 +1,9 @@
 """Run a model on calibration batches, and record the statistics of the layers to be replaced."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -13,8 +14,9 @@ from ..kernels.linalg import fast_matmul, panels_size
 from ..models.placement import evaluating, fused_activations, recomputing
 from ..models.precision import HALVES
 from ..models.slots import EmbeddingSlot, Slot
+from ..models.walk import find_slots
 from ..progress import progress
-from ..solvers.statistics import LOOKUP_SIDES, SIDES, Statistics
+from ..solvers.statistics import INPUT_SIDES, LOOKUP_SIDES, SIDES, Statistics
 from ..surgery.lowering import observable
 from ..surgery.plan import Plan
 from .job import Job
@@ -22,9 +24,11 @@ from .observer import Observer, backpropagate
 from .survey import AFTER, BEFORE, Survey, survey
 from .sweeps import Part, Sweeps
 
-BEFORE_RECONSTRUCTION = 1 / 2  # of the tokens. Reconstruction goes through the rest too, in cheaper passes.
-_FEWEST_BEFORE_RECONSTRUCTION = 49152
+_BEFORE_RECONSTRUCTION = 49152  # tokens, or half of them. Reconstruction goes through the rest too, in cheaper passes.
 _WIDEST_FISHER = 4096  # of an MLP's inner side. On unseen tokens a wider G does no better than its diagonal.
+_FOR_EACH_CHANNEL = 8  # tokens that the other G then need
+
+Pass = Callable[[], Outputs]
 
 
 def calibrate(job: Job, plan: Plan) -> Statistics:
@@ -37,8 +41,9 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
     absent_blocks = [block for block in blocks if not statistics.holds(block)]
     job.cache.processes.wait_for_everyone()  # All have then found the same to be absent.
     if absent or absent_blocks:
-        tokens = max(_FEWEST_BEFORE_RECONSTRUCTION, round(BEFORE_RECONSTRUCTION * fitting.tokens))
-        batches, is_narrow = fitting.first(tokens) if job.reconstructed else fitting.batches, model.dtype in HALVES
+        tokens = max(_BEFORE_RECONSTRUCTION, fitting.tokens // 2) if job.reconstructed else fitting.tokens
+        batches, is_narrow = fitting.first(tokens), model.dtype in HALVES
+        returning = len(fitting.first(tokens if statistics.weighted else tokens_with_gradients(model, tokens)))
         with (
             writing(statistics.folder),
             evaluating(model, job.placement, quick=True),
@@ -53,10 +58,13 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
             require_space(statistics.folder, statistics_bytes(absent, reads), "calibration (--cache moves it)")
             parts = _parts(statistics, absent, absent_blocks, found._replace(reads=reads))
             folder = job.cache.borders / statistics.folder.name
-            if not (found.chain and parts and Sweeps(job, found.chain, passes, parts, folder, is_narrow).run()):
+            if not (
+                found.chain and parts and Sweeps(job, found.chain, passes, returning, *parts, folder, is_narrow).run()
+            ):
                 own = job.own_blocks(plan)
                 own_slots = [slot for slot in absent if (slot.block or slot.name) in own]
-                _observe(model, own_slots, passes, statistics, [each for each in absent_blocks if each in own], reads)
+                part = _part(statistics, own_slots, [each for each in absent_blocks if each in own], reads)
+                _observe_whole(model, part, passes, returning)
     statistics.expect([*(slot.name for slot in slots), *blocks])
     job.cache.processes.wait_for_everyone()
     return statistics
@@ -66,13 +74,21 @@ def observe(
     model: PreTrainedModel, slots: Sequence[Slot], task: Task, batches: list[Batch], statistics: Statistics
 ) -> None:
     """The statistics of any slots, by passes through the whole model."""
-    statistics.folder.mkdir(parents=True, exist_ok=True)
     with observable(model, slots), fused_activations(model):
-        _observe(model, slots, _passes(model, task, batches, 0), statistics, (), {})
+        _observe_whole(model, _part(statistics, slots, (), {}), _passes(model, task, batches, 0), len(batches))
 
 
 def has_diagonal_fisher(slot: Slot) -> bool:
     return "mlp" in slot.patterns and len(slot.weight) > max(_WIDEST_FISHER, slot.weight.shape[1])
+
+
+def tokens_with_gradients(model: PreTrainedModel, tokens: int) -> int:
+    """Where the widest layers keep only G's diagonal, half of the tokens that their H needs can do for every G."""
+    slots = [slot for slot in find_slots(model, embeddings=False) if slot.block]
+    if not any(map(has_diagonal_fisher, slots)):
+        return tokens
+    widest = max((len(slot.weight) for slot in slots if not has_diagonal_fisher(slot)), default=0)
+    return min(tokens, max(tokens // 2, _FOR_EACH_CHANNEL * widest))
 
 
 def statistics_bytes(slots: Sequence[Slot], reads: Mapping[str, str]) -> int:
@@ -81,7 +97,7 @@ def statistics_bytes(slots: Sequence[Slot], reads: Mapping[str, str]) -> int:
     return 4 * sum(map(panels_size, (*inputs.values(), *outputs)))
 
 
-def _passes(model: PreTrainedModel, task: Task, batches: Sequence[Batch], seed: int) -> list[Callable[[], Outputs]]:
+def _passes(model: PreTrainedModel, task: Task, batches: Sequence[Batch], seed: int) -> list[Pass]:
     """Each has a seed of its own, so its random gradient is the same in any process and after any resume."""
 
     def run(at: int) -> Outputs:
@@ -91,53 +107,63 @@ def _passes(model: PreTrainedModel, task: Task, batches: Sequence[Batch], seed: 
     return [functools.partial(run, at) for at in range(len(batches))]
 
 
-def _collecting(
-    statistics: Statistics, slots: Sequence[Slot], blocks: Sequence[str], reads: Mapping[str, str]
-) -> Callable[..., AbstractContextManager[None]]:
-    return functools.partial(
+def _part(
+    statistics: Statistics, slots: Sequence[Slot], blocks: Sequence[str], reads: Mapping[str, str], **options: Any
+) -> Part:
+    collecting = functools.partial(
         statistics.collecting,
         [*(slot.name for slot in slots), *blocks],
         {slot.name for slot in slots if isinstance(slot, EmbeddingSlot)},
         diagonal={slot.name for slot in slots if has_diagonal_fisher(slot)},
         reads=reads,
+        **options,
     )
+    return Part(Observer(statistics, slots, blocks, weighted=statistics.weighted), collecting)
 
 
-def _parts(statistics: Statistics, slots: Sequence[Slot], blocks: Sequence[str], found: Survey) -> dict[str, Part]:
-    """What each part of a chain lacks. An embedding is looked up before the blocks, and is a head after them."""
+def _parts(
+    statistics: Statistics, slots: Sequence[Slot], blocks: Sequence[str], found: Survey
+) -> tuple[dict[str, Part], dict[str, Part]] | None:
+    """What each part of a chain lacks, forwards and backwards. An embedding is in the first part and in the last."""
     if found.chain is None or not {*blocks} <= {*found.chain.blocks}:
-        return {}
-    parts, tables = {}, [slot for slot in slots if isinstance(slot, EmbeddingSlot)]
-    uses = {BEFORE: LOOKUP_SIDES, AFTER: tuple(side for side in SIDES if side not in LOOKUP_SIDES)}
-    for name in (BEFORE, *found.chain.blocks, AFTER):
-        own = [slot for slot in slots if not isinstance(slot, EmbeddingSlot) and found.parts[slot.name] == name]
-        if sides := uses.get(name, ()):
-            own += [slot for slot in tables if not statistics.holds(slot.name, embedding=True, sides=sides)]
-        if (own_blocks := [name] * (name in blocks)) or own:
-            collecting = _collecting(statistics, own, own_blocks, found.reads)
-            observer = Observer(statistics, own, own_blocks, weighted=statistics.weighted)
-            parts[name] = Part(observer, functools.partial(collecting, embedding_sides=sides, in_memory=True))
+        return None
+    early = () if statistics.weighted else INPUT_SIDES
+    lacking = defaultdict[tuple[bool, str], list[tuple[Slot, Sequence[str]]]](list)
+    for slot in slots:
+        is_table, name = isinstance(slot, EmbeddingSlot), found.parts[slot.name]
+        if is_table:
+            turns = {(True, BEFORE): LOOKUP_SIDES, (True, AFTER): _all_but(LOOKUP_SIDES)}
+        elif name in found.chain.blocks:
+            turns = {(False, name): early, (True, name): _all_but(early)}
+        else:
+            turns = {(True, name): SIDES}
+        for turn, sides in turns.items():
+            if sides and not statistics.holds(slot.name, embedding=is_table, sides=sides):
+                lacking[turn].append((slot, sides))
+    parts: tuple[dict[str, Part], dict[str, Part]] = {}, {}
+    for is_back, name in dict.fromkeys([*lacking, *((True, block) for block in blocks)]):
+        own, own_blocks = lacking[is_back, name], [name] * (is_back and name in blocks)
+        options = {"sides": {slot.name: sides for slot, sides in own}, "in_memory": True}
+        parts[is_back][name] = _part(statistics, [slot for slot, _ in own], own_blocks, found.reads, **options)
     return parts
 
 
-def _observe(
-    model: PreTrainedModel,
-    slots: Sequence[Slot],
-    passes: Sequence[Callable[[], Outputs]],
-    statistics: Statistics,
-    blocks: Sequence[str],
-    reads: Mapping[str, str],
-) -> None:
+def _all_but(sides: Sequence[str]) -> tuple[str, ...]:
+    return tuple(side for side in SIDES if side not in sides)
+
+
+def _observe_whole(model: PreTrainedModel, part: Part, passes: Sequence[Pass], with_gradients: int) -> None:
     """The backward pass runs each block again, so that only one block's activations are in memory at a time."""
-    observer = Observer(statistics, slots, blocks, weighted=statistics.weighted) if slots or blocks else None
-    with _collecting(statistics, slots, blocks, reads)(), recomputing(model):
+    observer = part.observer if part.observer.slots or part.observer.blocks else None
+    with part.collecting(), recomputing(model):
         while observer is not None:
             with observer.attached(model), progress("Calibrating", len(passes)) as bar:
-                for run in passes:
-                    observer.is_first_pass = True
-                    outputs = run()
-                    observer.is_first_pass = False
-                    backpropagate(outputs)
+                for at, run in enumerate(passes):
+                    with torch.set_grad_enabled(at < with_gradients):
+                        observer.is_first_pass = True
+                        outputs = run()
+                        observer.is_first_pass = False
+                        backpropagate(outputs)
                     del outputs
                     bar.update()
             observer = observer.for_the_missed()

@@ -28,14 +28,14 @@ class Observer:
         self._anchor = torch.zeros((), requires_grad=True)  # The weights are frozen, so the backward pass runs to this.
 
     @contextmanager
-    def attached(self, model: nn.Module, *, heads: bool = True, lookups: bool = True) -> Iterator[None]:
-        """The slots must be observable. `heads` and `lookups` are an embedding's two uses."""
-        with ExitStack() as hooks, torch.enable_grad():
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        """The slots must be observable."""
+        with ExitStack() as hooks:
             for slot in self.slots:
                 hook, modules = self._on_output, [model.get_submodule(slot.matmul_module)]
                 if isinstance(slot, EmbeddingSlot):
-                    hook, modules = self._on_head, slot.heads * heads
-                    for lookup in slot.lookups * lookups:
+                    hook, modules = self._on_head, slot.heads
+                    for lookup in slot.lookups:
                         hooks.enter_context(watching(lookup, functools.partial(self._on_rows, slot)))
                 for module in modules:
                     hooks.enter_context(module.register_forward_hook(functools.partial(hook, slot), with_kwargs=True))

@@ -1,4 +1,4 @@
-"""Calibrate block by block: forwards for the hidden states at the blocks' borders, then backwards for the statistics.
+"""Calibrate block by block: forwards for H and the hidden states at the blocks' borders, then backwards for G.
 
 A step takes all the batches through one part of the model, from files to files. So a killed run loses one step, and a
 block's sums stay in memory until they are whole. Several processes take neighbouring steps, each one batch behind the
@@ -30,7 +30,7 @@ from .survey import AFTER, BEFORE
 
 logger = logging.getLogger(__name__)
 
-_FORWARD, _BACKWARD = 2, 7  # the work of a step, for each weight
+_FORWARD, _BACKWARD = 2, 3  # the work of a step, for each weight and batch
 _HIDDEN, _GRADIENT = "hidden", "gradient"
 
 
@@ -42,9 +42,12 @@ class Part(NamedTuple):
 
 
 class _Step(NamedTuple):
-    start: Callable[[], AbstractContextManager[Callable[[int], None]]]  # gives what takes one batch through
-    work: int
-    spent: Sequence[Path] = ()  # the files that no later step reads
+    name: str
+    part: Part | None
+    advance: Callable[[int], None]  # takes one batch through
+    batches: range
+    work: int  # for each batch
+    spent: Sequence[Path]  # the files that no later step reads
 
 
 def border_bytes(dtype: torch.dtype) -> tuple[int, int]:
@@ -57,22 +60,22 @@ class Sweeps:
     job: Job
     chain: Chain
     passes: Sequence[Callable[[], Outputs]]
-    parts: Mapping[str, Part]  # those that have anything left to observe
+    with_gradients: int  # So many of the first passes go backwards too.
+    forwards: Mapping[str, Part]  # the parts that have anything left to observe on the way there
+    backwards: Mapping[str, Part]  # and on the way back
     folder: Path
     is_narrow: bool  # The model is saved in 16 bits, so the files hold no more.
     calls: list[list[Call]] = dataclasses.field(default_factory=list)  # by batch and block
 
     def __post_init__(self) -> None:
         self.names = [BEFORE, *self.chain.blocks, AFTER]  # Border n lies between part n - 1 and part n.
+        self.all, self.returning = range(len(self.passes)), range(self.with_gradients)
 
     def run(self) -> bool:
         """False, with nothing observed, if some batch does not take the chain's way."""
-        cache, (index, count, wait) = self.job.cache, self.job.cache.processes
-        wanted = [self.names.index(name) for name in self.parts]
-        end = len(self.names) - 1
-        top = next(at for at in range(max(wanted), end + 1) if at == end or self._has(_GRADIENT, at + 1))
-        lacking = [border for border in range(1, top + 1) if not self._has(_HIDDEN, border)]
-        if top < end or len(lacking) < top:
+        cache, (_, count, wait) = self.job.cache, self.job.cache.processes
+        forwards, backwards = self._parts_left()
+        if any(self.folder.glob("*.safetensors")):
             logger.warning("Resuming the calibration.")
         wait()
         for at, run in enumerate(self.passes):
@@ -80,29 +83,57 @@ class Sweeps:
                 if (entered := self.chain.enter(run)) is None:
                     return False
             self.calls.append(entered[1])
-            if 1 in lacking and cache.is_main_process:
+            if 0 in forwards and cache.is_main_process:
                 self._write(_HIDDEN, 1, at, entered[0])
-        steps = [self._forwards(border - 1) for border in lacking if border > 1]
-        steps += [self._backwards(part) for part in range(top, min(wanted) - 1, -1)]
-        with progress("Calibrating", sum(step.work for step in steps) * len(self.passes)) as bar:
+        steps = [*map(self._forwards, filter(None, forwards)), *map(self._backwards, backwards)]
+        with progress("Calibrating", sum(step.work * len(step.batches) for step in steps)) as bar:
             for start in range(0, len(steps), count):
                 wait()
-                self._take_together(steps[start : start + count], index, bar)
+                self._take_together(steps[start : start + count], bar)
         if cache.is_main_process:
             cache.discard(self.folder)
         return True
 
-    def _take_together(self, steps: Sequence[_Step], index: int, bar: tqdm) -> None:
-        wait, batches = self.job.cache.processes.wait_for_everyone, range(len(self.passes))
-        with steps[index].start() if index < len(steps) else nullcontext() as advance:
-            for turn in range(len(batches) + len(steps) - 1):
-                if advance and turn - index in batches:
-                    advance(turn - index)
+    def _parts_left(self) -> tuple[range, range]:
+        """Those to go through forwards, and then backwards. Each sweep starts from the nearest files that are whole."""
+        there, back = ([*map(self.names.index, parts)] for parts in (self.forwards, self.backwards))
+        backwards, end = range(0), len(self.names) - 1
+        if back:
+            top = next(at for at in range(max(back), end + 1) if at == end or self._has(_GRADIENT, at + 1))
+            backwards = range(top, min(back) - 1, -1)
+        there += [part - 1 for part in backwards if part and not self._has(_HIDDEN, part)]
+        if not there:
+            return range(0), backwards
+        first = next(at for at in range(min(there), -1, -1) if not at or self._has(_HIDDEN, at, self.all))
+        return range(first, max(there) + 1), backwards
+
+    def _take_together(self, steps: Sequence[_Step], bar: tqdm) -> None:
+        index, _, wait = self.job.cache.processes
+        own = steps[index] if index < len(steps) else None
+        with self._taking(own) if own else nullcontext():
+            for turn in range(max(at + len(step.batches) for at, step in enumerate(steps))):
+                if own and turn - index in own.batches:
+                    own.advance(turn - index)
                 wait()
-                bar.update(sum(step.work for at, step in enumerate(steps) if turn - at in batches))
+                bar.update(sum(step.work for at, step in enumerate(steps) if turn - at in step.batches))
         wait()
-        for file in itertools.chain.from_iterable(step.spent for step in steps) if not index else ():
+        for file in () if index else itertools.chain.from_iterable(step.spent for step in steps):
             file.unlink(missing_ok=True)
+
+    @contextmanager
+    def _taking(self, step: _Step) -> Iterator[None]:
+        block, model = self.chain.blocks.get(step.name), self.job.model
+        with nullcontext() if block is None else resident(block, self.job.placement):
+            if step.part is None:
+                yield
+                return
+            with step.part.collecting():
+                with step.part.observer.attached(model):
+                    yield
+                if again := step.part.observer.for_the_missed():
+                    with again.attached(model):
+                        for at in step.batches:
+                            step.advance(at)
 
     def _forwards(self, part: int) -> _Step:
         name = self.names[part]
@@ -110,35 +141,18 @@ class Sweeps:
         @torch.no_grad()
         def advance(at: int) -> None:
             hidden = self.chain.through(name, self.calls[at][part - 1], self._read(_HIDDEN, part, at))
-            self._write(_HIDDEN, part + 1, at, hidden)
+            if at in self.returning or self.names[part + 1] != AFTER:
+                self._write(_HIDDEN, part + 1, at, hidden)
 
-        @contextmanager
-        def start() -> Iterator[Callable[[int], None]]:
-            with resident(self.chain.blocks[name], self.job.placement):
-                yield advance
-
-        return _Step(start, _FORWARD * self._weights(name))
+        spent = self._files(_HIDDEN, part, self.all[len(self.returning) :])
+        return _Step(name, self.forwards.get(name), advance, self.all, _FORWARD * self._weights(name), spent)
 
     def _backwards(self, part: int) -> _Step:
-        name, model = self.names[part], self.job.model
-        uses = {"heads": name == AFTER, "lookups": name == BEFORE}
-        advance = functools.partial(self._backpropagate, part)
-
-        @contextmanager
-        def start() -> Iterator[Callable[[int], None]]:
-            own = self.parts.get(name)
-            block = resident(self.chain.blocks[name], self.job.placement) if name in self.chain.blocks else None
-            with block or nullcontext(), own.collecting() if own else nullcontext():
-                with own.observer.attached(model, **uses) if own else torch.enable_grad():
-                    yield advance
-                if own and (again := own.observer.for_the_missed()):
-                    with again.attached(model, **uses):
-                        for at in range(len(self.passes)):
-                            advance(at)
-
+        name, advance = self.names[part], functools.partial(self._backpropagate, part)
         spent = [*self._files(_HIDDEN, part), *self._files(_GRADIENT, part + 1)]
-        return _Step(start, _BACKWARD * self._weights(name), spent)
+        return _Step(name, self.backwards.get(name), advance, self.returning, _BACKWARD * self._weights(name), spent)
 
+    @torch.enable_grad()
     def _backpropagate(self, part: int, at: int) -> None:
         name = self.names[part]
         if name == BEFORE:
@@ -157,14 +171,14 @@ class Sweeps:
         module = self.job.model.get_output_embeddings() if name == AFTER else self.chain.blocks.get(name)
         return 0 if module is None else sum(each.numel() for each in module.parameters())
 
-    def _files(self, kind: str, border: int) -> list[Path]:
-        return [self._file(kind, border, at) for at in range(len(self.passes))]
+    def _files(self, kind: str, border: int, batches: range | None = None) -> list[Path]:
+        return [self._file(kind, border, at) for at in (self.returning if batches is None else batches)]
 
     def _file(self, kind: str, border: int, at: int) -> Path:
         return self.folder / f"{kind}-{border}-{at}.safetensors"
 
-    def _has(self, kind: str, border: int) -> bool:
-        return all(file.exists() for file in self._files(kind, border))
+    def _has(self, kind: str, border: int, batches: range | None = None) -> bool:
+        return all(file.exists() for file in self._files(kind, border, batches))
 
     def _write(self, kind: str, border: int, at: int, tensor: Tensor) -> None:
         values = tensor.detach().cpu()

@@ -114,7 +114,7 @@ def _unit(weight: Tensor, inputs: Tensor) -> float:
 
 
 def shrunk(curvature: Tensor | None, damping: Damping, scarce: Damping, tokens: int, size: int, like: Tensor) -> Tensor:
-    """Damped, and drawn towards its diagonal the more, the fewer the tokens were for its size. 0 tokens leaves that out.
+    """Damped, and shrunk towards its diagonal by how few the tokens were for its size. With 0 tokens, only damped.
 
     A typical channel keeps its size, so the error that is estimated from the result holds on unseen tokens.
     """

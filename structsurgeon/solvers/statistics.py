@@ -22,8 +22,8 @@ from ..kernels.linalg import add_gram, from_panels, panels_size
 from .hessians import EmbeddingMoments, Moments
 
 _ENERGY_FLOOR, _ENERGY_CAP = 0.1, 10.0  # A token's weight levels off past these multiples of the mean gradient energy.
-_INPUT_SIDES, LOOKUP_SIDES = ("inputs", "firsts"), ("lookups", "lookup-energies")
-SIDES = (*_INPUT_SIDES, "gradients", "head-energies", *LOOKUP_SIDES)
+INPUT_SIDES, LOOKUP_SIDES = ("inputs", "firsts"), ("lookups", "lookup-energies")
+SIDES = (*INPUT_SIDES, "gradients", "head-energies", *LOOKUP_SIDES)
 MOST_IN_MEMORY = 2**32  # bytes. A block of many experts can have more.
 _MOST_FIRSTS = 128
 
@@ -39,8 +39,7 @@ class Statistics:
         self._held: dict[str, Tensor] = {}
         self._in_memory = False
         self._diagonal: Collection[str] = ()
-        self._reads: dict[str, str] = {}
-        self._first_readers: dict[str, str] = {}
+        self._readers: Collection[str] = ()  # of inputs that several layers read, the one that adds them
 
     def holds(self, layer: str, *, embedding: bool = False, sides: Sequence[str] = SIDES) -> bool:
         """A head is a layer to some cores and an embedding to others."""
@@ -62,7 +61,7 @@ class Statistics:
         layers: Sequence[str],
         embeddings: Collection[str] = (),
         *,
-        embedding_sides: Sequence[str] = SIDES,
+        sides: Mapping[str, Sequence[str]] | None = None,
         diagonal: Collection[str] = (),
         reads: Mapping[str, str] | None = None,
         in_memory: bool = False,
@@ -72,14 +71,16 @@ class Statistics:
         Args:
             layers: all that are observed.
             embeddings: those among them.
-            embedding_sides: what is observed of those. Their other sides stay as they are.
+            sides: what is observed of a layer, if not all. Its other sides stay as they are.
             diagonal: layers of whose G only the diagonal is kept.
             reads: for a layer that reads the same inputs as others, the name that they share.
             in_memory: whether the sums can stay there.
         """
         self._in_memory, self._diagonal = in_memory, diagonal
-        self._reads = {layer: (reads or {}).get(layer, layer) for layer in layers}
-        self._first_readers = {name: layer for layer, name in reversed(self._reads.items())}
+        observed = {layer: (sides or {}).get(layer, SIDES) for layer in layers}
+        names = {layer: (reads or {}).get(layer, layer) for layer in layers if "inputs" in observed[layer]}
+        first_readers = {name: layer for layer, name in reversed(names.items())}
+        self._readers = {*first_readers.values()}
         self.folder.mkdir(parents=True, exist_ok=True)
         scratch = [file for layer in layers for file in self.folder.glob(f"{glob.escape(layer)}.*.partial")]
         for file in scratch:  # Left by a run that was killed.
@@ -89,17 +90,17 @@ class Statistics:
         while self._held:
             self._write(*self._held.popitem())
         for layer in layers:
-            name, before, first = self._reads[layer], self._counts(layer), self._first_readers[self._reads[layer]]
-            notes = {"embedding": layer in embeddings, "diagonal": layer in diagonal, "reads": name}
-            counts = before if layer in embeddings and before.get("embedding") else {}
-            for side in embedding_sides if layer in embeddings else SIDES:
-                is_input = side in _INPUT_SIDES
-                counts[side] = self._rows[f"{first if is_input else layer}.{side}"]
-                if self._rows[key := f"{layer}.{side}"]:
+            counts, kind = self._counts(layer), {"embedding": layer in embeddings, "diagonal": layer in diagonal}
+            counts = counts if kind.items() <= counts.items() else kind
+            counts |= {"reads": names[layer]} if layer in names else {}
+            for side in observed[layer]:
+                name, adder = (names[layer], first_readers[names[layer]]) if side in INPUT_SIDES else (layer, layer)
+                counts[side] = self._rows[key := f"{adder}.{side}"]
+                if counts[side] and adder == layer:
                     with self._scratch(key).open("rb+") as written:
                         os.fsync(written.fileno())
-                    self._scratch(key).replace(self.folder / f"{name if is_input else layer}.{side}")
-            self._scratch(f"{layer}.json").write_text(json.dumps(counts | notes))
+                    self._scratch(key).replace(self.folder / f"{name}.{side}")
+            self._scratch(f"{layer}.json").write_text(json.dumps(counts))
             self._scratch(f"{layer}.json").replace(self.folder / f"{layer}.json")
         self._rows.clear()
 
@@ -111,7 +112,7 @@ class Statistics:
         return counts.get(side, 0)
 
     def add_inputs(self, layer: str, x: Tensor) -> None:
-        if self._reads_first(layer):
+        if layer in self._readers:
             self._add(f"{layer}.inputs", x)
 
     def add_gradients(self, layer: str, gradient: Tensor) -> None:
@@ -120,7 +121,7 @@ class Statistics:
     def add_firsts(self, layer: str, x: Tensor) -> None:
         """Keeps the input at each sequence's first position. Of sequences that are laid end to end, only the first."""
         key = f"{layer}.firsts"
-        if x.numel() and self._reads_first(layer) and self._rows[key] < _MOST_FIRSTS:
+        if x.numel() and layer in self._readers and self._rows[key] < _MOST_FIRSTS:
             firsts = x.detach().reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])[
                 : _MOST_FIRSTS - self._rows[key], 0
             ]
@@ -192,11 +193,8 @@ class Statistics:
                 raise WorkLost(f"{file} was missing or damaged.") from None
             return {}
 
-    def _reads_first(self, layer: str) -> bool:
-        return self._first_readers[self._reads[layer]] == layer
-
     def _file(self, layer: str, side: str) -> Path:
-        return self.folder / f"{self.reads(layer) if side in _INPUT_SIDES else layer}.{side}"
+        return self.folder / f"{self.reads(layer) if side in INPUT_SIDES else layer}.{side}"
 
     def _scratch(self, key: str) -> Path:
         return self.folder / f"{key}.{os.getpid()}.partial"

@@ -155,7 +155,7 @@ def test_it_leaves_far_less_error_than_grouped_integers(bits):
 
 
 def test_feedback_along_both_axes_lowers_the_error():
-    weight, fisher, hessian = problem = random_problem(320, 128)
+    weight, fisher, hessian, _ = problem = random_problem(320, 128)
 
     def error(*factors):
         return problem.error(decode_rows(quantize(Problem(weight, *factors), Trellis, at_bits(problem, 4))))
@@ -177,7 +177,7 @@ def test_the_curve_foretells_bytes_and_errors(rows):
 
 
 def test_a_massive_activation_goes_to_the_tail_and_gets_refined_activations():
-    weight, fisher, hessian = plain = random_problem(64, 256)
+    weight, fisher, hessian, _ = plain = random_problem(64, 256)
     direction = torch.zeros(256).index_fill(0, torch.tensor(9), 3e3)
     massive = Problem(weight, fisher, hessian.addr(direction, direction))
     usual, found = (quantize(problem, Trellis, at_bits(problem, 2.5)) for problem in (plain, massive))

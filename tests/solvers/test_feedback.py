@@ -135,7 +135,7 @@ def test_the_curve_foretells_bytes_and_errors(itemsize):
 
 def test_feedback_along_both_axes_lowers_the_error():
     problem = random_problem(300, 70)
-    weight, outputs, inputs = problem
+    weight, outputs, inputs, _ = problem
 
     def error(*factors):
         return problem.error(decode_rows(quantize(Problem(weight, *factors), 12000, 4)))
@@ -172,7 +172,7 @@ def test_an_embedding_in_panels_gives_its_heavy_rows_more_bits(monkeypatch):
 @pytest.mark.parametrize("shape", [(8, 8), (1, 70), (70, 1), (30, 100)])
 @pytest.mark.parametrize("case", ["zero", "identity", "dead", "few tokens", "tiny", "large"])
 def test_degenerate_problems_round_finitely(shape, case):
-    weight, outputs, inputs = random_problem(*shape)
+    weight, outputs, inputs, _ = random_problem(*shape)
     if case == "identity":
         outputs, inputs = map(torch.eye, shape)
     if case == "few tokens":

@@ -91,7 +91,7 @@ class Sparse(Core):
         energies = (problem.weight * rows[:, None] * columns).square_().flatten().cpu().numpy()
         energies.sort()
         dropped = nn.functional.pad(torch.from_numpy(energies).cumsum(0, dtype=torch.float64), (1, 0))
-        for curvature, scale in zip(problem[1:], (rows, columns), strict=True):
+        for curvature, scale in zip((problem.fisher, problem.hessian), (rows, columns), strict=True):
             pivots = torch.linalg.cholesky_ex(curvature).L.diagonal() / scale
             dropped *= float(pivots.nan_to_num(1).clamp(1e-3, 1).log().mean().mul(2).exp())
         budgets = torch.linspace(
