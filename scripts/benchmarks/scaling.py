@@ -1,42 +1,41 @@
-"""Convert random models of GPT-2's width with ten times the blocks, and ten times the data. Usage: scaling.py TEXT
+"""Convert random Llamas at 4 bits, for what conversion costs. It needs Linux.
 
-Memory is the peak of what the process holds beyond mapped files, which are the weights. It needs Linux.
+scaling.py TEXT depth            4 and 40 narrow blocks
+scaling.py TEXT 8b [OPTIONS]     one block of Llama-3-8B's shape, and then what `inspect` foretells for all 32
 """
 
-import json
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+import torch
+from conversion import compare, cost, foretold
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from structsurgeon.report.screen import table
-
-
-def cost(blocks, data, folder):
-    GPT2LMHeadModel(GPT2Config(n_layer=blocks)).save_pretrained(folder / "model")
-    AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder / "model")
-    (folder / "data.txt").write_bytes(Path(sys.argv[1]).read_bytes() * data)
-    options = ["--data", folder / "data.txt", "--calibration-tokens", 2048 * data, "--effort", "fast", "--json"]
-    options += ["--keep", 0.5]
-    command = [sys.executable, "-m", "structsurgeon", "convert", folder / "model", "--out", folder / "out", *options]
-    with (folder / "report").open("w") as report:
-        process, peak = psutil.Popen([*map(str, command)], stdout=report, stderr=subprocess.DEVNULL), 0
-        while process.poll() is None:
-            memory = process.memory_info()
-            peak = max(peak, memory.rss - memory.shared)
-            time.sleep(0.02)
-    return json.loads((folder / "report").read_text())["seconds"], peak
+NARROW = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
+LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+TEXT, KIND, *OPTIONS = sys.argv[1:]
 
 
-rows, base = [("Blocks", "data", "seconds", "", "memory, MB", "")], None
-for blocks, data in ((1, 1), (10, 1), (1, 10)):
-    with tempfile.TemporaryDirectory() as scratch:
-        seconds, peak = cost(blocks, data, Path(scratch))
-    base = base or (seconds, peak)
-    figures = f"{seconds:.0f}", f"x{seconds / base[0]:.2f}", f"{peak / 1e6:.0f}", f"x{peak / base[1]:.2f}"
-    rows.append((str(blocks), f"x{data}", *figures))
-print(table(rows))
+def random_llama(folder, blocks, shape):
+    """With a tiny vocabulary, so that the blocks are all that counts."""
+    tokenizer = AutoTokenizer.from_pretrained("gpt2").train_new_from_iterator([Path(TEXT).read_text("utf-8")], 512)
+    config = LlamaConfig(**shape, num_hidden_layers=blocks, vocab_size=512, bos_token_id=0, eos_token_id=0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder, "--data", TEXT, "--sample-share", "0"
+
+
+with tempfile.TemporaryDirectory() as name:
+    scratch = Path(name)
+    if KIND == "depth":
+        for blocks in (4, 40):
+            given = random_llama(scratch / str(blocks), blocks, NARROW)
+            found = cost(scratch / f"out-{blocks}", *given, "--calibration-tokens", "4096", "--stream")
+            print(f"{blocks} blocks: {found}", flush=True)
+    else:
+        compare(scratch / "out", *random_llama(scratch / "block", 1, LARGE), "--stream", *OPTIONS)
+        LlamaConfig(**LARGE, vocab_size=128256, dtype="bfloat16", architectures=["LlamaForCausalLM"]).save_pretrained(
+            scratch / "whole"
+        )
+        print(f"Llama-3-8B: {foretold(scratch / 'whole', '--data', TEXT)}")

@@ -28,7 +28,7 @@ from ..report.schema import Report
 from ..report.screen import describe_onnx, describe_training, summarize
 from ..report.usage import runtime_commands, usage_of
 from .arguments import given
-from .screens import bench_table, diagnosis_table, evaluation_table, layer_table
+from .screens import bench_table, describe_costs, diagnosis_table, evaluation_table, layer_table
 
 
 class Outcome(NamedTuple):
@@ -77,7 +77,7 @@ def _inspect(arguments: Namespace) -> Outcome:
         result = diagnose(source, recipe)
         return Outcome(result, diagnosis_table(result["mixers"]))
     report = inspect(source, recipe, arguments.like)
-    return Outcome(report, f"A dry run of {summarize(report)}\n\n{layer_table(report)}")
+    return Outcome(report, f"A dry run of {summarize(report)}\n\n{layer_table(report)}{describe_costs(report)}")
 
 
 def _finetune(arguments: Namespace) -> Outcome | None:

@@ -52,6 +52,18 @@ def layer_table(report: Report) -> str:
     return table(rows)
 
 
+def describe_costs(report: Report) -> str:
+    if (costs := report.get("forecast")) is None:
+        return ""
+    parts = [f"{show_bytes(costs['disk'])} of disk"]
+    if costs["memory"] is not None:
+        parts.insert(0, f"{show_bytes(costs['memory'])} of memory")
+    if (seconds := costs["seconds"]) is not None:
+        minutes = max(1, round(seconds / 60))
+        parts.insert(0, f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} minute{'s' * (minutes > 1)}")
+    return f"\n\nOn this machine's CPU, converting takes about: {', '.join(parts)}."
+
+
 def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:
     """One line for each mixer."""
     headings = list(dict.fromkeys(name for mixer in mixers for name in mixer["figures"]))

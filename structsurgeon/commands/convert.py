@@ -10,14 +10,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 from accelerate import PartialState
 
-from ..checkpoint.folder import CONVERTING, claimed, remove_if_empty
+from ..checkpoint.folder import CONVERTING, claimed, remove_if_empty, require_space, writing
 from ..checkpoint.save import save_checkpoint
 from ..checkpoint.side_files import find_side_files, note_unused_tensors
 from ..data.calibration import tokens_for
 from ..data.reading import characters_for, read_inputs
+from ..errors import UserError
 from ..kernels import cpu
 from ..models.placement import Placement, require_device
 from ..models.sentence import open_encoder
@@ -26,13 +28,17 @@ from ..pipeline.cache import Cache, Processes
 from ..pipeline.conversion import convert_model
 from ..pipeline.job import Setup
 from ..pipeline.search import Limit
+from ..progress import foreseen
 from ..recipes.recipe import Recipe
 from ..registry import RUNTIME_FORMATS
-from ..report.schema import Report
+from ..report.schema import Forecast, Report
+from ..report.screen import show_bytes
 from .inspect import inspect
 from .runtimes import open_runtime
 
 logger = logging.getLogger(__name__)
+
+_SURELY = 0.85  # of a forecast. With less room than that, a conversion is refused.
 
 
 def default_folder(source: Source, recipe: Recipe) -> Path:
@@ -56,7 +62,8 @@ def convert_to_folder(
     """The report, or None in all processes but the first. What can be refused is, before the weights are read."""
     require_device(device)
     cpu.instruction_set()  # If the kernels are missing, this says so before the long work.
-    size = int(inspect(source, recipe, like)["bytes"]["after"])
+    dry_run = inspect(source, recipe, like, Placement(torch.device(device), stream))
+    size, costs = int(dry_run["bytes"]["after"]), dry_run.get("forecast")
     fitted = sum(file.stat().st_size for file in out.glob(f"{CONVERTING}/fitted/*"))
     reusable, needed = None if cache is None else Path(cache), size + max(0, size - fitted)  # Blocks, then the whole.
     with ExitStack() as stack:
@@ -66,6 +73,9 @@ def convert_to_folder(
         corpora = read_inputs(recipe, characters_for(tokens_for(source.skeleton(), recipe.resolved_effort)))
         if (processor := source.processor()) is None:
             logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
+        elif costs and not processes.process_index:
+            _require_room(costs, out, reusable)
+        stack.enter_context(foreseen(costs["stages"] if costs and not limit else None))
         side_files = find_side_files(source, (out, cache, recipe.data, recipe.eval_data, like), add_files)
         folder = stack.enter_context(_work_folder(out, processes))
         model, leftovers = source.model_and_leftovers()
@@ -81,6 +91,25 @@ def convert_to_folder(
         save(processor, report, out, side_files)
         shutil.rmtree(folder, ignore_errors=True)
         return report
+
+
+def _require_room(costs: Forecast, out: Path, cache: Path | None) -> None:
+    """What an earlier run has left may be the very work that is needed, so it counts as room."""
+    if (memory := costs["working_memory"] or 0) * _SURELY > (free := _free_memory()):
+        raise UserError(f"This conversion needs about {show_bytes(memory)} of memory, and {show_bytes(free)} is free.")
+    there = sum(file.stat().st_size for file in (out / CONVERTING).rglob("*"))
+    if cache is None:
+        return require_space(out, round(_SURELY * costs["disk"]) - there, "the conversion (--cache moves most of it)")
+    with writing(cache):
+        cache.mkdir(parents=True, exist_ok=True)
+    cached = sum(file.stat().st_size for file in cache.glob("statistics-*/*"))
+    require_space(cache, round(_SURELY * costs["statistics"]) - cached, "calibration")
+    if cache.stat().st_dev == out.stat().st_dev:
+        require_space(out, round(_SURELY * costs["disk"]) - there - min(cached, costs["statistics"]), "the conversion")
+
+
+def _free_memory() -> int:
+    return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """The dry run: what a recipe would replace and save."""
 
+from ..models.placement import Placement
 from ..models.source import Source, require_unconverted
 from ..pipeline.block_types import with_likely_types
+from ..pipeline.forecast import forecast
 from ..pipeline.planning import plan_conversion
 from ..pipeline.reporting import report_insertions, report_layers
 from ..recipes.recipe import Recipe
@@ -10,8 +12,8 @@ from ..surgery.sites import plan_insertions
 from .runtimes import open_runtime, require_template
 
 
-def inspect(source: Source, recipe: Recipe, like: str | None = None) -> Report:
-    """The sizes of a conversion, from the config alone. Fitting can deepen the mixers, whose orders add bytes.
+def inspect(source: Source, recipe: Recipe, like: str | None = None, placement: Placement | None = None) -> Report:
+    """A conversion's sizes and costs, from the config alone. Fitting can deepen the mixers, whose orders add bytes.
 
     Only `like`, the template of a GGUF file, needs the weights.
     """
@@ -25,4 +27,5 @@ def inspect(source: Source, recipe: Recipe, like: str | None = None) -> Report:
         return report_insertions(model, plan_insertions(model, recipe), recipe)
     plan = plan_conversion(model, recipe, open_runtime(source, model, recipe, like))
     plan = plan if plan.runtime is None else with_likely_types(plan)
-    return report_layers(model, plan, plan.empty_layers())
+    report = report_layers(model, plan, plan.empty_layers())
+    return report | {"forecast": forecast(model, plan, int(report["bytes"]["after"]), placement or Placement())}

@@ -16,7 +16,7 @@ from .sampling import Memoize, draw_anew, sample_batches
 from .tasks import MEDIA_TOKENS, WINDOW, Batch, CausalTask, Task, is_causal, task_for
 
 SAMPLES = "samples from the original model"
-_HELD_OUT_TOKENS = 4096  # where each token is a prediction
+HELD_OUT_TOKENS = 4096  # where each token is a prediction
 _HELD_OUT_FOR_EXAMPLES = 24576  # where an example makes only one, or a few
 _FOR_A_LIMIT, _FOR_TRAINING = 4, 2  # times as much
 _PARTS = {10: "a tenth", 5: "a fifth", 2: "half"}
@@ -103,12 +103,12 @@ def held_out_alone(task: Task, eval_data: Corpus | None, teacher: Callable[[], P
     """For a causal model that trains on its teacher's samples."""
     assert isinstance(task, CausalTask)
     if eval_data is not None:
-        return _measured_on(task, eval_data, _HELD_OUT_TOKENS)
-    return Split(f"fresh {SAMPLES}", sample_batches(teacher(), task, _HELD_OUT_TOKENS)[0])
+        return _measured_on(task, eval_data, HELD_OUT_TOKENS)
+    return Split(f"fresh {SAMPLES}", sample_batches(teacher(), task, HELD_OUT_TOKENS)[0])
 
 
 def _to_measure_on(task: Task, fitted: float) -> int:
-    usual = min(_HELD_OUT_TOKENS, fitted / 4) if task.predicts_tokens else min(_HELD_OUT_FOR_EXAMPLES, fitted)
+    usual = min(HELD_OUT_TOKENS, fitted / 4) if task.predicts_tokens else min(_HELD_OUT_FOR_EXAMPLES, fitted)
     return int(usual) * task.measuring
 
 

@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..progress import progress
 from .tasks import WINDOW, Batch, CausalTask
 
-_SAMPLE_LENGTH = 256
+SAMPLE_LENGTH = 256
 _CACHE_BYTES = 2**31  # The keys and values of the sequences that are sampled together may always take so much.
 _FREE = -1  # in a sample's opening
 
@@ -60,7 +60,7 @@ def sample_batches(
     Short samples are much cheaper than long ones, so several are packed into each window, as documents are.
     """
     window = min(task.window, size)
-    length = min(_SAMPLE_LENGTH, window)
+    length = min(SAMPLE_LENGTH, window)
     per_window = window // length
     windows = [math.ceil(count / (per_window * length)) for count in token_counts]
     total = sum(windows) * per_window
@@ -96,7 +96,7 @@ def cache_bytes(model: PreTrainedModel) -> int:
     return 2 * itemsize * width * getattr(config, "num_hidden_layers", 12)
 
 
-def sequences_at_once(model: PreTrainedModel, length: int = _SAMPLE_LENGTH) -> int:
+def sequences_at_once(model: PreTrainedModel, length: int = SAMPLE_LENGTH) -> int:
     """Every step reads all the weights, so the cache may take as much as those, within a sixth of the memory."""
     is_shared = model.device.type in ("cpu", "meta", "mps")
     memory = psutil.virtual_memory().total if is_shared else torch.accelerator.get_memory_info(model.device)[1]

@@ -50,9 +50,9 @@ class _Step(NamedTuple):
     spent: Sequence[Path]  # the files that no later step reads
 
 
-def border_bytes(dtype: torch.dtype) -> tuple[int, int]:
-    """Of a hidden state's value in a file, and of a gradient's."""
-    return (2, 1) if dtype in HALVES else (4, 4)
+def border_bytes(dtype: torch.dtype) -> int:
+    """Of a hidden state's value in a file."""
+    return 2 if dtype in HALVES else 4
 
 
 @dataclasses.dataclass

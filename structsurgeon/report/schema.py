@@ -74,6 +74,17 @@ class GGUFFile(TypedDict):
     use: str  # "chat", "complete" or "embed"
 
 
+class Forecast(TypedDict):
+    """What a conversion will take on this machine. Sizes are peaks, in bytes, and what is not known is None."""
+
+    seconds: int | None
+    stages: dict[str, float] | None  # seconds, by the labels of the progress bars
+    memory: int | None
+    working_memory: int | None  # without the original's weights, which the system can drop and read again
+    disk: int
+    statistics: int  # the part of the disk that --cache moves
+
+
 class Report(TypedDict, total=False):
     """A dry run's has only what follows from shapes. A model from `save_pretrained` gives only the required keys."""
 
@@ -85,6 +96,7 @@ class Report(TypedDict, total=False):
     bytes: Change
     bits: Change
     low_bit_bytes: int
+    forecast: Forecast  # in a dry run
     layers: list[Layer]
     skipped: list[dict[str, Any]]
     calibration: dict[str, Any] | None

@@ -147,7 +147,7 @@ def test_seed_and_cache_give_the_same_weights(text, tokenizer, tmp_path, monkeyp
     assert not same_weights(converted(cache=tmp_path, seed=1), first)
     assert not same_weights(converted(cache=tmp_path, data=[text[::-1]]), first)
     with monkeypatch.context() as patch:
-        patch.delattr(calibrate, "_collect")
+        patch.delattr(calibrate, "survey")
         assert same_weights(converted(cache=tmp_path), first)
     assert [file.name for file in tmp_path.glob("fitted/*")] == ["mine"]
     for file in tmp_path.glob("*/*c_fc.inputs"):

@@ -25,7 +25,7 @@ def check(tmp_path, monkeypatch):
     def check(make):
         earlier = converted(make, False, tmp_path / "cache")
         with monkeypatch.context() as patch:
-            patch.setattr(calibrate, "_collect", None)
+            patch.setattr(calibrate, "survey", None)
             assert same_weights(converted(make, False, tmp_path / "cache"), earlier)
         cached, fresh = (converted(make, True, cache) for cache in (tmp_path / "cache", None))
         assert same_weights(cached, fresh) and not same_weights(fresh, earlier)

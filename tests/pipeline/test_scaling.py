@@ -95,7 +95,7 @@ def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypat
     monkeypatch.setattr(fitter.Fitter, "fit", dying)
     run(*command, "--out", "broken", status=130)
     assert not Path("broken/config.json").exists()
-    monkeypatch.delattr(calibrate, "_collect")
+    monkeypatch.delattr(calibrate, "survey")
     monkeypatch.delattr("structsurgeon.data.sampling._sample")
     resumed = run(*command, "--out", "broken")
     assert fitted[:9] == ["transformer.h.0"] * 4 + ["transformer.h.1"] * 5

@@ -51,8 +51,8 @@ def test_a_limit_that_nothing_meets(after):
 def test_it_calibrates_once_and_its_recipe_gives_the_same_model(
     run, source, text_file, monkeypatch, options, ratio, searched, layers
 ):
-    calls, collect = [], calibrate._collect
-    monkeypatch.setattr(calibrate, "_collect", lambda *arguments: calls.append(collect(*arguments)))
+    calls, collect = [], calibrate.survey
+    monkeypatch.setattr(calibrate, "survey", lambda *arguments: calls.append(1) or collect(*arguments))
     report = run(
         "convert", source, "--data", text_file, *options, "--max-perplexity-ratio", ratio, "--out", "a", "--json"
     )

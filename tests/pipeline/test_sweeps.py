@@ -1,5 +1,6 @@
 """Calibration block by block, against passes through the whole model."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ def calibrated(tokenizer, text, tmp_path_factory, monkeypatch):
 
     def calibrated(model, *, whole=False, **options):
         cache, ran, run = tmp_path_factory.mktemp("cache"), [], sweeps.Sweeps.run
-        (cache / "recipe.yaml").write_text("calibration_tokens: 2200")
+        (cache / "recipe.yaml").write_text("calibration_tokens: 2200\nbits: 6")
 
         def stop(job, plan, statistics):
             raise Calibrated(statistics)
@@ -47,7 +48,9 @@ def calibrated(tokenizer, text, tmp_path_factory, monkeypatch):
 
 
 def moments_of(model, statistics):
-    slots = (slot for slot in find_slots(model, embeddings=True) if Path(statistics.folder, f"{slot.name}.json").exists())
+    slots = (
+        slot for slot in find_slots(model, embeddings=True) if Path(statistics.folder, f"{slot.name}.json").exists()
+    )
     return {slot.name: statistics.moments(slot.name, slot.weight.shape) for slot in slots}
 
 
@@ -145,27 +148,43 @@ def test_a_causal_model_writes_what_a_short_file_lacks(tokenizer, text):
     assert "samples" in filled["calibration"]["data"]
 
 
-@pytest.mark.parametrize("last", ["hidden-3-1", "gradient-5-0", "gradient-3-1", "gradient-1-1"])
-def test_a_killed_calibration_repeats_one_step_at_most(run, tokenizer, text_file, monkeypatch, last):
+def test_a_killed_calibration_repeats_one_step_at_most(run, tokenizer, text_file, monkeypatch):
     build("llama", num_hidden_layers=4).bfloat16().save_pretrained("deep")
     tokenizer.save_pretrained("deep")
     monkeypatch.setattr(calibrate, "_WIDEST_FISHER", 40)
-    command = ("convert", "deep", "--data", text_file, "--calibration-tokens", 3072, "--mixer", "none", "--out")
-    write, written = Cache.write, []
+    command = (
+        "convert",
+        "deep",
+        "--data",
+        text_file,
+        "--calibration-tokens",
+        3072,
+        "--keep",
+        0.5,
+        "--core",
+        "lu",
+        "--mixer",
+        "none",
+        "--out",
+    )
+    write, written, kills = Cache.write, [], []
 
     def noting(cache, file, *more):
         written.append(file.stem)
         write(cache, file, *more)
-        if cache.fitted.parts[0] == "broken" and written.count(last) == 1 and file.stem == last:
+        if kills and file.stem.startswith(kills[0]):
+            del kills[0]
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Cache, "write", noting)
     run(*command, "unbroken")
-    unbroken = len(written)
+    unbroken, kills[:] = Counter(written), ["hidden-3-1", "gradient-5-0", "gradient-3-1", "gradient-1-1", "estimates"]
     written.clear()
-    run(*command, "broken", status=130)
+    while kills:
+        run(*command, "broken", status=130)
     run(*command, "broken")
-    assert weights("broken") == weights("unbroken") and 0 < len(written) - unbroken <= 2
+    again = {name.rpartition("-")[0] for name in Counter(written) - unbroken}
+    assert weights("broken") == weights("unbroken") and again == {"hidden-3", "gradient-5", "gradient-3", "gradient-1"}
 
 
 def test_each_sum_is_written_once(calibrated, monkeypatch):

@@ -13,7 +13,7 @@ from structsurgeon.nn.cores.quantized import Quantized
 from structsurgeon.nn.cores.sparse import Sparse
 from structsurgeon.nn.cores.two_four import TwoFour
 from structsurgeon.nn.fitting import fit_matrix
-from structsurgeon.pipeline.calibrate import _probe
+from structsurgeon.pipeline.observer import _probe
 from structsurgeon.recipes.effort import EFFORTS, Effort
 from structsurgeon.registry import CORES, MIXERS
 from structsurgeon.solvers import peeling

@@ -8,12 +8,17 @@ from torch import nn
 from torch.testing import assert_close
 
 from structsurgeon.data.tasks import task_for
+from structsurgeon.formats.matmul import decode_rows
+from structsurgeon.formats.trellis import Trellis
 from structsurgeon.models.lookups import watching
 from structsurgeon.models.placement import Placement, evaluating
 from structsurgeon.models.slots import EmbeddingSlot
 from structsurgeon.models.walk import find_projections, find_slots
 from structsurgeon.pipeline.calibrate import observe
+from structsurgeon.solvers.budget import Budget
+from structsurgeon.solvers.feedback import error_curve, quantize
 from structsurgeon.solvers.hessians import Moments
+from structsurgeon.solvers.problem import Problem
 from structsurgeon.solvers.statistics import Statistics
 
 from ..tiny import build
@@ -76,7 +81,7 @@ def test_rows_that_were_never_seen_keep_a_floor(tokenizer, tmp_path):
     moments = observed(model, slots, tokenizer, statistics)
     assert moments.keys() == {WORDS, POSITIONS}
     for slot in slots:
-        _, shares, metric = moments[slot.name].embedding_problem(slot.weight)
+        _, shares, metric, _ = moments[slot.name].embedding_problem(slot.weight)
         assert statistics.rows_seen(slot.name) and statistics.rows_seen(slot.name, "gradients")
         assert shares.sum() == pytest.approx(1) and shares.max() > 1.5 * shares.min() > 0.2 / len(shares)
         assert torch.linalg.eigvalsh(metric).min() > 0
@@ -108,7 +113,7 @@ def test_with_no_data_errors_count_against_the_weights_own_size(table):
     weight = torch.randn(30, 8, generator=torch.Generator().manual_seed(0))
     problem = Moments().embedding_problem if table else partial(Moments().quantization_problem, has_bias=False)
     for scale in (1e-3, 50):
-        _, outputs, inputs = problem(scale * weight)
+        _, outputs, inputs, _ = problem(scale * weight)
         assert_close(
             outputs if table else outputs.diagonal(), (scale * weight).var(correction=0).reciprocal().repeat(30)
         )
@@ -128,3 +133,20 @@ def test_several_threads_sum_the_lookups_as_one_does(tmp_path):
             torch.set_num_threads(before)
         found.append(statistics.moments("words", (4, 32)).embedding.lookup_energies)
     assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("tokens", [64, 256])
+def test_from_few_tokens_the_fit_and_its_estimate_hold_on_unseen_ones(tokens):
+    weight, roots = torch.randn(128, 128), [torch.eye(128) + 0.03 * torch.randn(128, 128) for _ in range(2)]
+    x, gradients = (torch.randn(tokens, 128) @ root for root in roots)
+    truth, budget = Problem(weight, tokens * roots[1].T @ roots[1], roots[0].T @ roots[0]), Budget(8192, "bytes")
+    seen = Moments(torch.zeros(128), x.T @ x / tokens, gradients.T @ gradients / tokens, None, tokens, None, tokens)
+
+    def error_and_estimate(moments):
+        problem = moments.quantization_problem(weight, has_bias=False)
+        sizes, errors, _ = error_curve(problem, Trellis, budget)
+        return truth.error(decode_rows(quantize(problem, Trellis, budget))), errors[sizes <= budget.amount][-1]
+
+    error, estimate = error_and_estimate(seen)
+    trusting, _ = error_and_estimate(seen._replace(tokens=10**9, input_tokens=10**9))
+    assert error < 0.85 * trusting and 0.8 < estimate / error < 1.4

@@ -1,0 +1,152 @@
+"""A conversion's time, memory and disk, from the model's shapes and this machine's speeds.
+
+Multiply-adds are counted. The rest is in units of one activation function's time, by factors from profiles.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedModel
+
+from ..data.calibration import HELD_OUT_TOKENS, tokens_for
+from ..data.sampling import SAMPLE_LENGTH, cache_bytes, sequences_at_once
+from ..data.tasks import WINDOW, is_causal
+from ..kernels import cpu
+from ..kernels.linalg import panels_size
+from ..measure.machine import encoding_seconds, speeds
+from ..models.placement import Placement
+from ..models.precision import HALVES
+from ..models.slots import EmbeddingSlot, Projection, Slot
+from ..models.walk import ATTENTION_OUTPUT, find_slots
+from ..report.schema import Forecast
+from ..solvers.statistics import MOST_IN_MEMORY
+from ..surgery.plan import Plan
+from .calibrate import has_diagonal_fisher, statistics_bytes, tokens_with_gradients
+from .sweeps import border_bytes
+
+_LIBRARIES = 600e6  # bytes that Python, torch and transformers take
+_START = 15.0  # seconds to import them, and to read, check and save a model
+
+
+def forecast(model: PreTrainedModel, plan: Plan, size: int, placement: Placement) -> Forecast:
+    """`size` is the result's. The time is known for a causal model that a CPU quantizes without reconstruction."""
+    work, effort = _Work(model, plan, size, placement.suited_to(model).stream), plan.recipe.resolved_effort
+    on_cpu = placement.device is None or placement.device.type == "cpu"
+    is_plain = all(isinstance(slot, Projection) for slot in work.layers) and is_causal(model)
+    is_timed = on_cpu and is_plain and plan.recipe.quantizes and not effort.reconstructs and cpu.instruction_set()
+    stages, working = work.seconds() if is_timed else None, work.memory() if on_cpu else None
+    return Forecast(
+        seconds=stages and round(_START + sum(stages.values())),
+        stages=stages,
+        memory=working and working + sum(each.nbytes for each in model.parameters()),
+        working_memory=working,
+        disk=max(work.statistics + 2 * size, work.hessians + work.borders),
+        statistics=work.statistics,
+    )
+
+
+@dataclasses.dataclass
+class _Work:
+    model: PreTrainedModel
+    plan: Plan
+    size: int
+    streams: bool
+
+    def __post_init__(self) -> None:
+        model, recipe, effort = self.model, self.plan.recipe, self.plan.recipe.resolved_effort
+        self.slots = [target.slot for target in self.plan.targets]
+        self.layers = [slot for slot in find_slots(model, embeddings=False) if slot.block]  # converted or not
+        self.depth = len({slot.block for slot in self.layers}) or 1
+        self.width = min((slot.weight.shape[1] for slot in self.layers[:1]), default=0)
+        head = model.get_output_embeddings() if is_causal(model) else None
+        self.classes, self.head = (len(head.weight), head.weight.numel()) if head else (0, 0)
+        self.tokens = tokens_for(model, effort) if recipe.data or is_causal(model) else 0
+        self.returning = self.tokens if effort.weighted else tokens_with_gradients(model, self.tokens)
+        self.held_out = min(HELD_OUT_TOKENS, self.tokens // 4)
+        own = self.tokens * effort.sample_share if recipe.data else self.tokens + self.held_out * (not recipe.eval_data)
+        self.sequences = math.ceil(own / SAMPLE_LENGTH) if is_causal(model) else 0
+        self.groups = math.ceil(self.sequences / sequences_at_once(model))
+        reads = {} if effort.weighted else {slot.name: _likely_input(slot) for slot in self.slots}
+        self.inputs = [*{reads.get(slot.name, slot.name): slot.weight.shape[1] for slot in self.slots}.values()]
+        self.hessians = 4 * sum(map(panels_size, self.inputs)) * bool(self.tokens)
+        self.statistics = statistics_bytes(self.slots, reads) * bool(self.tokens)
+        self.borders = ((self.depth + 1) * self.returning + self.tokens) * self.width * border_bytes(model.dtype)
+
+    def seconds(self) -> dict[str, float]:
+        quick, plain, value = speeds()
+        value *= torch.get_num_threads() ** 0.25  # Python and the files take one thread.
+        dense, converted, channels = (
+            _weights(self.layers),
+            _weights(self.slots),
+            sum(len(s.weight) for s in self.layers),
+        )
+        attention = 1.8 * WINDOW * self.width * self.depth * plain
+        layers = [slot for slot in self.slots if not isinstance(slot, EmbeddingSlot)]
+        outputs = [len(slot.weight) for slot in layers if not has_diagonal_fisher(slot)]
+
+        sampled, every = self.sequences * SAMPLE_LENGTH, dense + self.head
+        sampling = self.groups * SAMPLE_LENGTH * (0.4 * every + 1e6 * self.depth) * value
+        sampling += sampled * (
+            every * quick + (SAMPLE_LENGTH * cache_bytes(self.model) / 24 + 8 * self.classes) * value
+        )
+
+        forwards = dense * quick + attention + 4 * channels * value
+        backwards = forwards + (dense + 2 * self.head + sum(map(panels_size, outputs))) * quick + 2.5 * attention
+        calibrating = (self.tokens + 2 * WINDOW) * forwards + self.tokens * self.hessians / 4 * quick
+        calibrating += (
+            self.returning * (backwards + 12 * (channels + self.classes) * value) + 3 * self.statistics * value
+        )
+
+        allocating = sum(width**3 / 6 * plain + 40 * width**2 * value for width in self.inputs) + 20 * converted * value
+        allocating += sum(width**3 / 3 * quick + 20 * width**2 * value for width in outputs)
+
+        is_trellis = self.plan.runtime is None and self.plan.recipe.core == "trellis"
+        rounding = encoding_seconds(round(16 * self.size / every) / 2) if is_trellis else 80 * value
+        sides = (
+            s.weight.numel() * (s.weight.shape[1] + len(s.weight) * (len(s.weight) in outputs)) for s in self.slots
+        )
+        again = (converted - _weights(layers) + dense / self.depth) * is_trellis  # without the mixer, for the report
+        fitting = (
+            1.2 * allocating + converted * (rounding + 160 * value) + 2.7 * sum(sides) * quick + 250 * again * value
+        )
+
+        both = every * (plain + (quick * 0.65 if is_trellis else plain)) + 2 * attention + 25 * self.classes * value
+        tokens = self.held_out + WINDOW * (self.model.dtype in HALVES) + 3 * WINDOW * (not self.streams) // 2
+        measuring = tokens * (both + 8 * channels * value) + 40 * every * value * (self.plan.runtime is None)
+        stages = sampling, calibrating, allocating, fitting, measuring
+        labels = "Sampling", "Calibrating", "Allocating", "Fitting", "Measuring"
+        return {label: round(seconds, 1) for label, seconds in zip(labels, stages, strict=True)}
+
+    def memory(self) -> int:
+        """Beside the original's weights, which are mapped from their files."""
+        narrow = sum(each.numel() for each in self.model.parameters() if each.itemsize < 4)
+        block, outside = _weights(self.layers) / self.depth, 4 * max(0, narrow - _weights(self.layers))
+        widened = outside + 4 * block if self.streams else 4 * narrow
+        logits, activations = (
+            4 * WINDOW * self.classes,
+            16 * WINDOW * sum(len(s.weight) for s in self.layers) / self.depth,
+        )
+        sampling = outside + math.ceil(self.sequences / (self.groups or 1)) * SAMPLE_LENGTH * cache_bytes(self.model)
+        calibrating = outside + max(
+            3 * logits, 4 * block + activations + min(self.statistics / self.depth, MOST_IN_MEMORY)
+        )
+        fitting = max(24 * slot.weight.numel() + 28 * _widest_factor(slot) ** 2 for slot in self.slots)
+        return round(_LIBRARIES + max(sampling, calibrating, fitting, widened + self.size + 4 * logits))
+
+
+def _weights(slots: Sequence[Slot]) -> int:
+    return sum(slot.weight.numel() for slot in slots)
+
+
+def _widest_factor(slot: Slot) -> int:
+    is_diagonal = isinstance(slot, EmbeddingSlot) or has_diagonal_fisher(slot)
+    return slot.weight.shape[1] if is_diagonal else max(slot.weight.shape)
+
+
+def _likely_input(slot: Slot) -> str:
+    """A module's projections from one width mostly read one tensor. Only a pass can tell for sure."""
+    if not isinstance(slot, Projection) or slot.block is None or ATTENTION_OUTPUT in slot.patterns:
+        return slot.name
+    return f"{slot.name.rpartition('.')[0]} {slot.weight.shape[1]}"
