@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     least = "in place of --bits: find the smallest model"
     convert.add_argument("--max-perplexity-ratio", type=float, metavar="R", help=f"{least} within this, such as 1.1")
     convert.add_argument("--max-accuracy-drop", type=float, metavar="P", help=f"{least} that loses at most P points")
-    inspect = command("inspect", "show what convert would replace and save, without reading weights")
+    inspect = command("inspect", "show what convert would replace, save and cost, without reading weights")
     _conversion_options(inspect)
     inspect.add_argument("--diagnose", action="store_true", help="measure each mixer of a converted checkpoint")
     _training_options(command("finetune", "train a converted model, to win back quality", device=None))

@@ -76,7 +76,7 @@ def _inspect(arguments: Namespace) -> Outcome:
     if arguments.diagnose:
         result = diagnose(source, recipe)
         return Outcome(result, diagnosis_table(result["mixers"]))
-    report = inspect(source, recipe, arguments.like)
+    report = inspect(source, recipe, arguments.like, arguments.device, arguments.stream)
     return Outcome(report, f"A dry run of {summarize(report)}\n\n{layer_table(report)}{describe_costs(report)}")
 
 

@@ -61,7 +61,7 @@ def describe_costs(report: Report) -> str:
     if (seconds := costs["seconds"]) is not None:
         minutes = max(1, round(seconds / 60))
         parts.insert(0, f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} minute{'s' * (minutes > 1)}")
-    return f"\n\nOn this machine's CPU, converting takes about: {', '.join(parts)}."
+    return f"\n\nConverting it here takes about {', '.join(parts)}."
 
 
 def diagnosis_table(mixers: Sequence[dict[str, Any]]) -> str:

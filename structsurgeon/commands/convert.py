@@ -62,7 +62,7 @@ def convert_to_folder(
     """The report, or None in all processes but the first. What can be refused is, before the weights are read."""
     require_device(device)
     cpu.instruction_set()  # If the kernels are missing, this says so before the long work.
-    dry_run = inspect(source, recipe, like, Placement(torch.device(device), stream))
+    dry_run = inspect(source, recipe, like, device, stream)
     size, costs = int(dry_run["bytes"]["after"]), dry_run.get("forecast")
     fitted = sum(file.stat().st_size for file in out.glob(f"{CONVERTING}/fitted/*"))
     reusable, needed = None if cache is None else Path(cache), size + max(0, size - fitted)  # Blocks, then the whole.

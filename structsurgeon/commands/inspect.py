@@ -1,5 +1,8 @@
 """The dry run: what a recipe would replace and save."""
 
+import torch
+
+from ..errors import explained
 from ..models.placement import Placement
 from ..models.source import Source, require_unconverted
 from ..pipeline.block_types import with_likely_types
@@ -12,7 +15,9 @@ from ..surgery.sites import plan_insertions
 from .runtimes import open_runtime, require_template
 
 
-def inspect(source: Source, recipe: Recipe, like: str | None = None, placement: Placement | None = None) -> Report:
+def inspect(
+    source: Source, recipe: Recipe, like: str | None = None, device: str = "cpu", stream: bool = False
+) -> Report:
     """A conversion's sizes and costs, from the config alone. Fitting can deepen the mixers, whose orders add bytes.
 
     Only `like`, the template of a GGUF file, needs the weights.
@@ -28,4 +33,6 @@ def inspect(source: Source, recipe: Recipe, like: str | None = None, placement: 
     plan = plan_conversion(model, recipe, open_runtime(source, model, recipe, like))
     plan = plan if plan.runtime is None else with_likely_types(plan)
     report = report_layers(model, plan, plan.empty_layers())
-    return report | {"forecast": forecast(model, plan, int(report["bytes"]["after"]), placement or Placement())}
+    with explained(f"--device {device} cannot be used", RuntimeError):
+        placement = Placement(torch.device(device), stream)
+    return report | {"forecast": forecast(model, plan, int(report["bytes"]["after"]), placement)}

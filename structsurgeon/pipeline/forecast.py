@@ -32,8 +32,8 @@ _START = 15.0  # seconds to import them, and to read, check and save a model
 
 def forecast(model: PreTrainedModel, plan: Plan, size: int, placement: Placement) -> Forecast:
     """`size` is the result's. The time is known for a causal model that a CPU quantizes without reconstruction."""
-    work, effort = _Work(model, plan, size, placement.suited_to(model).stream), plan.recipe.resolved_effort
-    on_cpu = placement.device is None or placement.device.type == "cpu"
+    on_cpu, effort = placement.device is None or placement.device.type == "cpu", plan.recipe.resolved_effort
+    work = _Work(model, plan, size, on_cpu and placement.suited_to(model).stream)
     is_plain = all(isinstance(slot, Projection) for slot in work.layers) and is_causal(model)
     is_timed = on_cpu and is_plain and plan.recipe.quantizes and not effort.reconstructs and cpu.instruction_set()
     stages, working = work.seconds() if is_timed else None, work.memory() if on_cpu else None

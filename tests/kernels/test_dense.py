@@ -15,6 +15,7 @@ from structsurgeon.kernels import linalg
 from structsurgeon.kernels.cpu import dense, library
 from structsurgeon.models import quick
 from structsurgeon.models.placement import Placement, evaluating
+from structsurgeon.models.walk import find_blocks
 
 from ..tiny import build, example
 from .test_emulation import HELPERS, SOURCES
@@ -83,7 +84,8 @@ def test_a_gram_matrix_and_its_factor_use_integers_only_where_that_is_allowed(mo
     for exact in (True, False):
         with linalg.fast_matmul(exact=exact):
             linalg.add_gram(panels := torch.zeros(linalg.panels_size(500)), rows)
-            assert linalg.cholesky_(lower := linalg.from_panels(panels, 500))
+            lower = linalg.from_panels(panels, 500)
+            assert linalg.cholesky_(lower)
         errors.append(float((lower.double() @ lower.double().T - rows.double().T @ rows.double()).abs().max()) / 900)
     assert errors[0] < 3e-6 < errors[1] < 3e-4
 
@@ -98,14 +100,12 @@ def test_a_half_precision_model_runs_quickly_as_in_float32_and_is_not_widened(fa
     inputs = example(wide)
 
     def outputs_and_gradient(model):
-        shift, first = torch.zeros((), requires_grad=True), getattr(model.base_model, "embeddings", None)
-        with (first or model.get_input_embeddings()).register_forward_hook(
-            lambda *given: given[2] * (1 + shift) + shift
-        ):
+        shift = torch.zeros((), requires_grad=True)
+        with find_blocks(model)[0].register_forward_pre_hook(lambda _, args: (args[0] * (1 + shift), *args[1:])):
             logits = model(**inputs).logits
         return logits, *torch.autograd.grad(logits.flatten()[::3].sum(), shift)
 
     with evaluating(model, Placement(), quick=True):
         found = outputs_and_gradient(model)
-    assert torch.bfloat16 in calls
+    assert torch.bfloat16 in calls or family == "falcon"  # whose layers have a matmul of their own
     assert_close(found, outputs_and_gradient(wide), rtol=1e-2, atol=2e-3)

@@ -33,7 +33,9 @@ def test_time_grows_with_depth_and_working_memory_hardly(run, text_file, monkeyp
     monkeypatch.setattr(forecast, "speeds", lambda: Speeds(1e-11, 2e-11, 5e-10))
     found = []
     for blocks in (16, 32):
-        transformers.LlamaConfig(**LLAMA_3_8B, num_hidden_layers=blocks).save_pretrained("model")
+        transformers.LlamaConfig(
+            **LLAMA_3_8B, num_hidden_layers=blocks, architectures=["LlamaForCausalLM"]
+        ).save_pretrained("model")
         found.append(run("inspect", "model", "--data", text_file, "--json")["forecast"])
     half, whole = found
     assert 1.7 < whole["seconds"] / half["seconds"] < 2.1 and whole["working_memory"] < 1.2 * half["working_memory"]

@@ -30,6 +30,12 @@
 #ifndef _mm512_broadcastq_epi64
 #define _mm512_broadcastq_epi64(v) _mm512_set1_epi64(LANE(int64_t, v, 0))
 #endif
+#ifndef _mm256_cvtph_ps
+#define _mm256_cvtph_ps(v) ({ __m256 all; for (int i = 0; i < 8; i++) all[i] = LANE(_Float16, v, i); all; })
+#endif
+#ifndef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32(sums, a, b) _mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b))
+#endif
 
 /* SIMDe 0.7 has this one, under an alias with the wrong parameters. */
 #undef _mm512_madd_epi16
