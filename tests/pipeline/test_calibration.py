@@ -53,7 +53,9 @@ def test_the_bias_takes_up_the_error_on_the_mean_input(tokenizer, text):
     original = build("gpt2", initializer_range=0.3)
     original.transformer.h[0].ln_2.bias.normal_(0, 3)
     model, seen = copy.deepcopy(original), []
-    structsurgeon.convert(model, keep=0.2, targets=NAME, data=[text[:900]], eval_data=[text[900:]], tokenizer=tokenizer)
+    structsurgeon.convert(
+        model, keep=0.2, targets=NAME, data=[text[:900]], eval_data=[text[900:]], tokenizer=tokenizer, sample_share=0
+    )
 
     torch.manual_seed(0)
     task, fitting, _ = prepare(original, tokenizer, read_corpus([text[:900]]), read_corpus([text[900:]]), 1024)
