@@ -25,8 +25,8 @@ def foreseen(seconds: Mapping[str, float] | None) -> Iterator[None]:
 class _Bar(tqdm):
     @property
     def format_dict(self) -> Any:
-        fields, stages = super().format_dict, _stages.get() or {}
-        if (label := fields.get("prefix")) not in stages:
+        fields, stages = dict(super().format_dict), _stages.get() or {}
+        if (label := fields.get("prefix", "")) not in stages:
             return fields | {"in_all": ""}
         own, *later = [*stages.values()][[*stages].index(label) :]
         left = fields["elapsed"] * (fields["total"] / fields["n"] - 1) if fields["n"] else own

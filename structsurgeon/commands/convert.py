@@ -17,7 +17,6 @@ from accelerate import PartialState
 from ..checkpoint.folder import CONVERTING, claimed, remove_if_empty, require_space, writing
 from ..checkpoint.save import save_checkpoint
 from ..checkpoint.side_files import find_side_files, note_unused_tensors
-from ..data.calibration import tokens_for
 from ..data.reading import characters_for, read_inputs
 from ..errors import UserError
 from ..kernels import cpu
@@ -70,7 +69,9 @@ def convert_to_folder(
         processes, own_device = stack.enter_context(_launch(torch.device(device)))
         if not processes.process_index:
             stack.enter_context(claimed(out, overwrite, needed, source=source.name, cache=reusable))
-        corpora = read_inputs(recipe, characters_for(tokens_for(source.skeleton(), recipe.resolved_effort)))
+        corpora = read_inputs(
+            recipe, characters_for(max(recipe.resolved_effort.tokens, costs["tokens"] if costs else 0))
+        )
         if (processor := source.processor()) is None:
             logger.warning("%s has no tokenizer or processor, so the checkpoint will have none.", source)
         elif costs and not processes.process_index:

@@ -17,7 +17,7 @@ from ..progress import progress
 from .tasks import WINDOW, Batch, CausalTask
 
 SAMPLE_LENGTH = 256
-_CACHE_BYTES = 2**31  # The keys and values of the sequences that are sampled together may always take so much.
+_CACHE_BYTES = 2**31  # for the keys and values of the sequences that are sampled together, in a small model
 _FREE = -1  # in a sample's opening
 
 Memoize = Callable[[Any, Callable[[], Tensor]], Tensor]
@@ -100,7 +100,7 @@ def sequences_at_once(model: PreTrainedModel, length: int = SAMPLE_LENGTH) -> in
     """Every step reads all the weights, so the cache may take as much as those, within a sixth of the memory."""
     is_shared = model.device.type in ("cpu", "meta", "mps")
     memory = psutil.virtual_memory().total if is_shared else torch.accelerator.get_memory_info(model.device)[1]
-    room = max(_CACHE_BYTES, min(2 * model.num_parameters(), memory // 6))
+    room = min(max(_CACHE_BYTES, 2 * model.num_parameters()), memory // 6)
     return max(1, room // (length * cache_bytes(model)))
 
 

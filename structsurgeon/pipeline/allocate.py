@@ -32,11 +32,11 @@ def allocate(job: Job, plan: Plan, statistics: Statistics, trials: Mapping[str, 
 
     members = [target for group in traders for target in group]
     found, traded = estimates(job, plan, statistics, members, _key, _curve), dict[str, int]()
-    for group in traders:
-        names = [target.slot.name for target in group]
+    for own in traders:
+        names = [target.slot.name for target in own]
         curves = [Curve(sizes, errors, bool(continuous)) for sizes, errors, continuous in map(found.__getitem__, names)]
         curves = rescaled_to_trials(curves, [*map(trials.get, names)])
-        traded |= zip(names, allocation.allocate(curves, sum(target.budget.amount for target in group)), strict=True)
+        traded |= zip(names, allocation.allocate(curves, sum(target.budget.amount for target in own)), strict=True)
     return {t.slot.name: t.budget._replace(amount=traded.get(t.slot.name, t.budget.amount)) for t in plan.targets}
 
 

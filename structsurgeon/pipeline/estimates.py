@@ -31,7 +31,7 @@ def estimates(
     work = sum(work_of(target) for target in targets if target.block in left)
     with progress("Allocating" if left else None, work) as bar, fast_matmul(exact=False):
         for block in left:
-            tensors = {}
+            tensors = dict[str, Tensor]()
             for target in (target for target in blocks[block] if target.slot.name in wanted):
                 found = estimate(target, problems.of(target))
                 tensors |= {f"{target.slot.name} {at}": each.clone() for at, each in enumerate(found)}

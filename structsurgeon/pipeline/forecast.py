@@ -6,8 +6,8 @@ Multiply-adds are counted. The rest is in units of one activation function's tim
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from ..data.calibration import HELD_OUT_TOKENS, tokens_for
@@ -38,7 +38,8 @@ def forecast(model: PreTrainedModel, plan: Plan, size: int, placement: Placement
     is_timed = on_cpu and is_plain and plan.recipe.quantizes and not effort.reconstructs and cpu.instruction_set()
     stages, working = work.seconds() if is_timed else None, work.memory() if on_cpu else None
     return Forecast(
-        seconds=stages and round(_START + sum(stages.values())),
+        tokens=work.tokens,
+        seconds=round(_START + sum(stages.values())) if stages else None,
         stages=stages,
         memory=working and working + sum(each.nbytes for each in model.parameters()),
         working_memory=working,
@@ -60,7 +61,7 @@ class _Work:
         self.layers = [slot for slot in find_slots(model, embeddings=False) if slot.block]  # converted or not
         self.depth = len({slot.block for slot in self.layers}) or 1
         self.width = min((slot.weight.shape[1] for slot in self.layers[:1]), default=0)
-        head = model.get_output_embeddings() if is_causal(model) else None
+        head: Any = model.get_output_embeddings() if is_causal(model) else None
         self.classes, self.head = (len(head.weight), head.weight.numel()) if head else (0, 0)
         self.tokens = tokens_for(model, effort) if recipe.data or is_causal(model) else 0
         self.returning = self.tokens if effort.weighted else tokens_with_gradients(model, self.tokens)
@@ -73,67 +74,60 @@ class _Work:
         self.hessians = 4 * sum(map(panels_size, self.inputs)) * bool(self.tokens)
         self.statistics = statistics_bytes(self.slots, reads) * bool(self.tokens)
         self.borders = ((self.depth + 1) * self.returning + self.tokens) * self.width * border_bytes(model.dtype)
+        self.dense, self.channels = _weights(self.layers), sum(len(slot.weight) for slot in self.layers)
+        self.projections = [slot for slot in self.slots if not isinstance(slot, EmbeddingSlot)]
+        self.outputs = [len(slot.weight) for slot in self.projections if not has_diagonal_fisher(slot)]
+        self.attention = 1.8 * WINDOW * self.width * self.depth  # multiply-adds for each token
+        self.is_trellis = self.plan.runtime is None and recipe.core == "trellis"
 
     def seconds(self) -> dict[str, float]:
-        quick, plain, value = speeds()
-        value *= torch.get_num_threads() ** 0.25  # Python and the files take one thread.
-        dense, converted, channels = (
-            _weights(self.layers),
-            _weights(self.slots),
-            sum(len(s.weight) for s in self.layers),
-        )
-        attention = 1.8 * WINDOW * self.width * self.depth * plain
-        layers = [slot for slot in self.slots if not isinstance(slot, EmbeddingSlot)]
-        outputs = [len(slot.weight) for slot in layers if not has_diagonal_fisher(slot)]
-
-        sampled, every = self.sequences * SAMPLE_LENGTH, dense + self.head
-        sampling = self.groups * SAMPLE_LENGTH * (0.4 * every + 1e6 * self.depth) * value
-        sampling += sampled * (
-            every * quick + (SAMPLE_LENGTH * cache_bytes(self.model) / 24 + 8 * self.classes) * value
-        )
-
-        forwards = dense * quick + attention + 4 * channels * value
-        backwards = forwards + (dense + 2 * self.head + sum(map(panels_size, outputs))) * quick + 2.5 * attention
-        calibrating = (self.tokens + 2 * WINDOW) * forwards + self.tokens * self.hessians / 4 * quick
-        calibrating += (
-            self.returning * (backwards + 12 * (channels + self.classes) * value) + 3 * self.statistics * value
-        )
-
-        allocating = sum(width**3 / 6 * plain + 40 * width**2 * value for width in self.inputs) + 20 * converted * value
-        allocating += sum(width**3 / 3 * quick + 20 * width**2 * value for width in outputs)
-
-        is_trellis = self.plan.runtime is None and self.plan.recipe.core == "trellis"
-        rounding = encoding_seconds(round(16 * self.size / every) / 2) if is_trellis else 80 * value
-        sides = (
-            s.weight.numel() * (s.weight.shape[1] + len(s.weight) * (len(s.weight) in outputs)) for s in self.slots
-        )
-        again = (converted - _weights(layers) + dense / self.depth) * is_trellis  # without the mixer, for the report
-        fitting = (
-            1.2 * allocating + converted * (rounding + 160 * value) + 2.7 * sum(sides) * quick + 250 * again * value
-        )
-
-        both = every * (plain + (quick * 0.65 if is_trellis else plain)) + 2 * attention + 25 * self.classes * value
-        tokens = self.held_out + WINDOW * (self.model.dtype in HALVES) + 3 * WINDOW * (not self.streams) // 2
-        measuring = tokens * (both + 8 * channels * value) + 40 * every * value * (self.plan.runtime is None)
-        stages = sampling, calibrating, allocating, fitting, measuring
+        stages = self._sampling, self._calibrating, self._allocating, self._fitting, self._measuring
         labels = "Sampling", "Calibrating", "Allocating", "Fitting", "Measuring"
-        return {label: round(seconds, 1) for label, seconds in zip(labels, stages, strict=True)}
+        return {label: round(stage(*speeds()), 1) for label, stage in zip(labels, stages, strict=True)}
+
+    def _sampling(self, quick: float, plain: float, value: float) -> float:
+        step = (0.4 * (self.dense + self.head) + 1e6 * self.depth) * value
+        attending = SAMPLE_LENGTH * cache_bytes(self.model) / 24
+        token = (self.dense + self.head) * quick + (attending + 8 * self.classes) * value
+        return SAMPLE_LENGTH * (self.groups * step + self.sequences * token)
+
+    def _calibrating(self, quick: float, plain: float, value: float) -> float:
+        forwards = self.dense * quick + self.attention * plain + 4 * self.channels * value
+        backwards = (self.dense + 2 * self.head + sum(map(panels_size, self.outputs))) * quick
+        backwards += forwards + 2.5 * self.attention * plain + 12 * (self.channels + self.classes) * value
+        sums = self.tokens * self.hessians / 4 * quick + 3 * self.statistics * value
+        return (self.tokens + 2 * WINDOW) * forwards + self.returning * backwards + sums
+
+    def _allocating(self, quick: float, plain: float, value: float) -> float:
+        hessians = sum(width**3 / 6 * plain + 40 * width**2 * value for width in self.inputs)
+        fishers = sum(width**3 / 3 * quick + 20 * width**2 * value for width in self.outputs)
+        return hessians + fishers + 20 * _weights(self.slots) * value
+
+    def _fitting(self, quick: float, plain: float, value: float) -> float:
+        weights, bits = _weights(self.slots), round(16 * self.size / (self.dense + self.head)) / 2
+        rounding = weights * (160 * value + (encoding_seconds(bits) if self.is_trellis else 80 * value))
+        shapes = (slot.weight.shape for slot in self.slots)
+        products = sum(rows * columns * (columns + rows * (rows in self.outputs)) for rows, columns in shapes)
+        ablated = (weights - _weights(self.projections) + self.dense / self.depth) * self.is_trellis
+        return 1.2 * self._allocating(quick, plain, value) + rounding + 2.7 * products * quick + 250 * ablated * value
+
+    def _measuring(self, quick: float, plain: float, value: float) -> float:
+        weights, ours = self.dense + self.head, 0.65 * quick if self.is_trellis else plain
+        token = weights * (plain + ours) + 2 * self.attention * plain + (25 * self.classes + 8 * self.channels) * value
+        as_saved, timed = WINDOW * (self.model.dtype in HALVES), 1.5 * WINDOW * (not self.streams)
+        return (self.held_out + as_saved + timed) * token + 40 * weights * value * (self.plan.runtime is None)
 
     def memory(self) -> int:
         """Beside the original's weights, which are mapped from their files."""
         narrow = sum(each.numel() for each in self.model.parameters() if each.itemsize < 4)
-        block, outside = _weights(self.layers) / self.depth, 4 * max(0, narrow - _weights(self.layers))
-        widened = outside + 4 * block if self.streams else 4 * narrow
-        logits, activations = (
-            4 * WINDOW * self.classes,
-            16 * WINDOW * sum(len(s.weight) for s in self.layers) / self.depth,
-        )
+        block, outside, logits = 4 * self.dense / self.depth, 4 * max(0, narrow - self.dense), 4 * WINDOW * self.classes
         sampling = outside + math.ceil(self.sequences / (self.groups or 1)) * SAMPLE_LENGTH * cache_bytes(self.model)
-        calibrating = outside + max(
-            3 * logits, 4 * block + activations + min(self.statistics / self.depth, MOST_IN_MEMORY)
+        in_a_block = (
+            block + 16 * WINDOW * self.channels / self.depth + min(self.statistics / self.depth, MOST_IN_MEMORY)
         )
         fitting = max(24 * slot.weight.numel() + 28 * _widest_factor(slot) ** 2 for slot in self.slots)
-        return round(_LIBRARIES + max(sampling, calibrating, fitting, widened + self.size + 4 * logits))
+        measuring = (outside + block if self.streams else 4 * narrow) + self.size + 4 * logits
+        return round(_LIBRARIES + max(sampling, outside + max(3 * logits, in_a_block), fitting, measuring))
 
 
 def _weights(slots: Sequence[Slot]) -> int:

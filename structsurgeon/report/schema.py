@@ -77,6 +77,7 @@ class GGUFFile(TypedDict):
 class Forecast(TypedDict):
     """What a conversion will take on this machine. Sizes are peaks, in bytes, and what is not known is None."""
 
+    tokens: int  # of calibration
     seconds: int | None
     stages: dict[str, float] | None  # seconds, by the labels of the progress bars
     memory: int | None

@@ -4,6 +4,7 @@
 #include <simde/x86/avx512.h>
 
 #define target(features)
+#undef KEEP
 #define KEEP(vector)
 
 #define BY_LANES(type, value)                                 \
