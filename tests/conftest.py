@@ -22,6 +22,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, whic
 
 from structsurgeon.cli.main import main
 from structsurgeon.kernels import cpu
+from structsurgeon.measure import timing
 from structsurgeon.recipes.effort import EFFORTS, Effort
 
 from .hub import TOKEN, Hub
@@ -38,6 +39,7 @@ def little_effort(monkeypatch, request):
     """Tiny models need far fewer tokens than real ones."""
     if request.node.get_closest_marker("shipped_efforts"):
         return
+    monkeypatch.setattr(timing, "_NEW_TOKENS", 2)
     monkeypatch.setitem(EFFORTS, "default", Effort(tokens=1024, depth=3, iterations=8))
     monkeypatch.setitem(EFFORTS, "best", EFFORTS["best"]._replace(tokens=1024, depth=3, iterations=8, trial_tokens=256))
 

@@ -9,13 +9,14 @@ import torch
 from transformers import PreTrainedModel
 
 from ..checkpoint.folder import digest, require_space, writing
-from ..data.tasks import Batch, Outputs, Task
+from ..data.tasks import Batch, Outputs, Task, is_causal
 from ..kernels.linalg import fast_matmul, panels_size
 from ..models.placement import evaluating, fused_activations, recomputing
 from ..models.precision import HALVES
 from ..models.slots import EmbeddingSlot, Slot
 from ..models.walk import find_slots
 from ..progress import progress
+from ..recipes.effort import Effort
 from ..solvers.statistics import INPUT_SIDES, LOOKUP_SIDES, SIDES, Statistics
 from ..surgery.lowering import observable
 from ..surgery.plan import Plan
@@ -26,7 +27,7 @@ from .sweeps import Part, Sweeps
 
 _BEFORE_RECONSTRUCTION = 49152  # tokens, or half of them. Reconstruction goes through the rest too, in cheaper passes.
 _WIDEST_FISHER = 4096  # of an MLP's inner side. On unseen tokens a wider G does no better than its diagonal.
-_FOR_EACH_CHANNEL = 8  # tokens that the other G then need
+_FEWEST_WITH_GRADIENTS, _FOR_EACH_CHANNEL = 12288, 5  # tokens, and those for each channel of the widest whole G
 
 Pass = Callable[[], Outputs]
 
@@ -43,7 +44,7 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
     if absent or absent_blocks:
         tokens = max(_BEFORE_RECONSTRUCTION, fitting.tokens // 2) if job.reconstructed else fitting.tokens
         batches, is_narrow = fitting.first(tokens), model.dtype in HALVES
-        returning = len(fitting.first(tokens if statistics.weighted else tokens_with_gradients(model, tokens)))
+        returning = len(fitting.first(tokens_with_gradients(model, plan.recipe.resolved_effort, tokens)))
         with (
             writing(statistics.folder),
             evaluating(model, job.placement, quick=True),
@@ -82,13 +83,11 @@ def has_diagonal_fisher(slot: Slot) -> bool:
     return "mlp" in slot.patterns and len(slot.weight) > max(_WIDEST_FISHER, slot.weight.shape[1])
 
 
-def tokens_with_gradients(model: PreTrainedModel, tokens: int) -> int:
-    """Where the widest layers keep only G's diagonal, half of the tokens that their H needs can do for every G."""
-    slots = [slot for slot in find_slots(model, embeddings=False) if slot.block]
-    if not any(map(has_diagonal_fisher, slots)):
-        return tokens
-    widest = max((len(slot.weight) for slot in slots if not has_diagonal_fisher(slot)), default=0)
-    return min(tokens, max(tokens // 2, _FOR_EACH_CHANNEL * widest))
+def tokens_with_gradients(model: PreTrainedModel, effort: Effort, tokens: int) -> int:
+    """They take most of the work. In a causal model each is a prediction, so G needs fewer of them than H does."""
+    slots = (slot for slot in find_slots(model, embeddings=False) if slot.block and not has_diagonal_fisher(slot))
+    needed = max(_FEWEST_WITH_GRADIENTS, _FOR_EACH_CHANNEL * max((len(slot.weight) for slot in slots), default=0))
+    return min(tokens, max(round(effort.gradient_share * tokens), needed)) if is_causal(model) else tokens
 
 
 def statistics_bytes(slots: Sequence[Slot], reads: Mapping[str, str]) -> int:

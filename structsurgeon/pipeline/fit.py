@@ -35,7 +35,7 @@ class Fitted(NamedTuple):
 
 def fit(job: Job, plan: Plan, statistics: Statistics, budgets: Mapping[str, Budget], *, ablate: bool = True) -> Fitted:
     """With `ablate` some layers are fitted again without the mixer, to show what that is worth."""
-    cache, run = job.cache, digest(job.key, statistics.weighted, plan.key, ablate)
+    cache, run = job.cache, digest(statistics.folder.name, plan.key, ablate)
     in_turn = reconstructed_parts(job) if plan.recipe.resolved_effort.reconstructs else []
     blocks = [target.block for target in plan.targets] + [AFTER_BLOCKS] * (AFTER_BLOCKS in in_turn)
     files = {block: cache.fitted / f"{run}-{digest(block)}.safetensors" for block in blocks}

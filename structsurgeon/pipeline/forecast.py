@@ -64,7 +64,7 @@ class _Work:
         head: Any = model.get_output_embeddings() if is_causal(model) else None
         self.classes, self.head = (len(head.weight), head.weight.numel()) if head else (0, 0)
         self.tokens = tokens_for(model, effort) if recipe.data or is_causal(model) else 0
-        self.returning = self.tokens if effort.weighted else tokens_with_gradients(model, self.tokens)
+        self.returning = tokens_with_gradients(model, effort, self.tokens)
         self.held_out = min(HELD_OUT_TOKENS, self.tokens // 4)
         own = self.tokens * effort.sample_share if recipe.data else self.tokens + self.held_out * (not recipe.eval_data)
         self.sequences = math.ceil(own / SAMPLE_LENGTH) if is_causal(model) else 0

@@ -51,8 +51,9 @@ class Job(NamedTuple):
     reconstructed: Sequence[str] = ()  # The blocks that can be run one at a time, in their order.
 
     def statistics(self, recipe: Recipe) -> Statistics:
-        weighted = recipe.resolved_effort.weighted
-        return Statistics(self.cache.reusable / f"statistics-{self.key}{'-weighted' * weighted}", weighted=weighted)
+        effort = recipe.resolved_effort
+        kind = "weighted" if effort.weighted else effort.gradient_share if is_causal(self.model) else 1.0
+        return Statistics(self.cache.reusable / f"statistics-{self.key}-{kind}", weighted=effort.weighted)
 
     def own_blocks(self, plan: Plan) -> list[str]:
         """The processes take blocks in turn."""

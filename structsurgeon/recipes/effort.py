@@ -10,6 +10,7 @@ class Effort(NamedTuple):
     rank: int | None = None  # the eigenvectors of a wide H or G that the solver tells apart; None for all
     for_each_channel: float = 0  # of the widest layer, where that makes more tokens
     fills_up: bool = True  # A causal model writes the tokens that the data lacks.
+    gradient_share: float = 1.0  # of the tokens, that can do for a causal model's G when it is quantized
     trial_tokens: int = 0  # on which each layer of a fast fit is measured alone, to allocate the parameters
     weighted: bool = False  # Tokens count in the statistics by their gradients.
     sample_share: float = 0.0  # of the calibration tokens, that a causal model writes itself although it has data
@@ -18,7 +19,9 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "fast": Effort(tokens=6144, depth=4, iterations=6, rank=768, for_each_channel=1.5),
-    "default": Effort(tokens=24576, depth=12, iterations=14, for_each_channel=4, sample_share=1 / 8),
+    "default": Effort(
+        tokens=24576, depth=12, iterations=14, for_each_channel=4, gradient_share=0.5, sample_share=1 / 8
+    ),
     "best": Effort(
         tokens=98304,
         depth=32,

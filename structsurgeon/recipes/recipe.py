@@ -116,6 +116,7 @@ class Recipe(Pruning, Quantization, Calibration):
         return effort._replace(
             tokens=self.calibration_tokens or effort.tokens,
             for_each_channel=0 if self.calibration_tokens else effort.for_each_channel,
+            gradient_share=effort.gradient_share if self.quantizes else 1.0,
             fills_up=self.sample_share != 0,
             depth=self.depth or effort.depth,
             sample_share=usual if self.sample_share is None else self.sample_share,

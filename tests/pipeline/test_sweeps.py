@@ -12,6 +12,7 @@ from structsurgeon.data.calibration import tokens_for
 from structsurgeon.models.walk import find_slots
 from structsurgeon.pipeline import calibrate, conversion, sweeps
 from structsurgeon.pipeline.cache import Cache
+from structsurgeon.recipes.effort import EFFORTS
 from structsurgeon.recipes.recipe import Recipe
 from structsurgeon.solvers.statistics import Statistics
 
@@ -45,6 +46,12 @@ def calibrated(tokenizer, text, tmp_path_factory, monkeypatch):
         return stopped.value.args[0], bool(ran)
 
     return calibrated
+
+
+def as_if_wide(monkeypatch):
+    monkeypatch.setattr(calibrate, "_WIDEST_FISHER", 40)
+    monkeypatch.setattr(calibrate, "_FEWEST_WITH_GRADIENTS", 0)
+    monkeypatch.setitem(EFFORTS, "default", EFFORTS["default"]._replace(gradient_share=0.5))
 
 
 def moments_of(model, statistics):
@@ -112,7 +119,7 @@ def test_layers_that_read_one_input_share_a_hessian_and_its_column_scales(calibr
 def test_a_wide_mlp_keeps_the_diagonal_of_g_from_half_the_tokens(calibrated, monkeypatch):
     model, name = build("llama", initializer_range=0.2), f"{BLOCK}.mlp.up_proj"
     full = moments_of(model, calibrated(model)[0])[name]
-    monkeypatch.setattr(calibrate, "_WIDEST_FISHER", 40)
+    as_if_wide(monkeypatch)
     found, whole = (moments_of(model, calibrated(model, whole=whole)[0])[name] for whole in (False, True))
     assert_close(found, whole, rtol=1e-3, atol=1e-5)
     assert_close(found.inputs, full.inputs)
@@ -151,22 +158,8 @@ def test_a_causal_model_writes_what_a_short_file_lacks(tokenizer, text):
 def test_a_killed_calibration_repeats_one_step_at_most(run, tokenizer, text_file, monkeypatch):
     build("llama", num_hidden_layers=4).bfloat16().save_pretrained("deep")
     tokenizer.save_pretrained("deep")
-    monkeypatch.setattr(calibrate, "_WIDEST_FISHER", 40)
-    command = (
-        "convert",
-        "deep",
-        "--data",
-        text_file,
-        "--calibration-tokens",
-        3072,
-        "--keep",
-        0.5,
-        "--core",
-        "lu",
-        "--mixer",
-        "none",
-        "--out",
-    )
+    as_if_wide(monkeypatch)
+    command = ("convert", "deep", "--data", text_file, "--calibration-tokens", 3072, "--targets", "mlp", "--out")
     write, written, kills = Cache.write, [], []
 
     def noting(cache, file, *more):
