@@ -105,8 +105,8 @@ def _require_room(costs: Forecast, out: Path, cache: Path | None) -> None:
         cache.mkdir(parents=True, exist_ok=True)
     cached = sum(file.stat().st_size for file in cache.glob("statistics-*/*"))
     require_space(cache, round(_SURELY * costs["statistics"]) - cached, "calibration")
-    if cache.stat().st_dev == out.stat().st_dev:
-        require_space(out, round(_SURELY * costs["disk"]) - there - min(cached, costs["statistics"]), "the conversion")
+    elsewhere = min(cached, costs["statistics"]) if cache.stat().st_dev == out.stat().st_dev else costs["statistics"]
+    require_space(out, round(_SURELY * costs["disk"]) - there - elsewhere, "the conversion")
 
 
 def _free_memory() -> int:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -86,14 +87,14 @@ def sample_batches(
 
 
 def cache_bytes(model: PreTrainedModel) -> int:
-    """Of one token's keys and values."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None)
-    width = getattr(config, "hidden_size", 1024)
-    if isinstance(heads, int) and isinstance(kept := getattr(config, "num_key_value_heads", None), int):
-        width = kept * (getattr(config, "head_dim", None) or width // heads)
+    """Of one token's keys and values. Where the config does not tell, it is a guess."""
+    config, width, depth = model.config.get_text_config(), 1024, 12
+    with suppress(AttributeError, RuntimeError, TypeError):  # Gemma 4 refuses to give one value for all its blocks.
+        width, depth = int(config.hidden_size), int(config.num_hidden_layers)
+        head = getattr(config, "head_dim", None) or width // config.num_attention_heads
+        width = int(config.num_key_value_heads) * head
     itemsize = 4 if model.device.type in ("cpu", "meta") else model.dtype.itemsize
-    return 2 * itemsize * width * getattr(config, "num_hidden_layers", 12)
+    return 2 * itemsize * width * depth
 
 
 def sequences_at_once(model: PreTrainedModel, length: int = SAMPLE_LENGTH) -> int:

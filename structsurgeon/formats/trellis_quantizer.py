@@ -83,6 +83,8 @@ class TrellisQuantizer(Quantizer):
         self.rows = LDL.of(self.fisher, order)
         assert self.columns.feedback is not None
         self.shares = self.columns.feedback[: self.coded, : self.coded].T.contiguous()
+        self.encode, device = encoder_for(self.weight.device)
+        self.shares = self.shares.to(device)
         self.windows, self.scales = list[Tensor](), torch.empty_like(self.choices, dtype=torch.uint8)
         self.tail = self.weight.new_empty(rows, columns - self.coded)
         self.refined = self._int8_error() > _MOST_INT8_NOISE * float(
@@ -110,7 +112,7 @@ class TrellisQuantizer(Quantizer):
         self.scales[tile.rows] = _nearest_scales(_rms(tile.targets) * units[choices] * gains)
         scales = decode_scales(self.scales[tile.rows])
         costs = _in_tiles(self.rows.pivots[tile.rows].double() * scales.square())
-        windows, errors = encoder_for(tile.targets)(
+        windows, errors = self.encode(
             _in_tiles(tile.targets / scales[:, None]).mT,
             choices.new_tensor(RATES)[choices[::TILE]],
             LEVELS,

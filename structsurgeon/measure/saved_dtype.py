@@ -1,7 +1,6 @@
 """Run a half-precision model as it is saved, on a CPU, where the stages otherwise run it in float32."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..data.calibration import Split
 from ..data.tasks import WINDOW, Batch, Task
 from ..errors import UserError
 from ..integrations.pytorch import TorchDispatchMode, tree_map_only
@@ -42,8 +42,7 @@ def compare_as_saved(
 
     bfloat16 cannot overflow, and its rounding shows on any text. So the first tokens can clear it.
     """
-    totals = itertools.accumulate(batch.tokens for batch in batches)
-    first = batches[: 1 + sum(total < WINDOW for total in totals)] if dtype == torch.bfloat16 else batches
+    first = Split("", [*batches]).first(WINDOW) if dtype == torch.bfloat16 else batches
     for some in [first, batches][: 1 + (len(first) < len(batches))]:
         try:
             with _WideMatmuls():

@@ -20,7 +20,7 @@ from ..solvers.budget import count_parameters
 from .quick import gains, run_quickly
 from .walk import find_blocks
 
-MOST_WIDENED = 2**32  # bytes of a float32 copy
+_MOST_WIDENED = 2**32  # bytes of a float32 copy
 
 
 class Placement(NamedTuple):
@@ -34,12 +34,18 @@ class Placement(NamedTuple):
         narrow = self.widen and device.type == "cpu" and tensor.dtype in (torch.float16, torch.bfloat16)
         return tensor.detach().to(device, torch.float32 if narrow else tensor.dtype)
 
-    def suited_to(self, model: nn.Module) -> "Placement":
-        """Streams a model that would fill more than half of the device's free memory, or a large float32 copy."""
+    def suited_to(self, model: PreTrainedModel) -> "Placement":
+        """Streams a model that would fill more than half of the device's free memory.
+
+        So too a decoder with a large float32 copy, where `quick` lets it generate without one.
+        """
         if self.device is None or self.device.type == "cpu":
             copy = 4 * sum(each.numel() for each in model.parameters() if each.itemsize < 4)
-            is_large = 8 * count_parameters(model) > psutil.virtual_memory().available or copy > MOST_WIDENED
-            return self._replace(stream=self.stream or is_large)
+            is_decoder = model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
+            is_large = 8 * count_parameters(model) > psutil.virtual_memory().available
+            return self._replace(
+                stream=self.stream or is_large or (copy > _MOST_WIDENED and is_decoder and dense.is_faster())
+            )
         size = sum(parameter.nbytes for parameter in model.parameters())
         if self.device.type == "mps":  # Apple's GPUs use the CPU's memory.
             return self._replace(stream=self.stream or 2 * size > psutil.virtual_memory().available)
@@ -58,7 +64,7 @@ def evaluating(model: PreTrainedModel, placement: Placement, *, quick: bool = Fa
     blocks = find_blocks(model) if placement.stream or quick else []
     quickened = [each for each in (*blocks, model.get_output_embeddings()) if each and gains(each)] if quick else []
     streamed = [block for block in blocks if placement.stream and block not in quickened]
-    left = {id(tensor) for block in blocks if block in (*streamed, *quickened) for tensor in _tensors(block)}
+    left = {id(tensor) for block in blocks if placement.stream for tensor in _tensors(block)}
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)

@@ -1,4 +1,4 @@
-"""Run a module on the CPU in float32 with no float32 copy of its weights, and with its large matmuls in integers."""
+"""Run a module on the CPU in float32, with its large matmuls in integers. Its weights may stay in 16 bits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 from ..integrations.pytorch import tree_map_only
 from ..kernels import cpu
 from ..kernels.cpu import dense
+from .precision import HALVES
 
 _LARGE = 2**16  # weights. A smaller matmul gains less than the Python around it costs.
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def gains(module: nn.Module) -> bool:
@@ -33,7 +33,7 @@ class _Quick(TorchFunctionMode):
             return _linear(args[1], args[2], args[0])
         if function is Tensor.__getitem__:  # One of many fused experts is widened alone.
             return _widened(function(*args))
-        if kwargs or any(type(each) in (list, tuple) or getattr(each, "dtype", None) in _HALVES for each in args):
+        if kwargs or any(type(each) in (list, tuple) or getattr(each, "dtype", None) in HALVES for each in args):
             args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
         return function(*args, **kwargs or {})
 
@@ -43,7 +43,7 @@ def _is_large(weight: Tensor) -> bool:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALVES else tensor
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -56,7 +56,8 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
             passes = _passes(model, task, batches, plan.recipe.seed)
             found = survey(model, absent, passes[0])
             reads = {} if statistics.weighted else found.reads  # Each layer's own gradients weigh its inputs.
-            require_space(statistics.folder, statistics_bytes(absent, reads), "calibration (--cache moves it)")
+            needed = statistics_bytes(slots, reads) - sum(file.stat().st_size for file in statistics.folder.iterdir())
+            require_space(statistics.folder, needed, "calibration (--cache moves it)")
             parts = _parts(statistics, absent, absent_blocks, found._replace(reads=reads))
             folder = job.cache.borders / statistics.folder.name
             if not (
@@ -69,14 +70,6 @@ def calibrate(job: Job, plan: Plan) -> Statistics:
     statistics.expect([*(slot.name for slot in slots), *blocks])
     job.cache.processes.wait_for_everyone()
     return statistics
-
-
-def observe(
-    model: PreTrainedModel, slots: Sequence[Slot], task: Task, batches: list[Batch], statistics: Statistics
-) -> None:
-    """The statistics of any slots, by passes through the whole model."""
-    with observable(model, slots), fused_activations(model):
-        _observe_whole(model, _part(statistics, slots, (), {}), _passes(model, task, batches, 0), len(batches))
 
 
 def has_diagonal_fisher(slot: Slot) -> bool:

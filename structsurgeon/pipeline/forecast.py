@@ -6,7 +6,6 @@ Multiply-adds are counted. The rest is in units of one activation function's tim
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -14,11 +13,12 @@ from ..data.calibration import HELD_OUT_TOKENS, tokens_for
 from ..data.sampling import SAMPLE_LENGTH, cache_bytes, sequences_at_once
 from ..data.tasks import WINDOW, is_causal
 from ..kernels import cpu
+from ..kernels.cpu import dense
 from ..kernels.linalg import panels_size
 from ..measure.machine import encoding_seconds, speeds
 from ..models.placement import Placement
 from ..models.precision import HALVES
-from ..models.slots import EmbeddingSlot, Projection, Slot
+from ..models.slots import EXPERTS, EmbeddingSlot, Projection, Slot
 from ..models.walk import ATTENTION_OUTPUT, find_slots
 from ..report.schema import Forecast
 from ..solvers.statistics import MOST_IN_MEMORY
@@ -27,6 +27,7 @@ from .calibrate import has_diagonal_fisher, statistics_bytes, tokens_with_gradie
 from .sweeps import border_bytes
 
 _LIBRARIES = 600e6  # bytes that Python, torch and transformers take
+_EXPERT_MATRICES = 8  # that a token meets in a block
 _START = 15.0  # seconds to import them, and to read, check and save a model
 
 
@@ -61,8 +62,9 @@ class _Work:
         self.layers = [slot for slot in find_slots(model, embeddings=False) if slot.block]  # converted or not
         self.depth = len({slot.block for slot in self.layers}) or 1
         self.width = min((slot.weight.shape[1] for slot in self.layers[:1]), default=0)
-        head: Any = model.get_output_embeddings() if is_causal(model) else None
-        self.classes, self.head = (len(head.weight), head.weight.numel()) if head else (0, 0)
+        head = model.get_output_embeddings() if is_causal(model) else None
+        heads = [each for each in head.parameters() if each.ndim == 2] if head else []
+        self.classes, self.head = sum(map(len, heads)), sum(each.numel() for each in heads)
         self.tokens = tokens_for(model, effort) if recipe.data or is_causal(model) else 0
         self.returning = tokens_with_gradients(model, effort, self.tokens)
         self.held_out = min(HELD_OUT_TOKENS, self.tokens // 4)
@@ -74,7 +76,9 @@ class _Work:
         self.hessians = 4 * sum(map(panels_size, self.inputs)) * bool(self.tokens)
         self.statistics = statistics_bytes(self.slots, reads) * bool(self.tokens)
         self.borders = ((self.depth + 1) * self.returning + self.tokens) * self.width * border_bytes(model.dtype)
-        self.dense, self.channels = _weights(self.layers), sum(len(slot.weight) for slot in self.layers)
+        self.dense, experts = _weights(self.layers), [len(s.weight) for s in self.layers if EXPERTS in s.patterns]
+        active = min(sum(experts), _EXPERT_MATRICES * self.depth * max(experts, default=0))
+        self.channels = sum(len(slot.weight) for slot in self.layers) - sum(experts) + active
         self.projections = [slot for slot in self.slots if not isinstance(slot, EmbeddingSlot)]
         self.outputs = [len(slot.weight) for slot in self.projections if not has_diagonal_fisher(slot)]
         self.attention = 1.8 * WINDOW * self.width * self.depth  # multiply-adds for each token
@@ -86,7 +90,8 @@ class _Work:
         return {label: round(stage(*speeds()), 1) for label, stage in zip(labels, stages, strict=True)}
 
     def _sampling(self, quick: float, plain: float, value: float) -> float:
-        step = (0.4 * (self.dense + self.head) + 1e6 * self.depth) * value
+        widening = 2 * self.dense * (self.streams and self.model.dtype in HALVES and not dense.is_faster())
+        step = (0.4 * (self.dense + self.head) + widening + 1e6 * self.depth) * value
         attending = SAMPLE_LENGTH * cache_bytes(self.model) / 24
         token = (self.dense + self.head) * quick + (attending + 8 * self.classes) * value
         return SAMPLE_LENGTH * (self.groups * step + self.sequences * token)
@@ -121,12 +126,15 @@ class _Work:
         """Beside the original's weights, which are mapped from their files."""
         narrow = sum(each.numel() for each in self.model.parameters() if each.itemsize < 4)
         block, outside, logits = 4 * self.dense / self.depth, 4 * max(0, narrow - self.dense), 4 * WINDOW * self.classes
+        outside = outside if self.streams else 4 * narrow
         sampling = outside + math.ceil(self.sequences / (self.groups or 1)) * SAMPLE_LENGTH * cache_bytes(self.model)
         in_a_block = (
-            block + 16 * WINDOW * self.channels / self.depth + min(self.statistics / self.depth, MOST_IN_MEMORY)
+            block * self.streams
+            + 16 * WINDOW * self.channels / self.depth
+            + min(self.statistics / self.depth, MOST_IN_MEMORY)
         )
         fitting = max(24 * slot.weight.numel() + 28 * _widest_factor(slot) ** 2 for slot in self.slots)
-        measuring = (outside + block if self.streams else 4 * narrow) + self.size + 4 * logits
+        measuring = outside + block * self.streams + self.size + 4 * logits
         return round(_LIBRARIES + max(sampling, outside + max(3 * logits, in_a_block), fitting, measuring))
 
 

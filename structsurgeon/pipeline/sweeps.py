@@ -10,7 +10,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,13 +110,18 @@ class Sweeps:
     def _take_together(self, steps: Sequence[_Step], bar: tqdm) -> None:
         index, _, wait = self.job.cache.processes
         own = steps[index] if index < len(steps) else None
-        with self._taking(own) if own else nullcontext():
+        with ExitStack() as taking:
+            if own:
+                taking.enter_context(self._taking(own))
             for turn in range(max(at + len(step.batches) for at, step in enumerate(steps))):
                 if own and turn - index in own.batches:
                     own.advance(turn - index)
                 wait()
                 bar.update(sum(step.work for at, step in enumerate(steps) if turn - at in step.batches))
-        wait()
+            for at in range(len(steps)):  # In turn, since two steps may each add to one layer's record.
+                if at == index:
+                    taking.close()
+                wait()
         for file in () if index else itertools.chain.from_iterable(step.spent for step in steps):
             file.unlink(missing_ok=True)
 

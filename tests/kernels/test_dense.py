@@ -105,7 +105,7 @@ def test_a_half_precision_model_runs_quickly_as_in_float32_and_is_not_widened(fa
             logits = model(**inputs).logits
         return logits, *torch.autograd.grad(logits.flatten()[::3].sum(), shift)
 
-    with evaluating(model, Placement(), quick=True):
+    with evaluating(model, Placement(stream=True), quick=True):
         found = outputs_and_gradient(model)
     assert torch.bfloat16 in calls or family == "falcon"  # whose layers have a matmul of their own
     assert_close(found, outputs_and_gradient(wide), rtol=1e-2, atol=2e-3)

@@ -56,7 +56,7 @@ def test_a_layer_is_quantized_on_the_device_as_on_the_cpu(unchecked, monkeypatch
 @pytest.mark.parametrize("fault", [lambda targets, *_: (None, targets), lambda *_: 1 / 0])
 def test_a_kernel_that_fails_its_check_gives_way_to_the_cpu(unchecked, monkeypatch, caplog, fault):
     monkeypatch.setattr(kernel, "encode", fault)
-    assert viterbi.encoder_for(torch.zeros(1, device=DEVICE)) is on_cpu.encode
+    assert viterbi.encoder_for(torch.device(DEVICE)) == (on_cpu.encode, torch.device("cpu"))
     assert "The CPU's takes its place" in caplog.text
 
 

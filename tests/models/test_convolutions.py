@@ -16,12 +16,12 @@ import structsurgeon
 from structsurgeon.checkpoint.loader import unmark_converted
 from structsurgeon.data.tasks import Batch, Outputs
 from structsurgeon.models.convolutions import LoweredConvolution
-from structsurgeon.pipeline.calibrate import observe
 from structsurgeon.recipes.recipe import Recipe
 from structsurgeon.solvers.statistics import Statistics
 from structsurgeon.surgery.densify import densify
 from structsurgeon.surgery.plan import make_plan
 
+from ..observing import observe
 from ..tiny import build, dense_equivalent, outputs, processor_for, same_weights
 
 pytestmark = pytest.mark.usefixtures("float_activations")

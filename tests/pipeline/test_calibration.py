@@ -12,9 +12,9 @@ from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
 from structsurgeon.models.placement import Placement, evaluating
 from structsurgeon.models.walk import find_projections
-from structsurgeon.pipeline.calibrate import observe
 from structsurgeon.solvers.statistics import Statistics
 
+from ..observing import observe
 from ..tiny import build
 
 NAME = "transformer.h.0.mlp.c_fc"

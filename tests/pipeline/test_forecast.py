@@ -10,8 +10,9 @@ import transformers
 from structsurgeon.commands import convert
 from structsurgeon.measure.machine import Speeds
 from structsurgeon.models.source import Source
-from structsurgeon.pipeline import forecast
+from structsurgeon.pipeline import calibrate, forecast
 from structsurgeon.progress import foreseen, progress
+from structsurgeon.solvers.statistics import Statistics
 
 from ..tiny import build
 
@@ -60,3 +61,25 @@ def test_a_bar_shows_the_time_left_in_the_whole_run(capsys):
         assert "1:01:00 in all" in capsys.readouterr().err
         progress("Another", 5).close()
         assert "in all" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("architecture", ["Gemma4ForCausalLM", "LxmertModel"])
+def test_a_config_with_no_one_size_for_its_blocks_gets_a_forecast(run, architecture):
+    getattr(transformers, architecture).config_class(architectures=[architecture], dtype="bfloat16").save_pretrained(
+        "m"
+    )
+    assert run("inspect", "m", "--targets", "attention", "--json")["forecast"]["disk"] > 0
+
+
+def test_a_resumed_calibration_needs_no_room_for_what_it_has_written(run, source, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Statistics, "add_gradients", killed)
+        run("convert", source, "--out", "out", status=130)
+    written, asked = sum(file.stat().st_size for file in Path("out").rglob("*.inputs")), []
+    monkeypatch.setattr(calibrate, "require_space", lambda folder, size, purpose: asked.append(size))
+    for out in ("out", "fresh"):
+        run("convert", source, "--out", out)
+    assert asked[0] <= asked[1] - written < asked[1]

@@ -21,6 +21,7 @@ from structsurgeon.pipeline import calibrate, fitter
 from structsurgeon.pipeline.cache import Cache
 from structsurgeon.solvers.statistics import Statistics
 
+from ..observing import observe
 from ..tiny import build
 
 
@@ -65,7 +66,7 @@ def peak_bytes_of_calibration(blocks, batches, tokenizer, folder):
     task, stored = task_for(model, tokenizer), {parameter.data_ptr() for parameter in model.parameters()}
     data = [task.batch(torch.randint(100, (1, 32))) for _ in range(batches)]
     with Watch(), evaluating(model, Placement(stream=True)):
-        calibrate.observe(model, find_projections(model), task, data, Statistics(folder / f"{blocks}-{batches}"))
+        observe(model, find_projections(model), task, data, Statistics(folder / f"{blocks}-{batches}"))
     return peak[0]
 
 
@@ -117,14 +118,25 @@ def test_a_full_disk_is_named_and_leaves_the_model(text, tokenizer, monkeypatch)
         structsurgeon.convert(build("gpt2"), data=[text], tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize("size", ["--keep=0.5", "--bits=4"])
-def test_two_processes_give_the_weights_of_one(run, source, size):
-    arguments = ["convert", source, size, "--effort", "fast", "--calibration-tokens", 1024, "--json"]
+def test_several_processes_give_the_weights_of_one(run, source):
+    """With four, the last block's steps forwards and backwards run at once, and in the last round some have none."""
+    arguments = ["convert", source, "--effort", "fast", "--calibration-tokens", 3072, "--json"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     config = Path(__file__).parents[2] / "scripts/accelerate/ddp-cpu.yaml"
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", config, "--main_process_port", port]
-    command = [*launch, "--num_cpu_threads_per_process", 1, "-m", "structsurgeon", *arguments, "--out", "two"]
+    command = [
+        *launch,
+        "--num_processes",
+        4,
+        "--num_cpu_threads_per_process",
+        1,
+        "-m",
+        "structsurgeon",
+        *arguments,
+        "--out",
+        "two",
+    ]
     result = subprocess.run([*map(str, command)], stdout=subprocess.PIPE, check=True, timeout=300)
     threads = torch.get_num_threads()
     try:

@@ -14,13 +14,13 @@ from structsurgeon.models.lookups import watching
 from structsurgeon.models.placement import Placement, evaluating
 from structsurgeon.models.slots import EmbeddingSlot
 from structsurgeon.models.walk import find_projections, find_slots
-from structsurgeon.pipeline.calibrate import observe
 from structsurgeon.solvers.budget import Budget
 from structsurgeon.solvers.feedback import error_curve, quantize
 from structsurgeon.solvers.hessians import Moments
 from structsurgeon.solvers.problem import Problem
 from structsurgeon.solvers.statistics import Statistics
 
+from ..observing import observe
 from ..tiny import build
 
 LAYER, WORDS, POSITIONS = "transformer.h.0.mlp.c_fc", "transformer.wte", "transformer.wpe"
