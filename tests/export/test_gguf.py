@@ -56,14 +56,15 @@ def test_the_folder_holds_one_file_and_its_records(finished, llama):
     assert "library_name: gguf" in card and "ollama create tiny -f ./Modelfile" in card and "import " not in card
 
 
-def test_the_report_measures_the_weights_in_the_file(run, llama, text_file):
-    report = run("convert", llama, "--runtime", "gguf", "--data", text_file, "--eval-data", text_file, "--json")
+def test_the_report_measures_the_weights_in_the_file(run, llama, text, text_file):
+    Path("short.txt").write_text(text[:300], encoding="utf-8")  # So both commands measure on all of it.
+    report = run("convert", llama, "--runtime", "gguf", "--data", text_file, "--eval-data", "short.txt", "--json")
     loaded = tf.AutoModelForCausalLM.from_pretrained(FILE.parent, gguf_file=FILE.name, dtype=torch.float32)
     dense = tf.AutoModelForCausalLM.from_pretrained(llama)
     dense.load_state_dict(loaded.state_dict())
     dense.save_pretrained("dense")
     tf.AutoTokenizer.from_pretrained(llama).save_pretrained("dense")
-    found = run("evaluate", "dense", "--data", text_file, "--against", llama, "--json")["against"]["divergence"]
+    found = run("evaluate", "dense", "--data", "short.txt", "--against", llama, "--json")["against"]["divergence"]
     assert report["quality"]["divergence"] == pytest.approx(found, rel=0.1)
 
 

@@ -188,7 +188,7 @@ def test_a_massive_activation_goes_to_the_tail_and_gets_refined_activations():
 def test_an_embedding_does_not_shrink_and_gives_its_heavy_rows_more_bits(monkeypatch):
     monkeypatch.setattr(base, "PANEL", 128 * 90)
     weight, heavy = torch.randn(403, 128), torch.arange(403) % 4 == 0
-    problem = Problem(weight, torch.where(heavy, 16.0, 1.0), torch.eye(128))
+    problem = Problem(weight, torch.where(heavy, 16.0, 1.0), torch.eye(128), base.Traits(is_embedding=True))
     matrix = quantize(problem, Trellis, at_bits(problem, 2.2))
     matrix.check()
     assert matrix.rates[heavy].float().mean() > matrix.rates[~heavy].float().mean() + 3
@@ -198,7 +198,7 @@ def test_an_embedding_does_not_shrink_and_gives_its_heavy_rows_more_bits(monkeyp
 @pytest.mark.parametrize("shape", [(16, 32), (17, 33), (40, 129)])
 @pytest.mark.parametrize("case", ["zero", "identity", "dead", "few tokens", "tiny", "large", "one entry"])
 def test_degenerate_problems_quantize_finitely(shape, case):
-    weight, fisher, hessian = random_problem(*shape)
+    weight, fisher, hessian, _ = random_problem(*shape)
     if case == "identity":
         fisher, hessian = map(torch.eye, shape)
     if case == "few tokens":

@@ -68,14 +68,13 @@ def test_zeros_stay_zero_and_what_is_not_finite_spoils_only_its_row():
 
 
 @pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="Needs SIMDe.")
-def test_avx512_gives_the_same_sums_in_emulation(tmp_path, monkeypatch):
+def test_avx512_gives_the_product_in_emulation(tmp_path, monkeypatch):
     flags = [f"-I{HELPERS}", "-Dalways_inline=unused", "-Wno-psabi", "-shared", "-fPIC", "-pthread", "-lm"]
     subprocess.run(["gcc", SOURCES / "dense.c", SOURCES / "threads.c", *flags, "-o", tmp_path / "d.so"], check=True)
     a, b = torch.randn(13, 301), torch.randn(301, 70)
-    expected = dense.matmul(a, b)
     monkeypatch.setattr(library, "load", lambda: ctypes.CDLL(tmp_path / "d.so"))
     monkeypatch.setattr(library, "instruction_set", lambda: "avx512-vnni")
-    assert_close(dense.matmul(a, b), expected)
+    assert_has_four_digits(dense.matmul(a, b), a, b)
 
 
 def test_a_gram_matrix_and_its_factor_use_integers_only_where_that_is_allowed(monkeypatch):

@@ -147,14 +147,17 @@ def test_the_drift_is_taken_where_the_last_layer_adds_to_it(family, point, text,
     ],
 )
 def test_reconstruction_brings_a_model_closer_at_the_same_size(family, size, text, tokenizer, set_best):
-    reports = []
-    for learns in (False, True):
-        set_best(reconstructs=learns, sample_share=0)
-        model = build(family, initializer_range=0.1)
-        reports.append(structsurgeon.convert(model, data=[text], tokenizer=tokenizer, effort="best", **size))
-    plain, learned = reports
-    assert learned["quality"]["divergence"] < plain["quality"]["divergence"]
-    assert learned["values"]["after"] == pytest.approx(plain["values"]["after"], 0.01)
+    """A masked model is measured on few of its tokens, so one seed's noise is as large as the gain."""
+    gain = 0
+    for seed in range(3 if family == "bert" else 1):
+        reports, options = [], {"data": [text], "tokenizer": tokenizer, "effort": "best", "seed": seed, **size}
+        for learns in (False, True):
+            set_best(reconstructs=learns, sample_share=0)
+            reports.append(structsurgeon.convert(build(family, initializer_range=0.1), **options))
+        plain, learned = reports
+        gain += plain["quality"]["divergence"] - learned["quality"]["divergence"]
+        assert learned["values"]["after"] == pytest.approx(plain["values"]["after"], 0.01)
+    assert gain > 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)

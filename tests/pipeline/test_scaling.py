@@ -97,7 +97,7 @@ def test_a_killed_conversion_resumes_after_its_last_block(run, source, monkeypat
     run(*command, "--out", "broken", status=130)
     assert not Path("broken/config.json").exists()
     monkeypatch.delattr(calibrate, "survey")
-    monkeypatch.delattr("structsurgeon.data.sampling._sample")
+    monkeypatch.delattr("structsurgeon.data.sampling.generate")
     resumed = run(*command, "--out", "broken")
     assert fitted[:9] == ["transformer.h.0"] * 4 + ["transformer.h.1"] * 5
     assert weights("broken") == weights("unbroken") and resumed["layers"] == unbroken["layers"]

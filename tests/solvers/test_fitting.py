@@ -48,7 +48,7 @@ def least_error(problem, mask):
 
 @pytest.mark.parametrize("room", [0, 1000, 10**9], ids=["in files", "some on the device", "on the device"])
 def test_statistics_are_exact_beside_a_huge_mean_and_survive_reopening(room, tmp_path, monkeypatch):
-    monkeypatch.setattr("structsurgeon.solvers.statistics._has_room", lambda device, size: size < room)
+    monkeypatch.setattr(Statistics, "_has_room", lambda self, device, size: size < room)
     x, gradients = torch.randn(700, 400) + 1000, torch.randn(700, 5) + 1
     statistics = Statistics(tmp_path)
     with statistics.collecting(["layer"]):
@@ -128,7 +128,7 @@ def test_lu_is_the_best_matrix_of_its_rank():
     problem = problem_for(torch.randn(20, 30))
     core = LU.fit(problem, Budget(7 * (50 - 7) + 5), Effort(0, 1, 0))
     assert (core.rank, count_parameters(core)) == (7, 7 * 43)
-    weight, fisher, hessian = (matrix.double() for matrix in problem)
+    weight, fisher, hessian = (matrix.double() for matrix in problem[:3])
     energies = torch.linalg.eigvals(fisher @ weight @ hessian @ weight.T).real.sort().values
     assert problem.error(core.to_dense()) == pytest.approx(float(energies[:13].sum()), 1e-4)
     assert float(LU.error_curve(problem, Budget(0))[1][6]) == pytest.approx(float(energies[:13].sum()), 1e-4)
