@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,21 @@ def is_hooked(module: nn.Module | None) -> bool:
         return False
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
     return bool(hooked or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether something sees every module's call, or every operator."""
+    hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(hooks or torch._C._len_torch_dispatch_stack())
+
+
+def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
+def members_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its children, its parameters and its buffers."""
+    return module._modules, module._parameters, module._buffers
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..integrations.pytorch import children, is_hooked, is_traced, own_tensors
 from ..kernels import cpu
+from ..kernels.packing import CoreForm, Form
 from ..mixers.base import Mixer
 from ..solvers.budget import count_bytes, count_parameters
 from .cores.base import Core, Factorization
@@ -70,8 +71,18 @@ class StructuredLinear(ComputedWeight):
 
     def _fused(self, x: Tensor) -> Tensor | None:
         """The whole layer in one call of the CPU kernel, where that can serve every part."""
+        if not x.is_cpu or (forms := self.kernel_forms(x)) is None:
+            return None
+        if torch.compiler.is_compiling():
+            return cpu.structured_linear(x, *forms)
+        call, (parts, tensors) = cpu.Call(self.in_features, *forms), self._layout()
+        vars(self).update(_call=call if call.bind(tensors) else None, _parts=parts)  # A module's setattr is slow.
+        return call.linear(x)
+
+    def kernel_forms(self, x: Tensor | None = None) -> tuple[Form | None, CoreForm, Form | None, Tensor | None] | None:
+        """The input mixer, the core, the output mixer and the bias, if the CPU kernel takes them all, and `x`."""
         core, bias = self.core.kernel_form(), self.bias
-        if core is None or not x.is_cpu or any(map(is_hooked, (self.in_mixer, self.core, self.out_mixer))):
+        if core is None or any(map(is_hooked, (self.in_mixer, self.core, self.out_mixer))):
             return None
         floats, forms = [x, *core.floats, bias], []
         for mixer in (self.in_mixer, self.out_mixer):
@@ -81,13 +92,7 @@ class StructuredLinear(ComputedWeight):
                     return None
                 floats.append(form.coefficients)
             forms.append(form)
-        if not cpu.supports(*floats):
-            return None
-        if torch.compiler.is_compiling():
-            return cpu.structured_linear(x, forms[0], core, forms[1], bias)
-        call, (parts, tensors) = cpu.Call(self.in_features, forms[0], core, forms[1], bias), self._layout()
-        vars(self).update(_call=call if call.bind(tensors) else None, _parts=parts)  # A module's setattr is slow.
-        return call.linear(x)
+        return (forms[0], core, forms[1], bias) if cpu.supports(*floats) else None
 
     def _as_prepared(self, x: Tensor) -> Tensor | None:
         call = self._call

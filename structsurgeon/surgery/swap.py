@@ -11,6 +11,7 @@ from ..integrations.pytorch import unwrapped_modules
 from ..models.experts import LoweredExperts, is_fused
 from ..models.lowered import Lowered
 from ..nn.linear import StructuredLinear
+from ..runtime.forward import enable_fused_step
 
 
 def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
@@ -20,6 +21,7 @@ def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, nn.Modu
     previous = fused | {name: model.get_submodule(name) for name in layers if holders.get(name) not in fused}
     for name, layer in ({name: LoweredExperts.like(module) for name, module in fused.items()} | dict(layers)).items():
         model.set_submodule(name, layer.train(model.get_submodule(name).training))
+    enable_fused_step(model)
     return previous
 
 

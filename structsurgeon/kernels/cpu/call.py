@@ -25,6 +25,12 @@ _FAILURES = {
 }
 
 
+def require_success(status: int) -> None:
+    if status:
+        error, message = _FAILURES[status]
+        raise error(message)
+
+
 class Call:
     """A layer's tensors, checked and packed as addresses. So it sees every change to a weight, and keeps none alive."""
 
@@ -79,10 +85,12 @@ class Call:
         """x and y are contiguous, and hold `count` tokens or rows. Returns y."""
         settings = count, torch.get_num_threads(), library.level(), library.quantizes_activations(), TYPES[y.dtype]
         head = _RUN.pack(*settings, x.data_ptr(), y.data_ptr())
-        if status := getattr(library.load(), routine)(head + self._fields, extra):
-            error, message = _FAILURES[status]
-            raise error(message)
+        require_success(getattr(library.load(), routine)(head + self._fields, extra))
         return y
+
+    def packed(self) -> bytes:
+        """For a routine that fills in what changes from run to run."""
+        return bytes(_RUN.size) + self._fields
 
     def address(self, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
         if tensor.shape != shape or not tensor.is_cpu:

@@ -1,4 +1,4 @@
-/* A layer with the trellis core, in batches of tokens. Each job multiplies some tiles by the whole batch. */
+/* Layers with the trellis core, in batches of tokens. Each job multiplies some tiles by the whole batch. */
 #include "work.h"
 
 enum {
@@ -16,8 +16,14 @@ typedef struct {
     Work work;
     Layout layout;
     Batch batch;
-    int64_t job_tiles;
+    int64_t job_tiles, jobs;
 } Batches;
+
+/* Layers that mix one input alike. The batch of the first serves them all. */
+typedef struct {
+    Batches layers[MOST_SIBLINGS];
+    int count;
+} Siblings;
 
 void lay_out_tiles(const Call *call, Layout *layout, Space *space) {
     layout->coded = call->inputs - call->trellis.tail_columns, layout->padded = ROUND_UP(layout->coded, PADDING);
@@ -66,35 +72,60 @@ static void enter(void *given, int64_t job, int thread) {
 }
 
 static void multiply(void *given, int64_t job, int thread) {
-    Work *work = given;
-    Batches *batches = given;
-    int64_t first = job * batches->job_tiles, last = MIN(first + batches->job_tiles, batches->layout.tiles);
-    work->run->batch_product(&work->call, &batches->layout, &batches->batch, first, last, own_space(work, thread));
+    Batches *layer = ((Siblings *)given)->layers;
+    const Batch *batch = &layer->batch;
+    while (job >= layer->jobs) job -= layer++->jobs;
+    Work *work = &layer->work;
+    int64_t first = job * layer->job_tiles, last = MIN(first + layer->job_tiles, layer->layout.tiles);
+    work->run->batch_product(&work->call, &layer->layout, batch, first, last, own_space(work, thread));
 }
 
 static void leave(void *given, int64_t job, int thread) {
-    Work *work = given;
-    Batches *batches = given;
-    const Batch *batch = &batches->batch;
-    for (int64_t t = job * BUNDLE; t < MIN((job + 1) * BUNDLE, batch->count); t++)
-        work->run->restore_order(&work->call, &batches->layout, batch->first_token + t, own_space(work, thread));
-}
-
-static void steps(Work *work) {
-    const Call *call = &work->call;
-    Batches *batches = (Batches *)work;
-    Layout *layout = &batches->layout;
-    Batch *batch = &batches->batch;
-    if (!work->run->find_tiles(call, layout)) work->status = BAD_RATES;
-    if (work->status != OK || !layout->tiles) return;
-    work->run->find_order(call, layout);
-    work->run->hash_channels(layout->hashes, call->inputs);
-    for (; batch->first_token < call->tokens; batch->first_token += batch->count) {
-        batch->count = MIN(batch->count, call->tokens - batch->first_token);
-        share(call->threads, DIVIDE_UP(batch->count, BUNDLE), enter, work);
-        share(call->threads, DIVIDE_UP(layout->tiles, batches->job_tiles), multiply, work);
-        if (!layout->in_order) share(call->threads, DIVIDE_UP(batch->count, BUNDLE), leave, work);
+    Siblings *siblings = given;
+    const Batch *batch = &siblings->layers->batch;
+    for (Batches *layer = siblings->layers; layer < siblings->layers + siblings->count; layer++) {
+        Work *work = &layer->work;
+        for (int64_t t = job * BUNDLE; !layer->layout.in_order && t < MIN((job + 1) * BUNDLE, batch->count); t++)
+            work->run->restore_order(&work->call, &layer->layout, batch->first_token + t, own_space(work, thread));
     }
 }
 
-int by_batches(const Call *call) { return perform(&(Batches){0}.work, call, lay_out, steps); }
+static int begin_layer(Batches *layer, const Call *call) {
+    Work *work = &layer->work;
+    if (begin(work, call, lay_out) != OK) return work->status;
+    if (!work->run->find_tiles(call, &layer->layout)) return BAD_RATES;
+    work->run->find_order(call, &layer->layout);
+    layer->jobs = layer->layout.tiles ? DIVIDE_UP(layer->layout.tiles, layer->job_tiles) : 0;
+    return OK;
+}
+
+static void steps(Siblings *siblings) {
+    Batches *first = siblings->layers;
+    const Call *call = &first->work.call;
+    Batch *batch = &first->batch;
+    int64_t jobs = 0, in_order = 1;
+    for (int k = 0; k < siblings->count; k++) jobs += first[k].jobs, in_order &= first[k].layout.in_order;
+    first->work.run->hash_channels(first->layout.hashes, call->inputs);
+    for (; jobs && batch->first_token < call->tokens; batch->first_token += batch->count) {
+        batch->count = MIN(batch->count, call->tokens - batch->first_token);
+        share(call->threads, DIVIDE_UP(batch->count, BUNDLE), enter, first);
+        share(call->threads, jobs, multiply, siblings);
+        if (!in_order) share(call->threads, DIVIDE_UP(batch->count, BUNDLE), leave, siblings);
+    }
+}
+
+int mixes_alike(const Call *a, const Call *b) {
+    const Floats *first = &a->trellis.column_scales, *second = &b->trellis.column_scales;
+    return a->core == TRELLIS && b->core == TRELLIS && !a->in_mixer.depth && !b->in_mixer.depth &&
+           a->trellis.tail_columns == b->trellis.tail_columns && a->trellis.refined == b->trellis.refined &&
+           first->type == second->type && !memcmp(first->at, second->at, a->inputs * (first->type == FLOAT32 ? 4 : 2));
+}
+
+int by_batches(const Call *calls, int count) {
+    Siblings siblings = {.count = count};
+    int status = OK;
+    for (int k = 0; k < count && status == OK; k++) status = begin_layer(siblings.layers + k, calls + k);
+    if (status == OK) steps(&siblings);
+    for (int k = 0; k < count; k++) free(siblings.layers[k].work.memory);
+    return status;
+}

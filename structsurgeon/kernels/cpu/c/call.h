@@ -127,6 +127,7 @@ typedef struct {
     int64_t first_outlier, last_outlier;
 } Rows;
 
+#include "transformer.h"
 #include "trellis.h"
 
 /* A `part` of a tile is a strip, or one of a few tokens. `own` is the calling thread's scratch space. */
@@ -161,6 +162,12 @@ typedef struct {
     void (*enter_batch)(const Call *, const Layout *, const Batch *, int64_t first, int64_t last, float *own);
     void (*batch_product)(const Call *, const Layout *, const Batch *, int64_t first, int64_t last, float *own);
     void (*restore_order)(const Call *, const Layout *, int64_t token, float *own);
+
+    void (*normalize)(const Norm *, float *to, const float *from, int64_t rows, int64_t n, float *own);
+    void (*add_floats)(float *to, const float *from, int64_t count);
+    void (*activate)(float *up, const float *gate, int64_t count, int64_t kind);
+    void (*rotate)(float *x, int64_t heads, int64_t size, const float *cosines, const float *sines);
+    void (*attend)(const Head *, int64_t first, int64_t last, float *own);
 } Routines;
 
 extern HIDDEN const Routines PORTABLE, WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_NEON;

@@ -29,7 +29,7 @@ int is_intel(void) {
 #endif
 }
 
-static const Routines *routines_for(int64_t level) {
+const Routines *routines_for(int64_t level) {
 #ifdef __x86_64__
     if (level) return level == VNNI ? &WITH_VNNI : level == AVX512 ? &WITH_AVX512 : &WITH_AVX2;
 #elif defined(__aarch64__)
@@ -67,19 +67,22 @@ static void prepare(Work *work, Space *space, LayOut *lay_out) {
 }
 
 /* Orders and bit widths are checked on every call, so that damage to them cannot cause a stray read. */
-int perform(Work *work, const Call *call, LayOut *lay_out, Steps *steps) {
+int begin(Work *work, const Call *call, LayOut *lay_out) {
     const Routines *run = work->run = routines_for(call->level);
     if (!run->in_range(&call->in_mixer, call->inputs) || !run->in_range(&call->out_mixer, call->outputs))
-        return BAD_ORDER;
+        return work->status = BAD_ORDER;
     work->call = *call;
     Space space = {0};
     prepare(work, &space, lay_out);
-    char *memory = malloc(space.used + 64); /* glibc's aligned_alloc splits its blocks, and then does not reuse them. */
-    if (!memory) return NO_MEMORY;
-    prepare(work, &(Space){memory + (-(uintptr_t)memory & 63)}, lay_out);
+    if (!(work->memory = allocate(&space))) return work->status = NO_MEMORY;
+    prepare(work, &space, lay_out);
     if (call->core == LOW_BIT && !run->find_blocks(call, work->starts)) work->status = BAD_WIDTHS;
-    else steps(work);
-    free(memory);
+    return work->status;
+}
+
+int perform(Work *work, const Call *call, LayOut *lay_out, Steps *steps) {
+    if (begin(work, call, lay_out) == OK) steps(work);
+    free(work->memory);
     return work->status;
 }
 
@@ -130,7 +133,17 @@ int find_rows(Work *work, Rows *rows, int64_t first, int64_t last) {
 
 /* y = out_mixer(core(in_mixer(x))) + bias. With no core it is the input mixer alone. */
 int structured_linear(const Call *call) {
-    if (call->core == TRELLIS) return by_batches(call);
+    if (call->core == TRELLIS) return by_batches(call, 1);
     if (call->core == LOW_BIT) return call->tokens <= FEW_TOKENS ? by_tokens(call) : by_strips(call);
     return call->core == SPARSE && call->tokens >= call->sparse.unpack_from ? by_strips(call) : by_tiles(call);
+}
+
+/* Layers that read one input. Neighbours that would mix and quantize it alike do so once. */
+int sibling_linears(const Call *calls, int count) {
+    int status = OK;
+    for (int first = 0, last; first < count && status == OK; first = last) {
+        for (last = first + 1; last < count && mixes_alike(calls + first, calls + last);) last++;
+        status = last - first > 1 ? by_batches(calls + first, last - first) : structured_linear(calls + first);
+    }
+    return status;
 }

@@ -63,6 +63,8 @@ INLINE vec as_floats(words v) { return __builtin_convertvector(v, vec); }
 #include "trellis_streams.h"
 #include "trellis_panels.h"
 #include "trellis_product.h"
+#include "pointwise.h"
+#include "attention.h"
 
 const Routines NAME = {
     MOST_VECTORS * WIDTH, read_floats, in_range, derive, differentiate,
@@ -71,4 +73,5 @@ const Routines NAME = {
     enter_strip, strip_product, leave_strip,
     hash_channels, butterfly, write_floats,
     find_tiles, find_order, decode_trellis_row, enter_batch, batch_product, restore_order,
+    normalize, add_floats, activate, rotate, attend,
 };
