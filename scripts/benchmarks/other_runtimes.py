@@ -45,9 +45,10 @@ class MatMulNBits:
         return self.session.run(None, self.inputs)
 
 
-def llama_seconds(program, file, *, prompt=0, new_tokens=0):
+def llama_seconds(program, file, *, prompt=0, new_tokens=0, context=0):
     """One of the two, in all. llama-bench warms up first, and chooses no token from the logits."""
     settings = {"-m": file, "-p": prompt, "-n": new_tokens, "-t": torch.get_num_threads(), "-r": 1, "-o": "json"}
+    settings["-d"] = context
     command = [program, *(str(word) for pair in settings.items() for word in pair)]
     (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return result["avg_ns"] / 1e9

@@ -1,4 +1,4 @@
-"""Time a low-bit checkpoint beside dense torch, ONNX Runtime and llama.cpp, and against the machine's limits.
+"""Time a quantized checkpoint beside dense torch, ONNX Runtime and llama.cpp, and against the machine's limits.
 
 Contenders take turns, and each figure is a median over the rounds. ONNX Runtime needs `pip install onnxruntime onnx`.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from limits import Limits
 from other_runtimes import MatMulNBits, llama_seconds
-from random_weights import make_low_bit, random_low_bit_layer
+from random_weights import quantize_at_random, random_low_bit_layer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -28,12 +28,13 @@ from structsurgeon.kernels import cpu
 from structsurgeon.measure.timing import compiling
 from structsurgeon.models.source import Source
 from structsurgeon.report.screen import table
+from structsurgeon.runtime.forward import why_not_fused
 
 PROMPT_TOKENS, NEW_TOKENS, LAYER_WIDTH = 512, 48, 4096
 COPIED_BYTES = 400_000_000  # more than any cache holds
 PAUSE = 0.1  # for the last contender's threads to stop spinning
 OURS, DENSE, ONNX, LLAMA = "structsurgeon", "dense torch", "MatMulNBits", "llama.cpp"
-COMPILED, EXPORTED, WHOLE_TOKEN = f"{OURS}, compiled", f"{OURS}, as ONNX", f"{LLAMA}'s whole token"
+COMPILED, EXPORTED = f"{OURS}, compiled", f"{OURS}, as ONNX"
 
 
 def arguments():
@@ -45,7 +46,9 @@ def arguments():
     parser.add_argument("--onnx", metavar="FOLDER", help="also time this, from `export --format onnx`")
     parser.add_argument("--compile", action="store_true", help="also generate with a static cache, compiled")
     parser.add_argument("--no-layer", action="store_true", help="leave out the large layer")
-    parser.add_argument("--depth", type=int, default=4, help="the factors in each mixer of random weights")
+    parser.add_argument("--no-dense", action="store_true", help="leave out dense torch, and the products alone")
+    parser.add_argument("--context", type=int, help="also time a token after so many others")
+    parser.add_argument("--depth", type=int, default=4, help="the factors in each mixer of the large layer")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     return parser.parse_args()
@@ -116,11 +119,11 @@ def repeated(work, count):
 
 def whole_model(options, limits):
     source = Source(options.checkpoint, dtype="float32")
-    if options.random:
-        models = {OURS: make_low_bit(loaded(source), options.depth), DENSE: loaded(source)}
-    else:
-        models = {OURS: loaded(source), DENSE: loaded(source.original(options.against))}
-    ids = torch.randint(models[DENSE].config.vocab_size, (1, PROMPT_TOKENS))
+    models = {OURS: quantize_at_random(loaded(source)) if options.random else loaded(source)}
+    if not options.no_dense:
+        models[DENSE] = loaded(source if options.random else source.original(options.against))
+    print(f"The plain path runs: {why}." if (why := why_not_fused(models[OURS])) else "The fused step runs.")
+    ids = torch.randint(models[OURS].config.vocab_size, (1, PROMPT_TOKENS))
     prompt = {name: timed(functools.partial(generate, model, ids, 1)) for name, model in models.items()}
     start = functools.partial(generate, ids=ids[:, :1], new_tokens=NEW_TOKENS)
     token = {name: timed(functools.partial(start, model), NEW_TOKENS) for name, model in models.items()}
@@ -131,20 +134,33 @@ def whole_model(options, limits):
     if options.compile:
         compiled = functools.partial(start, models[OURS], **compiling())
         token[COMPILED] = timed(compiled, NEW_TOKENS)
+    late = {name: functools.partial(late_token, model, options.context) for name, model in models.items()}
+    if options.llama:
+        prompt[LLAMA] = functools.partial(llama_seconds, *options.llama, prompt=PROMPT_TOKENS)
+        token[LLAMA] = lambda: llama_seconds(*options.llama, new_tokens=NEW_TOKENS) / NEW_TOKENS
+        late[LLAMA] = lambda: llama_seconds(*options.llama, new_tokens=NEW_TOKENS, context=options.context) / NEW_TOKENS
 
+    show(f"{PROMPT_TOKENS} tokens in", race(prompt, options.rounds))
+    show("Each new token", race(token, options.rounds))
+    if options.context:
+        show(f"Each new token after {options.context}", race(late, options.rounds))
+    if not options.no_dense:
+        products_alone(models, options, limits)
+
+
+def late_token(model, context):
+    ids = torch.randint(model.config.vocab_size, (1, context + 1))
+    cache = model(ids[:, :-1], logits_to_keep=1).cache
+    return timed(functools.partial(generate, model, ids, NEW_TOKENS, cache=cache), NEW_TOKENS)()
+
+
+def products_alone(models, options, limits):
     calls = {name: products_of(model) for name, model in models.items()}
     products = {name: repeated(lambda own=own: [layer(x) for layer, x in own], 8) for name, own in calls.items()}
     read = {name: bytes_of(layer for layer, _ in own) for name, own in calls.items()}
     if has_onnx():
         peer = MatMulNBits([(layer(x).shape[-1], x.shape[-1]) for layer, x in calls[DENSE]], tokens=1)
         products[ONNX], read[ONNX] = repeated(peer, 8), peer.bytes
-    if options.llama:
-        prompt[LLAMA] = functools.partial(llama_seconds, *options.llama, prompt=PROMPT_TOKENS)
-        token[LLAMA] = lambda: llama_seconds(*options.llama, new_tokens=NEW_TOKENS) / NEW_TOKENS
-        products[WHOLE_TOKEN] = token[LLAMA]
-
-    show(f"{PROMPT_TOKENS} tokens in", race(prompt, options.rounds))
-    show("Each new token", race(token, options.rounds))
     show_limited("Products alone, one token", products, read, limits.bytes_read, "GB read", options.rounds)
 
 

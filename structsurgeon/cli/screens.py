@@ -91,7 +91,13 @@ def bench_table(result: dict[str, Any]) -> str:
         floor = {moment: size / rate for moment, size in limit["bytes"].items()}
         label = f"Limit per token, at {rate / 1e9:.0f} GB/s"
         rows.append((*change_row(label, floor, show_milliseconds)[:3], _verdict(floor)))
-    return table(rows + [change_row(labels[name], change, show_bytes) for name, change in result["memory"].items()])
+    rows += [change_row(labels[name], change, show_bytes) for name, change in result["memory"].items()]
+    paths = {
+        "fused": "The blocks ran in the fused step.",
+        "plain": f"The blocks ran on the plain path, without the fused step: {result['why_plain']}.",
+        "onnx": "The model ran in ONNX Runtime.",
+    }
+    return f"{table(rows)}\n\n{paths[result['path']]}"
 
 
 def _verdict(times: dict[str, float]) -> str:

@@ -21,6 +21,7 @@ from ..measure.scores import as_is
 from ..measure.timing import compare_speed, seconds, workloads_for
 from ..models.placement import require_device
 from ..models.source import Source, require_alike
+from ..runtime.forward import why_not_fused
 
 
 def bench(
@@ -52,7 +53,10 @@ def bench(
         read = {"before": _bytes_per_token(original), "after": _bytes_per_token(converted)}
         limit = {"bytes": read, "bytes_per_second": _bandwidth(device)}
     memory = {name: {"before": before[name], "after": after[name]} for name in before}
-    return {"checkpoint": checkpoint.name, "against": source.name, "speed": speed, "memory": memory, "limit": limit}
+    why_plain = None if export else why_not_fused(converted)
+    path = {"path": "onnx" if export else "plain" if why_plain else "fused", "why_plain": why_plain}
+    figures = {"speed": speed, "memory": memory, "limit": limit}
+    return {"checkpoint": checkpoint.name, "against": source.name, **figures, **path}
 
 
 def _as_exported(model: PreTrainedModel, export: Any) -> PreTrainedModel:

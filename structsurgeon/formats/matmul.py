@@ -20,7 +20,7 @@ def matmul(x: Tensor, matrix: Format) -> Tensor:
     if (form := matrix.kernel_form()) is None or is_traced():
         return matrix.matmul(x)
     if gpu.supports(x, *form.floats):
-        return gpu.matmul(x, form)
+        return gpu.checked(f"{form.kind} matmul", x, form.rows, lambda: gpu.matmul(x, form), lambda: matrix.matmul(x))
     if cpu.supports(x, *form.floats):
         return cpu.structured_linear(x, core=form)
     return _matmul(x, matrix.kind, form.tensors)
@@ -34,7 +34,9 @@ def decode_rows(matrix: Format, rows: Tensor | None = None) -> Tensor:
     if is_traced() and torch.onnx.is_in_onnx_export():
         return matrix.decode_for_onnx().index_select(0, rows)
     if form is not None and gpu.supports(rows, *form.floats):
-        return gpu.decode_rows(form, rows)
+        form.tensors[1].index_select(0, rows)  # It has an entry for each row, so this fails as torch's lookup does.
+        ways = (lambda: gpu.decode_rows(form, rows)), (lambda: matrix.decode(rows.long()))
+        return gpu.checked(f"{form.kind} lookup", rows, form.columns, *ways)
     if form is not None and cpu.supports(*form.floats):
         return cpu.decode_rows(form, rows)
     return matrix.decode(rows.long())

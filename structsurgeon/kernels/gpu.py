@@ -5,6 +5,8 @@ kernel is one custom operator. Eager calls go round the dispatcher, which is slo
 """
 
 import importlib.util
+import logging
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -17,15 +19,50 @@ from ..integrations.pytorch import writes
 from .cpu.library import PLAIN, TYPES
 from .packing import CoreForm, Form, Kind
 
+logger = logging.getLogger(__name__)
+
 DEVICE = "cuda"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _WIDEST = 2**14  # A program holds one whole token.
+_TOLERANCE = 0.02  # of the result's norm: five roundings to bfloat16
 _compressed: Any = WeakIdKeyDictionary()
+_verdicts: dict[tuple[Any, ...], bool] = {}  # by the kernel's name and what it is compiled for
 
 
 @torch.compiler.assume_constant_result
-def _is_on() -> bool:
-    return os.environ.get("STRUCTSURGEON_GPU_KERNELS") == "1" and HAS_TRITON
+def _setting() -> str | None:
+    return os.environ.get("STRUCTSURGEON_GPU_KERNELS") if HAS_TRITON else "0"
+
+
+@torch.compiler.assume_constant_result
+def _has_passed(name: str) -> bool:
+    return {verdict for key, verdict in _verdicts.items() if key[0] == name} == {True}
+
+
+def checked(name: str, x: Tensor, size: int, kernel: Callable[[], Tensor], plain: Callable[[], Tensor]) -> Tensor:
+    """The kernel's result if it matched plain torch's when it first met such an input, and else plain torch's.
+
+    `size` tells apart the layers that take one input. A compiled graph goes by the calls before it.
+    """
+    if _setting() == "1":
+        return kernel()
+    if torch.compiler.is_compiling():
+        return kernel() if _has_passed(name) else plain()
+    key = name, size, x.device, x.dtype, x.shape[-1] if x.is_floating_point() else 0, x.numel().bit_length()
+    if key in _verdicts:
+        return kernel() if _verdicts[key] else plain()
+    expected = plain()
+    if not 0 < (norm := float(expected.float().norm())) < math.inf:  # Such an input shows nothing.
+        return expected
+    try:
+        difference = float((kernel().float() - expected).norm()) / norm
+        cause = None if difference <= _TOLERANCE else f"differs from plain torch by {difference:.1%}"
+    except Exception as failure:  # Triton raises many kinds, from its compiler and from the driver.
+        cause = f"cannot run: {failure}"
+    if cause:
+        logger.warning("The GPU kernel for the %s %s. Plain torch takes its place, which is slower.", name, cause)
+    _verdicts[key] = not cause
+    return expected
 
 
 def supports(*tensors: Tensor | None) -> bool:
@@ -40,7 +77,7 @@ def supports(*tensors: Tensor | None) -> bool:
             or not (compiling or type(tensor) in PLAIN)
         ):
             return False
-    return _is_on()
+    return _setting() != "0"
 
 
 def supports_mixer(form: Form) -> bool:

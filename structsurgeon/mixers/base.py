@@ -179,7 +179,10 @@ def _apply(x: Tensor, form: Form) -> Tensor:
         return cpu.structured_linear(x, form)
     if cpu.supports_mixer(form) and cpu.supports(x, form.coefficients, gradients=True):
         return cpu.apply_paths(x, form)
-    return (gpu if gpu.supports_mixer(form) and gpu.supports(x, form.coefficients) else reference).apply_paths(x, form)
+    if gpu.supports_mixer(form) and gpu.supports(x, form.coefficients):
+        ways = (lambda: gpu.apply_paths(x, form)), (lambda: reference.apply_paths(x, form))
+        return gpu.checked("mixer", x, form.kind, *ways)
+    return reference.apply_paths(x, form)
 
 
 def require_positive(**sizes: int) -> None:

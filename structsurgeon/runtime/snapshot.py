@@ -23,7 +23,9 @@ class Snapshot:
         for module in model.modules():
             children, parameters, buffers = members_of(module)
             holders = [*hooks_of(module), children, *((parameters, buffers) if module in read else ())]
-            self._counted += holders
+            self._counted += hooks_of(module)
+            if isinstance(module, StructuredLinear | nn.ModuleList):  # Others make no use of a new member.
+                self._counted += children, parameters
             entries += [(holder, name) for holder in holders for name in holder]
             settings = () if module in layers else ("training", *SETTINGS)
             entries += [(vars(module), name) for name in settings if name in vars(module)]

@@ -50,6 +50,7 @@ def test_bench_shows_times_memory_and_the_limit(run, each_checkpoint, source):
         assert result["limit"]["bytes"][moment] == size - positions
     result["speed"] |= {"prompt": {"before": 3, "after": 2}, "token": {"before": 1, "after": 2}}
     assert "1.50x faster" in bench_table(result) and "2.00x SLOWER" in bench_table(result)
+    assert result["path"] == "plain" and "head size are not multiples of 16" in bench_table(result)
 
 
 def test_the_next_command_generates_text(run, source, text_file):

@@ -215,8 +215,34 @@ def test_two_four_is_compressed_once_and_again_after_training(monkeypatch):
         shake(core)
 
 
-def test_the_kernels_are_off_by_default_and_in_training(monkeypatch):
+def test_the_kernels_are_on_by_default_but_not_in_training(monkeypatch):
     x = torch.zeros(1, device=DEVICE)
-    assert gpu.supports(x) and not gpu.supports(x.clone().requires_grad_())
     monkeypatch.delenv("STRUCTSURGEON_GPU_KERNELS")
+    assert gpu.supports(x) and not gpu.supports(x.clone().requires_grad_())
+    monkeypatch.setenv("STRUCTSURGEON_GPU_KERNELS", "0")
     assert not gpu.supports(x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("fault", [None, lambda y: 1.1 * y, lambda y: y * torch.nan, lambda y: 1 / 0])
+@pytest.mark.parametrize("part", ["matmul", "decode_rows", "apply_paths", "sparse"])
+def test_by_default_a_kernel_serves_only_once_it_has_matched_plain_torch(part, fault, monkeypatch, caplog):
+    monkeypatch.delenv("STRUCTSURGEON_GPU_KERNELS")
+    monkeypatch.setattr(gpu, "_verdicts", {})
+    name, calls = part.replace("sparse", "matmul"), []
+    kernel = getattr(gpu, name)
+    monkeypatch.setattr(gpu, name, lambda *given: calls.append(1) or (fault or torch.clone)(kernel(*given)))
+    others = {"apply_paths": shake(MIXERS["bidiag"].factors(64, 2)), "sparse": random_core(Sparse, 9, 64)}
+    module = others.get(part, Quantized.holding(random_form(9, 64)[0]))
+    x = torch.randn(2, 64)
+    with monkeypatch.context() as patch:
+        patch.setenv("STRUCTSURGEON_GPU_KERNELS", "0")
+        dense = module.to_dense()
+    work, given, expected = module.to(DEVICE), x, x @ dense.T
+    if part == "decode_rows":
+        work, given, expected = module.rows, torch.tensor([8, 0]), dense[[8, 0]]
+    else:
+        work(torch.zeros_like(x, device=DEVICE))
+    for _ in range(3):
+        assert_close(work(given.to(DEVICE)).cpu(), expected, atol=1e-4, rtol=1e-4)
+    assert (len(calls), caplog.text.count("takes its place")) == ((1, 1) if fault else (3, 0))

@@ -1,6 +1,9 @@
 """The fused step gives what transformers' own blocks give."""
 
+import ctypes
+import platform
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,8 @@ from structsurgeon.kernels import cpu
 from structsurgeon.kernels.cpu import library
 from structsurgeon.runtime.forward import why_not_fused
 
+from ..kernels.test_emulation import HELPERS, SOURCES
+from ..kernels.test_emulation import build as build_kernels
 from ..tiny import build
 from .models import DECODERS, ENCODERS, converted, padded
 
@@ -49,9 +54,13 @@ def test_logits_and_cache_with_left_padding_and_past_the_window(family, core, pl
 
 
 @pytest.mark.parametrize("name", library.INSTRUCTION_SETS)
-def test_each_instruction_set(name, plain, monkeypatch, float_activations):
+def test_each_instruction_set(name, plain, monkeypatch, tmp_path, float_activations):
     if not library.load().supports(level := library.INSTRUCTION_SETS.index(name)):
-        pytest.skip(f"This processor lacks {name}.")
+        if name != "avx512-vnni" or platform.machine() != "x86_64" or not Path("/usr/include/simde").is_dir():
+            pytest.skip(f"This processor lacks {name}.")
+        more = SOURCES / "transformer.c", f"-I{HELPERS}", "-shared", "-fPIC"
+        emulated = ctypes.CDLL(build_kernels("gcc", name, tmp_path / "emulated.so", *more))
+        monkeypatch.setattr(library, "load", lambda: emulated)
     monkeypatch.setattr(library, "level", lambda: level)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for model in map(converted, ("gpt2", "qwen2")):

@@ -34,7 +34,7 @@ def test_random_weights_are_valid_and_take_four_bits(script):
 
 
 def test_one_token_passes_every_product_once(script):
-    dense, ours = build("gpt2"), script("random_weights").make_low_bit(build("gpt2"), depth=2)
+    dense, ours = build("gpt2"), script("random_weights").quantize_at_random(build("gpt2"))
     shapes = [[(x.shape, layer(x).shape) for layer, x in script("peers").products_of(model)] for model in (dense, ours)]
     assert shapes[0] == shapes[1] and len(shapes[0]) == 2 * 4 + 1
     assert ours.lm_head.table is ours.transformer.wte.table and outputs(ours).isfinite().all()
@@ -59,6 +59,7 @@ def test_every_table_is_printed_with_the_peers_own_times(script, monkeypatch, ca
         "--llama",
         llama_bench,
         "model.gguf",
+        "--context=30",
         "--rounds",
         1,
         "--threads",
@@ -67,6 +68,6 @@ def test_every_table_is_printed_with_the_peers_own_times(script, monkeypatch, ca
     monkeypatch.setattr(sys, "argv", ["peers", *map(str, options)])
     peers.main()
     tables = capsys.readouterr().out.split("\n\n")[1:]
-    assert len(tables) == 5 and all("\nstructsurgeon " in each and "\ndense torch " in each for each in tables)
-    assert [each.splitlines()[-1].split()[:2] for each in tables[:2]] == [["llama.cpp", "20"], ["llama.cpp", "2"]]
-    assert all("The limit" in each for each in tables[2:])
+    assert len(tables) == 6 and all("\nstructsurgeon " in each and "\ndense torch " in each for each in tables)
+    assert [each.splitlines()[-1].split()[:2] for each in tables[:3]] == [["llama.cpp", ms] for ms in ("20", "2", "2")]
+    assert all("The limit" in each for each in tables[3:])

@@ -94,7 +94,9 @@ def _norm(norm: Norm | None, width: int) -> bytes:
         return bytes(_NORM.size)
     fields = list[int]()
     for tensor in norm[:2]:
-        if tensor is not None and not (tensor.shape == (width,) and tensor.is_contiguous() and library.supports(tensor)):
+        if tensor is not None and not (
+            tensor.shape == (width,) and tensor.is_contiguous() and library.supports(tensor)
+        ):
             raise ValueError(f"a norm's weights are not {width} floats in the CPU's memory")
         fields += (0, 0) if tensor is None else (tensor.data_ptr(), TYPES[tensor.dtype])
     return _NORM.pack(*fields, *norm[2:])

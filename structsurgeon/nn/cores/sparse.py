@@ -38,7 +38,8 @@ class Sparse(Core):
         if x.shape[-1] == self.in_features and cpu.supports(x, self.values):
             return cpu.structured_linear(x, core=self.kernel_form())
         if x.shape[-1] == self.in_features and gpu.supports(x, self.values):
-            return gpu.matmul(x, self.kernel_form())
+            ways = (lambda: gpu.matmul(x, self.kernel_form())), (lambda: Core.forward(self, x))
+            return gpu.checked("sparse matmul", x, self.out_features, *ways)
         if self.values.requires_grad and cpu.supports(x, self.values, gradients=True):
             # The backward pass unpacks the weight again, so that no dense copy of the model waits for it.
             return checkpoint(_unpacked_matmul, x, self.values, self.mask, self.in_features, use_reentrant=False)

@@ -20,7 +20,8 @@ class TwoFour(Sparse):
 
     def forward(self, x: Tensor) -> Tensor:
         if gpu.supports(x, self.values) and gpu.fits_tensor_cores(x, self.values, self.out_features):
-            return gpu.two_four_matmul(x, self.values, self.to_dense)
+            ways = (lambda: gpu.two_four_matmul(x, self.values, self.to_dense)), (lambda: Sparse.forward(self, x))
+            return gpu.checked("2:4 matmul", x, self.out_features, *ways)
         return super().forward(x)
 
     @classmethod
