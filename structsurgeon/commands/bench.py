@@ -53,7 +53,7 @@ def bench(
         read = {"before": _bytes_per_token(original), "after": _bytes_per_token(converted)}
         limit = {"bytes": read, "bytes_per_second": _bandwidth(device)}
     memory = {name: {"before": before[name], "after": after[name]} for name in before}
-    why_plain = None if export else why_not_fused(converted)
+    why_plain = None if export else why_not_fused(converted, so_far=True)
     path = {"path": "onnx" if export else "plain" if why_plain else "fused", "why_plain": why_plain}
     figures = {"speed": speed, "memory": memory, "limit": limit}
     return {"checkpoint": checkpoint.name, "against": source.name, **figures, **path}

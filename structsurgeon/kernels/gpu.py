@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..integrations.pytorch import writes
+from ..integrations.pytorch import is_traced, writes
 from .cpu.library import PLAIN, TYPES
 from .packing import CoreForm, Form, Kind
 
@@ -52,23 +52,31 @@ def checked(name: str, x: Tensor, size: int, kernel: Callable[[], Tensor], plain
     if key in _verdicts:
         return kernel() if _verdicts[key] else plain()
     expected = plain()
-    if not 0 < (norm := float(expected.float().norm())) < math.inf:  # Such an input shows nothing.
+    if not 0 < (norm := float(_sample(expected).norm())) < math.inf:  # Such an input shows nothing.
         return expected
     try:
-        difference = float((kernel().float() - expected).norm()) / norm
+        difference = float((_sample(found := kernel()) - _sample(expected)).norm()) / norm
         cause = None if difference <= _TOLERANCE else f"differs from plain torch by {difference:.1%}"
+    except torch.OutOfMemoryError:
+        return expected
     except Exception as failure:  # Triton raises many kinds, from its compiler and from the driver.
         cause = f"cannot run: {failure}"
     if cause:
         logger.warning("The GPU kernel for the %s %s. Plain torch takes its place, which is slower.", name, cause)
     _verdicts[key] = not cause
-    return expected
+    return expected if cause else found
+
+
+def _sample(result: Tensor) -> Tensor:
+    """Logits are too large to copy. The step is odd, so it meets every place in a tile."""
+    return result.flatten()[:: result.numel() // 2**20 | 1].float()
 
 
 def supports(*tensors: Tensor | None) -> bool:
-    """For inference on a GPU, in at most float32. An exported graph holds plain torch only."""
-    if (compiling := torch.compiler.is_compiling()) and torch.compiler.is_exporting():
+    """For inference on a GPU, in at most float32. An exported or traced graph holds plain torch only."""
+    if is_traced():
         return False
+    compiling = torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is not None and (
             tensor.device.type != DEVICE

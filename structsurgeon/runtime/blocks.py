@@ -1,8 +1,10 @@
 """Read a model's blocks as the kernel takes them, or say why they are not the usual ones."""
 
+import inspect
 from typing import Any
 
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..integrations.pytorch import hooks_of
 from ..integrations.transformers import attention_implementation, records_outputs
@@ -32,6 +34,9 @@ def read_transformer(model: Any, family: Family) -> Transformer:
         hooks = (hook for each in hooks_of(module) for hook in each.values())
         if name and ("forward" in vars(module) or not all(map(records_outputs, hooks))):
             raise ValueError(f"{name} has a hook")
+    for function in map(inspect.unwrap, functions_of(own_classes(model))):
+        if not str(getattr(function, "__module__", "")).startswith("transformers."):
+            raise ValueError("one of transformers' functions has been replaced")
     if attention_implementation(config) != "sdpa":
         raise ValueError(f"its attention is {attention_implementation(config)}, and not sdpa")
     if config.output_attentions or config.output_hidden_states or not getattr(config, "is_causal", True):
@@ -45,6 +50,15 @@ def read_transformer(model: Any, family: Family) -> Transformer:
     shape = Shape(config.hidden_size, heads, key_heads, size, not family.is_encoder, family.is_encoder)
     read = [_block(model, family, at, window) for at, window in enumerate(windows)]
     return Transformer(shape, read, _norm(model, family, family.final_norm))
+
+
+def own_classes(model: Any) -> list[Any]:
+    return [*dict.fromkeys(type(module) for module in model.modules() if _is_own(model, module))]
+
+
+def functions_of(classes: list[Any]) -> list[Any]:
+    """Those that other libraries are known to replace."""
+    return [*(each.forward for each in classes), ALL_ATTENTION_FUNCTIONS["sdpa"]]
 
 
 def _block(model: Any, family: Family, at: int, window: int | None) -> Block:

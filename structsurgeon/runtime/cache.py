@@ -5,6 +5,7 @@ still holds that very slice. So a copy, a crop or a tensor that the user has kep
 """
 
 import weakref
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -59,8 +60,8 @@ class Growth:
         self.slices = list[tuple[Tensor, Tensor]]()
         if not cache.layers:
             cache.layers += [DynamicLayer() for _ in range(transformer.depth)]
-        seen, rooms = cache.get_seq_length(), _rooms.pop(cache, None) or [None] * transformer.depth
-        for layer, room in zip(cache.layers, rooms, strict=True):
+        seen = cache.get_seq_length()
+        for layer, room in zip_longest(cache.layers, _rooms.pop(cache, ())):
             keys, values = layer.keys, layer.values
             held = keys.shape[2] if seen else 0
             if seen and room and room.keys() is keys and room.values() is values and room.spare >= length:
@@ -68,6 +69,8 @@ class Growth:
             else:
                 spare = max(_LEAST_SPARE, (held + length) // 4)
                 keys, values = (transformer.empty_cache(sequences, held + length + spare, hidden.dtype) for _ in "kv")
+                for each in (keys, values):  # A saved cache holds the spare room too.
+                    each[:, :, held + length :].zero_()
                 if seen:  # Each old tensor is freed at once, so that the memory never holds two whole caches.
                     layer.keys = keys[:, :, :held].copy_(layer.keys)
                     layer.values = values[:, :, :held].copy_(layer.values)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from ..integrations.pytorch import has_global_hooks, is_traced, members_of
 from ..kernels import cpu
@@ -24,7 +23,7 @@ _STEP = "_fused_step"
 _OFF_BY_DEFAULT = ("output_attentions", "output_hidden_states")
 
 
-def enable_fused_step(model: nn.Module) -> None:
+def enable_fused_step(model: Any) -> None:
     for module in model.modules():
         if family := family_of(type(module)):
             _wrap(type(module), family)
@@ -32,12 +31,14 @@ def enable_fused_step(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def why_not_fused(model: nn.Module) -> str | None:
-    """For plain inference on this model."""
+def why_not_fused(model: Any, *, so_far: bool = False) -> str | None:
+    """For plain inference on this model or, `so_far`, for the calls that it has had."""
     for module in model.modules():
         if family := family_of(type(module)):
             found = _step_for(module, family, _wrap(type(module), family))
-            return found if isinstance(found, str) else found.refusal
+            if isinstance(found, str) or found.refusal:
+                return found if isinstance(found, str) else found.refusal
+            return "it is called with a mask or a cache of its own" if so_far and not found.has_served else None
     return "there is none for this architecture"
 
 
@@ -48,10 +49,13 @@ def _wrap(model_class: Any, family: Family) -> Callable[..., Any]:
 
     @functools.wraps(plain)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and type(self) is model_class:
-            if (output := _fused(self, family, plain, args, kwargs)) is not None:
-                return output
-        return plain(self, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return plain(self, *args, **kwargs)
+        if self.training:
+            vars(self).pop(_STEP, None)
+        may_fuse = not torch.is_grad_enabled() and type(self) is model_class
+        output = _fused(self, family, plain, args, kwargs) if may_fuse else None
+        return plain(self, *args, **kwargs) if output is None else output
 
     model_class.forward = forward
     return plain
@@ -59,23 +63,27 @@ def _wrap(model_class: Any, family: Family) -> Callable[..., Any]:
 
 def _fused(model: Any, family: Family, plain: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     given = {name: x for name, x in kwargs.items() if x is not None and not (x is False and name in _OFF_BY_DEFAULT)}
+    given.pop("num_items_in_batch", None)  # The Trainer passes it, for the loss.
     use_cache, as_dict = given.pop("use_cache", None), given.pop("return_dict", model.config.return_dict)
     if len(args) + ("input_ids" in kwargs) > 1 or not given.keys() <= {*Inputs._fields}:
         return None
     step = _step_for(model, family, plain)
     if isinstance(step, str) or step.refusal or (output := step.run(model, Inputs(*args, **given), use_cache)) is None:
         return None
+    step.has_served = True
     return output.to_tuple() if as_dict is False else output
 
 
 def _step_for(model: Any, family: Family, plain: Callable[..., Any]) -> "Step | str":
     """Or the reason for none, where that is quick to see."""
-    layer = model
-    for name in f"{family.blocks}.0.{family.projections[0]}".split("."):
-        layer = None if layer is None else members_of(layer)[0].get(name)
-    if type(layer) is not StructuredLinear or model.training or not next(layer.parameters()).is_cpu:
+    blocks = _child(model, family.blocks)
+    layer = _child(blocks, f"0.{family.projections[0]}")
+    weight = next(layer.parameters(), None) if type(layer) is StructuredLinear else None  # A GPU's replica has none.
+    if weight is None or not weight.is_cpu or model.training:
         vars(model).pop(_STEP, None)
         return "it is not a converted model in evaluation mode on a CPU, or it has adapters"
+    if len(blocks) != model.config.num_hidden_layers:  # As for the drafts of early exit, which come and go.
+        return "it does not have the number of blocks in its config"
     if os.environ.get("STRUCTSURGEON_FUSED") == "0" or cpu.instruction_set() is None:
         return "STRUCTSURGEON_FUSED is 0, or the kernels are not built"
     if is_traced() or has_global_hooks() or torch.is_autocast_enabled("cpu"):
@@ -86,3 +94,9 @@ def _step_for(model: Any, family: Family, plain: Callable[..., Any]) -> "Step | 
 
         step = vars(model)[_STEP] = Step(model, family, plain)
     return step
+
+
+def _child(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = None if module is None else members_of(module)[0].get(name)
+    return module

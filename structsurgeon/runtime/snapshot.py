@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..integrations.pytorch import hooks_of, members_of
 from ..kernels.cpu.library import PLAIN
 from ..nn.linear import StructuredLinear
-from .blocks import SETTINGS
+from .blocks import SETTINGS, functions_of, own_classes
 
 
 class Snapshot:
@@ -18,11 +18,12 @@ class Snapshot:
     def __init__(self, model: Any, fused: list[nn.Module]) -> None:
         config, read = vars(model.config), {module for each in fused for module in each.modules()}
         layers = {part for each in read if isinstance(each, StructuredLinear) for part in each.modules()}
-        self._counted, self._attributes = [config], [vars(each) for each in model.modules() if each is not model]
+        self._counted: list[Any] = [config]
+        self._attributes = [vars(each) for each in model.modules() if each is not model]
         entries = [(vars(model), "config"), *((config, name) for name in config)]
         for module in model.modules():
             children, parameters, buffers = members_of(module)
-            holders = [*hooks_of(module), children, *((parameters, buffers) if module in read else ())]
+            holders: list[Any] = [*hooks_of(module), children, *((parameters, buffers) if module in read else ())]
             self._counted += hooks_of(module)
             if isinstance(module, StructuredLinear | nn.ModuleList):  # Others make no use of a new member.
                 self._counted += children, parameters
@@ -30,14 +31,16 @@ class Snapshot:
             settings = () if module in layers else ("training", *SETTINGS)
             entries += [(vars(module), name) for name in settings if name in vars(module)]
         self._holders, self._names = zip(*entries, strict=True)
-        self._values = [*map(dict.get, self._holders, self._names)]
+        self._values: list[Any] = [*map(dict.get, self._holders, self._names)]
         self._tensors = [each for each in self._values if type(each) in PLAIN]
         self._kept = [each.detach() for each in self._tensors]  # So no other tensor can come to have an address.
-        self._sizes = self._measure()
+        self._classes = own_classes(model)
+        self._state = self._measure()
 
     def holds(self) -> bool:
-        return all(map(is_, map(dict.get, self._holders, self._names), self._values)) and self._measure() == self._sizes
+        return all(map(is_, map(dict.get, self._holders, self._names), self._values)) and self._measure() == self._state
 
-    def _measure(self) -> list[int]:
+    def _measure(self) -> list[Any]:
         replaced = map(contains, self._attributes, repeat("forward"))
-        return [*map(len, self._counted), *map(Tensor.data_ptr, self._tensors), *replaced]
+        addresses = map(Tensor.data_ptr, self._tensors)
+        return [*map(len, self._counted), *addresses, *replaced, *functions_of(self._classes)]

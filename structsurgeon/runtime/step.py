@@ -24,7 +24,7 @@ class Step:
     """It serves while its `snapshot` holds. `refusal` says why the model has to take the plain path, if it does."""
 
     def __init__(self, model: Any, family: Family, plain: Callable[..., Any]) -> None:
-        self._family, self.refusal = family, None
+        self._family, self.refusal, self.has_served = family, None, False
         fused = [model.get_submodule(name) for name in (family.blocks, family.final_norm) if name]
         self.snapshot = Snapshot(model, fused)
         try:
@@ -33,7 +33,12 @@ class Step:
             self.refusal = str(error)
             return
         self._use_cache = not family.is_encoder and model.config.use_cache
-        if not self._difference(model, plain) <= _TOLERANCE:
+        try:
+            difference = self._difference(model, plain)
+        except Exception as error:  # Such as a model with no embeddings, that is only ever given hidden states.
+            self.refusal = f"the two paths could not be compared: {error}"
+            return
+        if not difference <= _TOLERANCE:
             self.refusal = "the two paths gave different results"
             logger.warning("The fused step does not compute what this model does, so the slower plain path runs.")
 

@@ -219,6 +219,7 @@ def test_the_kernels_are_on_by_default_but_not_in_training(monkeypatch):
     x = torch.zeros(1, device=DEVICE)
     monkeypatch.delenv("STRUCTSURGEON_GPU_KERNELS")
     assert gpu.supports(x) and not gpu.supports(x.clone().requires_grad_())
+    assert torch.vmap(lambda row: row + gpu.supports(row))(x) == 0
     monkeypatch.setenv("STRUCTSURGEON_GPU_KERNELS", "0")
     assert not gpu.supports(x)
 

@@ -104,6 +104,25 @@ def test_a_model_that_computes_something_else_is_found_out(monkeypatch, caplog):
     assert "different results" in why_not_fused(converted("llama")) and "slower plain path" in caplog.text
 
 
+def test_a_function_that_is_replaced_later_is_seen(monkeypatch):
+    model, (ids, _) = converted("llama"), padded(4)
+    assert why_not_fused(model) is None and "of its own" in why_not_fused(model, so_far=True)
+    before = model(ids).logits
+    assert why_not_fused(model, so_far=True) is None
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
+    assert not torch.allclose(model(ids).logits, before) and "replaced" in why_not_fused(model)
+
+
+def test_a_model_with_no_embeddings_and_a_replica_run():
+    model, hidden = converted("llama").model, torch.randn(1, 3, 64)
+    expected = model(inputs_embeds=hidden)[0]
+    model.embed_tokens = None
+    assert_close(model(inputs_embeds=hidden)[0], expected, **CLOSE)
+    core = model.layers[0].self_attn.q_proj.core
+    vars(core)["column_scales"] = core._parameters.pop("column_scales")  # as DataParallel has it
+    assert_close(model(inputs_embeds=hidden)[0], expected, **CLOSE)
+
+
 def test_a_head_size_that_the_kernel_lacks():
     assert "multiples of 16" in why_not_fused(converted("qwen3", head_dim=24))
 
@@ -151,7 +170,9 @@ def test_the_cache_grows_in_place_but_never_over_what_was_cropped(plain):
     cache = model(ids[:, :10], cache=DynamicCache()).cache
     address = cache.layers[0].keys.data_ptr()
     kept = model(ids[:, 10:], cache=cache).cache.layers[0].keys
-    assert kept.data_ptr() == address
+    assert (
+        kept.data_ptr() == address and kept.count_nonzero() == kept.new().set_(kept.untyped_storage()).count_nonzero()
+    )
     expected, ids[:, 9:] = kept.clone(), ids[:, :3]
     cache.crop(-3)
     model(ids[:, 9:10], cache=cache)

@@ -85,7 +85,8 @@ def test_with_8_bit_activations_it_is_as_close_to_float_as_the_plain_path(family
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3"])
-def test_a_long_batch_with_no_cache_and_from_embeddings(family, plain, steps, float_activations):
+def test_a_long_batch_with_no_cache_and_from_embeddings(family, plain, steps, monkeypatch, float_activations):
+    monkeypatch.setattr("structsurgeon.kernels.cpu.transformer._LONG_WORK", 2**20)
     model, (ids, _) = converted(family), padded(250, 250, 250)
     inputs = {"inputs_embeds": model.get_input_embeddings()(ids), "use_cache": False}
     inputs |= {"token_type_ids": ids % 2} if family == "gpt2" else {}

@@ -14,7 +14,8 @@ from .library import TYPES
 
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
 LANES = 16  # must divide every width
-_STEP, _NORM = struct.Struct("6q7P"), struct.Struct("5q2d")
+_LONG_WORK = 2**35  # A few seconds. Longer work takes a call for each block, so that Ctrl-C can stop it.
+_STEP, _NORM = struct.Struct("8q7P"), struct.Struct("5q2d")
 
 
 class Norm(NamedTuple):
@@ -80,8 +81,11 @@ class Transformer:
         table = (ctypes.c_int64 * len(fields))(*fields)
         settings = sequences, length, seen, torch.get_num_threads(), library.level(), library.quantizes_activations()
         addresses = result.data_ptr(), 0 if mask is None else mask.data_ptr(), ctypes.addressof(table) if caches else 0
-        step = _STEP.pack(*settings, *addresses, *map(Tensor.data_ptr, ropes), *[0] * (4 - len(ropes)))
-        require_success(library.load().run_transformer(step, self._fields))
+        tables = *map(Tensor.data_ptr, ropes), *[0] * (4 - len(ropes))
+        at_once = self.depth if result.numel() * self.shape.width * self.depth < _LONG_WORK else 1
+        for first in range(0, self.depth, at_once):
+            step = _STEP.pack(*settings, first, first + at_once, *addresses, *tables)
+            require_success(library.load().run_transformer(step, self._fields))
         return result.to(hidden.dtype)
 
     def empty_cache(self, sequences: int, room: int, dtype: torch.dtype) -> Tensor:

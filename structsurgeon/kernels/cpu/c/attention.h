@@ -50,7 +50,8 @@ ROUTINE void attend_alone(const Head *head, int64_t index, float *own) {
         vec fading = exponential(lanes_of(before - largest));
         shares *= fading;
         for (int64_t v = 0; v < vectors; v++) result[v] *= fading;
-        for (int64_t j = 0; j < count; j += WIDTH) shares += *(vec *)(scores + j) = exponential(*(vec *)(scores + j) - largest);
+        for (int64_t j = 0; j < count; j += WIDTH)
+            shares += *(vec *)(scores + j) = exponential(*(vec *)(scores + j) - largest);
         const float *values = floats_at(head->values, start * size, count * size, head->type, spare);
         for (int64_t j = 0; j < count; j += ROWS) {
             find_keys(rows, values, j, count, size);

@@ -9,6 +9,7 @@ enum {
 typedef struct {
     int64_t sequences, length, seen; /* Each sequence has `length` new tokens, after `seen` earlier ones. */
     int64_t threads, level, rounded;
+    int64_t first_block, last_block;
     float *hidden;            /* [sequence][length][width], which the result overwrites */
     const uint8_t *mask;      /* [sequence][seen + length], or none */
     const KeyValues *caches;  /* for each block, or none */
@@ -45,7 +46,9 @@ static void lay_out(Pass *pass, Space *space) {
     pass->own = take_floats(space, pass->step->threads * pass->own_floats);
 }
 
-static void for_tokens(Pass *pass, Job *job) { share(pass->step->threads, DIVIDE_UP(pass->count, JOB_TOKENS), job, pass); }
+static void for_tokens(Pass *pass, Job *job) {
+    share(pass->step->threads, DIVIDE_UP(pass->count, JOB_TOKENS), job, pass);
+}
 
 static int64_t tokens_in(const Pass *pass, int64_t job) { return MIN(JOB_TOKENS, pass->count - job * JOB_TOKENS); }
 
@@ -143,7 +146,8 @@ static void activate_tokens(void *given, int64_t job, int thread) {
     Pass *pass = given;
     const TransformerBlock *block = pass->block;
     float *gate = pass->wide + job * JOB_TOKENS * block->up.outputs, *up = gate + pass->count * block->gate.outputs;
-    pass->run->activate(up, block->gate.outputs ? gate : NULL, tokens_in(pass, job) * block->up.outputs, block->activation);
+    int64_t count = tokens_in(pass, job) * block->up.outputs;
+    pass->run->activate(up, block->gate.outputs ? gate : NULL, count, block->activation);
 }
 
 static void before_attention(Pass *pass) {
@@ -182,14 +186,14 @@ int run_transformer(const Step *step, const Transformer *model) {
     char *memory = allocate(&space);
     if (!memory) return NO_MEMORY;
     lay_out(&pass, &space);
-    for (int64_t at = 0; at < model->depth && pass.status == OK; at++) {
+    for (int64_t at = step->first_block; at < step->last_block && pass.status == OK; at++) {
         pass.block = model->blocks + at;
         if (step->caches) pass.cache = step->caches[at];
         for_chunks(&pass, before_attention);
         share(step->threads, step->sequences * model->heads * DIVIDE_UP(step->length, QUERIES), attend_head, &pass);
         for_chunks(&pass, after_attention);
     }
-    for_chunks(&pass, finish);
+    if (step->last_block == model->depth) for_chunks(&pass, finish);
     free(memory);
     return pass.status;
 }

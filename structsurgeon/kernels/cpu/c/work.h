@@ -29,7 +29,7 @@ SHARED void *take(Space *space, int64_t bytes) {
 
 /* Gives a space that has been measured its memory, and returns what is to be freed. */
 SHARED char *allocate(Space *space) {
-    char *memory = malloc(space->used + 64); /* glibc's aligned_alloc splits its blocks, and then does not reuse them. */
+    char *memory = malloc(space->used + 64); /* glibc's aligned_alloc splits blocks, and then does not reuse them. */
     *space = (Space){memory ? memory + (-(uintptr_t)memory & 63) : NULL};
     return memory;
 }
