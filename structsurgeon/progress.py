@@ -23,9 +23,13 @@ def foreseen(seconds: Mapping[str, float] | None) -> Iterator[None]:
 
 
 class _Bar(tqdm):
+    def __init__(self, **options: Any) -> None:
+        self._stages = _stages.get() or {}  # tqdm also draws from a thread of its own, which has another context.
+        super().__init__(**options)
+
     @property
     def format_dict(self) -> Any:
-        fields, stages = dict(super().format_dict), _stages.get() or {}
+        fields, stages = dict(super().format_dict), self._stages
         if (label := fields.get("prefix", "")) not in stages:
             return fields | {"in_all": ""}
         own, *later = [*stages.values()][[*stages].index(label) :]

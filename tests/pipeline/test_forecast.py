@@ -1,6 +1,7 @@
 """What `inspect` foretells, against what a conversion then takes. No figure is checked against a clock."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,7 +58,8 @@ def test_too_little_room_is_refused_before_the_weights_are_read(run, source, mon
 
 def test_a_bar_shows_the_time_left_in_the_whole_run(capsys):
     with foreseen({"First": 500, "Second": 60, "Third": 3600}):
-        progress("Second", 5).close()
+        with progress("Second", 5) as bar, ThreadPoolExecutor(1) as monitor:
+            assert "1:01:00 in all" in monitor.submit(str, bar).result()
         assert "1:01:00 in all" in capsys.readouterr().err
         progress("Another", 5).close()
         assert "in all" not in capsys.readouterr().err
