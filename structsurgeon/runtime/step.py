@@ -17,7 +17,7 @@ from .snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCE = 0.1  # of the hidden states' norm. Rounding to bfloat16, and the activations to 8 bits, gives up to 0.03.
+_TOLERANCE = 0.1  # of the hidden states' norm. Rounding to bfloat16, and the activations to 8 bits, gives about 0.03.
 
 
 class Step:
@@ -74,13 +74,16 @@ class Step:
         return getattr(modeling_outputs, family.output)(last_hidden_state=hidden, cache=cache, **pooled)
 
     def _difference(self, model: Any, plain: Callable[..., Any]) -> float:
-        """On a few tokens, relative to the plain path's result."""
-        ids = torch.linspace(0.1, 0.4, 4, device="cpu").mul(model.config.vocab_size).long()[None]
+        """On a few tokens, relative to the plain path's result.
+
+        The first does not count. Its massive activations cancel in the last block, which bfloat16 leaves to noise.
+        """
+        ids = torch.linspace(0.1, 0.4, 5, device="cpu").mul(model.config.vocab_size).long()[None]
         found = self.run(model, Inputs(ids, attention_mask=torch.ones_like(ids)), False)
         if found is None:
             return torch.inf
-        expected = plain(model, ids, attention_mask=torch.ones_like(ids), use_cache=False)[0].float()
-        return float((found[0] - expected).norm() / expected.norm())
+        expected = plain(model, ids, attention_mask=torch.ones_like(ids), use_cache=False)[0][:, 1:].float()
+        return float((found[0][:, 1:] - expected).norm() / expected.norm())
 
 
 def _is_plain(tensor: Any) -> bool:

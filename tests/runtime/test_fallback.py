@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache
 from transformers.models.llama import modeling_llama
 
+from structsurgeon.kernels.cpu.transformer import Transformer
 from structsurgeon.runtime.forward import why_not_fused
 
 from .models import converted, padded
@@ -102,6 +103,13 @@ def test_calls_that_need_the_plain_path(steps):
 def test_a_model_that_computes_something_else_is_found_out(monkeypatch, caplog):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: 3 * x.flip(-1))
     assert "different results" in why_not_fused(converted("llama")) and "slower plain path" in caplog.text
+
+
+def test_noise_at_the_attention_sink_is_not_taken_for_a_difference(monkeypatch):
+    """The plain path of SmolLM2-1.7B in bfloat16 is 30 to 80% off there."""
+    run = Transformer.run
+    monkeypatch.setattr(Transformer, "run", lambda *given: run(*given).index_fill(1, torch.tensor(0), 0))
+    assert why_not_fused(converted("llama")) is None
 
 
 def test_a_function_that_is_replaced_later_is_seen(monkeypatch):
