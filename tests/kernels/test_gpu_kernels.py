@@ -168,15 +168,17 @@ def test_a_trellis_matrix_takes_many_tokens_in_wide_tiles_and_in_panels(monkeypa
 
 
 @torch.no_grad()
-def test_a_trellis_embedding_runs_in_the_kernels_and_gives_nan_for_a_row_that_it_lacks(monkeypatch):
+def test_a_trellis_embedding_runs_in_the_kernels_and_refuses_a_row_that_it_lacks(monkeypatch):
     monkeypatch.setattr("structsurgeon.kernels.triton.butterfly._LONGEST_STEP", 16)
     monkeypatch.delattr(Trellis, "unpack")
     form, dense = trellis_and_matrix(20, 67, 1, (8, 9), dtype=torch.float32)
     table, x = EmbeddingMatrix(Quantized.holding(Trellis(*form.tensors)), None, torch.zeros(67)), torch.randn(1, 67)
     assert_rounds_to(table.to(DEVICE)(x.to(DEVICE)), x.double() @ dense.T, torch.float32)
-    found = table.lookup(torch.tensor([-1, 20, 2**40, 19], device=DEVICE))
-    assert found[:3].isnan().all()
-    assert_rounds_to(found[3], dense[19], torch.float32)
+    assert_rounds_to(table.lookup(torch.tensor(19, device=DEVICE)), dense[19], torch.float32)
+    assert gpu.decode_rows(form, torch.tensor([-1, 20, 2**40], device=DEVICE)).isnan().all()
+    if DEVICE == "cpu":  # On a GPU, torch's assertion would end the process.
+        with pytest.raises(IndexError):
+            table.lookup(torch.tensor(20))
 
 
 @needs_gpu
