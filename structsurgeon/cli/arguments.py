@@ -44,6 +44,12 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--diagnose", action="store_true", help="measure each mixer of a converted checkpoint")
     _training_options(command("finetune", "train a converted model, to win back quality", device=None))
 
+    run = command("run", "try a model on its own task: a chat, a completion, labels, entities, a ranking, a transcript")
+    run.add_argument("inputs", nargs="*", metavar="INPUT", help="texts or a file (default: a chat, or an example)")
+    other = "also show this model's answer (default: the original's)"
+    run.add_argument("--against", nargs="?", const="", metavar="MODEL", help=other)
+    run.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="for each answer (default: 128)")
+
     evaluate = command("evaluate", "measure a model's perplexity, or its accuracy and F1")
     evaluate.add_argument("--data", required=True, help=_DATA)
     evaluate.add_argument("--against", metavar="MODEL", help="compare with this model, such as the original")
@@ -109,7 +115,7 @@ def _add_file_option(parser: argparse.ArgumentParser, verb: str) -> None:
 def _training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", help=f"{_DATA} (default: for a causal model, the teacher's samples)")
-    add("--eval-data", metavar="DATA", help="data that chooses the best state (default: a tenth of --data)")
+    add("--eval-data", metavar="DATA", help="data that chooses the best state (default: a held-out part of --data)")
     _reading_options(parser)
     _output_options(parser, default=None)
     add("--method", help=f"{', '.join(LEARNING_RATES)} (default: {Options.method})")
@@ -155,8 +161,8 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
     add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")
-    add("--data", help=f"{_DATA}, to calibrate on (default: the model's own samples)")
-    add("--eval-data", metavar="DATA", help="data to measure on (default: a tenth of --data)")
+    add("--data", help=f"{_DATA}, to calibrate on (default: a causal model's own samples, and none for others)")
+    add("--eval-data", metavar="DATA", help="data to measure on (default: a tenth to a half of --data, or new samples)")
     _reading_options(parser)
     add("--effort", help=f"{', '.join(EFFORTS)} (default: {Recipe.effort})")
     add("--calibration-tokens", type=int, metavar="N", help="how much data to fit on (default: set by --effort)")

@@ -16,6 +16,11 @@ _EXAMPLES = {
         "gpt2-4bit --out gpt2-tuned": "the same, on text that the original writes",
         "gpt2-4bit --data notes.txt --out gpt2-lora --method lora --task-weight 1": "learn the text itself",
     },
+    "run": {
+        "smol-bidiag": "chat with a chat model, or try another on an example",
+        "gpt2-4bit 'Once upon a time' --against": "a completion, and then the original's",
+        "minilm 'a query' 'one text' 'another text'": "rank the texts",
+    },
     "evaluate": {"gpt2-4bit --data other.txt --against gpt2": "both models' scores, and how far apart they are"},
     "bench": {"gpt2-4bit": "time and memory, beside the original's", "gpt2-4bit --compile": "also compiled"},
     "export": {

@@ -3,7 +3,8 @@
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ..commands.evaluate import evaluate
 from ..commands.export import FORMATS
 from ..commands.finetune import finetune
 from ..commands.inspect import inspect
+from ..commands.run import run, use_for
 from ..errors import UserError, require_choice
 from ..models.source import Source
 from ..pipeline.search import Limit
@@ -26,7 +28,7 @@ from ..recipes.training import Options
 from ..registry import RUNTIME_FORMATS
 from ..report.schema import Report
 from ..report.screen import describe_onnx, describe_training, summarize
-from ..report.usage import runtime_commands, usage_of
+from ..report.usage import runtime_commands
 from .arguments import given
 from .screens import bench_table, describe_costs, diagnosis_table, evaluation_table, layer_table
 
@@ -61,14 +63,28 @@ def _convert(arguments: Namespace) -> Outcome | None:
 def _next_command(report: Report, out: Path, source: Source) -> str:
     if commands := runtime_commands(report, str(out)):
         return "\n  ".join(commands)
-    _, imports, call = usage_of(report, out, str(out))
-    if report["samples"]:
-        folder = repr(str(out)) + ", trust_remote_code=True" * source.trust_remote_code
-        imports = "from transformers import pipeline"
-        call = f"pipeline('text-generation', {folder})('Once upon a time', max_new_tokens=30)"
-    code = f"import structsurgeon; {imports}; print({call})"
-    plain = not set(code) & set('"$`\\!')
-    return f"{shlex.quote(sys.executable)} -c " + (f'"{code}"' if plain else shlex.quote(code))
+    folder = f"./{out}" if str(out).startswith("-") else str(out)
+    try:
+        use = use_for(Source(folder, trust_remote_code=source.trust_remote_code))
+        command = ["run", folder, *use.example * use.reads_files]
+    except UserError:
+        command = ["evaluate", folder, "--against", source.name, "--data", "YOUR_DATA"]
+    return shlex.join(["structsurgeon", *command, *["--trust-remote-code"] * source.trust_remote_code])
+
+
+def _run(arguments: Namespace) -> Outcome | None:
+    typed, write = _typed() if sys.stdin.isatty() else None, (lambda _: None) if arguments.json else arguments.write
+    options = _picked(arguments, "against", "device") | {"typed": typed, "new_tokens": arguments.max_new_tokens}
+    result = run(_source(arguments), arguments.inputs, write, **options)
+    return Outcome(result, "") if arguments.json else None
+
+
+def _typed() -> Iterator[str]:
+    print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            print("> ", end="", file=sys.stderr, flush=True)
+            yield input()
 
 
 def _inspect(arguments: Namespace) -> Outcome:
@@ -164,6 +180,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome | None]] = {
     "convert": _convert,
     "inspect": _inspect,
     "finetune": _finetune,
+    "run": _run,
     "evaluate": _evaluate,
     "bench": _bench,
     "export": _export,

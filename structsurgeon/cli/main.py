@@ -1,6 +1,7 @@
 """The `structsurgeon` command."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logger, warnings = logging.getLogger("structsurgeon"), _Warnings()
     logger.addHandler(warnings)
+    arguments.write = functools.partial(_show, stream=sys.stdout, end="")  # for a result that comes in parts
     try:
         from .handlers import COMMANDS  # This brings in torch, which takes seconds.
 
@@ -37,10 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show(text: str, stream: TextIO) -> None:
+def _show(text: str, stream: TextIO, end: str = "\n") -> None:
     """With what would steer the terminal, or what it cannot encode, written as escapes."""
     encoding = stream.encoding or "utf-8"
-    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, end=end, flush=True)
 
 
 class _Warnings(logging.Handler):

@@ -4,7 +4,7 @@ import json
 import logging
 from typing import Any, NamedTuple
 
-from ..errors import first_line
+from ..errors import explained, first_line
 from .source import Source
 
 logger = logging.getLogger(__name__)
@@ -25,16 +25,22 @@ def unwrap(model: Any) -> Unwrapped:
     return Unwrapped(inner, model.processor, model if pools else None)
 
 
+def has_pooling(source: Source) -> bool:
+    """Whether its files describe a `SentenceTransformer`, and not another of that library's classes."""
+    if not source.fetch("modules.json"):
+        return False
+    settings = source.fetch("config_sentence_transformers.json")
+    with explained(f"Cannot read {settings}", AttributeError, ValueError):
+        return not settings or json.loads(settings.read_bytes()).get("model_type") in (None, "SentenceTransformer")
+
+
 def open_encoder(source: Source) -> Any:
     """The `SentenceTransformer` that the source's files describe, or None."""
-    if not source.fetch("modules.json"):
-        return None
-    from sentence_transformers import SentenceTransformer  # It takes seconds to import.
-
     try:
-        settings = source.fetch("config_sentence_transformers.json")
-        if settings and json.loads(settings.read_bytes()).get("model_type") not in (None, "SentenceTransformer"):
+        if not has_pooling(source):
             return None
+        from sentence_transformers import SentenceTransformer  # It takes seconds to import.
+
         options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
         # Its own copy of the weights is only mapped from the files, and never runs.
         whole = SentenceTransformer(source.name, device="cpu", local_files_only=source.is_local, **options)

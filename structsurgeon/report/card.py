@@ -1,6 +1,7 @@
 """The model card."""
 
 import re
+from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import yaml
 from ..registry import STUB
 from .escapes import harmless
 from .schema import Layer, Report
-from .screen import describe_onnx, summarize
-from .usage import runtime_commands, usage_of
+from .screen import describe_change, describe_onnx, describe_samples, describe_skipped, notes_of, result_rows
+from .usage import example_of, runtime_commands, usage_of
 
 CARD, PLOT = "README.md", "layers.svg"
+_MARKUP = re.compile(r"[][\\`*_<>|&#~$@]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 
 
 def write_card(folder: Path, report: Report, name: str) -> None:
@@ -22,26 +24,20 @@ def write_card(folder: Path, report: Report, name: str) -> None:
 
 
 def model_card(report: Report, folder: Path, name: str) -> str:
-    """Whatever came from a user or a model stands inside a code fence, where it stays text."""
+    """Whatever came from a user or a model is escaped or stands inside a code fence, so it stays text."""
     library, imports, call = ("gguf", "", "") if "gguf" in report else usage_of(report, folder, name)
-    usage = f"{imports}\n\nmodel = {call}"
+    usage = "" if "gguf" in report else f"{imports}\n\nmodel = {call}{example_of(report, folder, name)}"
     metadata = {"library_name": library, "tags": ["structsurgeon"], **report.get("source_card", {})}
     if "gguf" in report:
         metadata["library_name"] = library
     if "base_model" in metadata:  # Of the Hub's four relations, this one stands for any kind of compression.
         metadata["base_model_relation"] = "finetune" if report["recipe"].get("insert") else "quantized"
-    original = f"Original: {metadata.get('base_model') or Path(report['source'] or 'unknown').name}"
-    paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", "# A model converted by structsurgeon"]
-    if "layers" in report:
-        paragraphs += [
-            _fenced(f"{original}\n{summarize(report)}", "text"),
-            "`report.json` has each layer's details.",
-        ]
-    else:
-        paragraphs += [_fenced(original, "text"), "It was saved without its report, so its quality is not known."]
-    if _has_errors(report):
-        paragraphs.append(f"![The error of each layer at conversion]({PLOT})")
-    paragraphs.append("## Loading")
+    original = metadata.get("base_model") or Path(report["source"] or "a model").name
+    paragraphs = [f"---\n{yaml.safe_dump(metadata)}---", f"# {_text(Path(name).name or folder.resolve().name)}"]
+    paragraphs.append(f"This is {_text(original)}, converted by structsurgeon.")
+    if "layers" not in report:
+        paragraphs.append("It was saved without its report, so its quality is not known.")
+    paragraphs.append("## Use")
     if "onnx" in report:
         usage = 'import onnxruntime\n\nsession = onnxruntime.InferenceSession("model.onnx")'
         paragraphs += ["This is an export for ONNX Runtime.", _fenced(describe_onnx(report["onnx"]), "text")]
@@ -61,7 +57,27 @@ def model_card(report: Report, folder: Path, name: str) -> str:
         ]
     if (folder / STUB).exists():
         paragraphs.append(f"A tool that takes only a name needs `trust_remote_code`: `{STUB}` then does that import.")
-    return "\n\n".join(paragraphs) + "\n"
+    return "\n\n".join([*paragraphs, *(_results(report) if "layers" in report else ())]) + "\n"
+
+
+def _results(report: Report) -> Iterator[str]:
+    rows = [("", "Original", "This model", "Ratio"), *result_rows(report)[1:]]
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in rows]
+    notes = [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    notes += [f"Converted with {describe_change(report)}.", *notes_of(report), *describe_skipped(report).splitlines()]
+    yield "## Results"
+    yield "\n".join([lines[0], "|---|---:|---:|---:|", *lines[1:]])
+    yield "\n".join(f"- {_text(note)}" for note in notes)
+    if samples := describe_samples(report):
+        yield _fenced(samples, "text")
+    yield "`report.json` has each layer's details."
+    if _has_errors(report):
+        yield f"![The error of each layer at conversion]({PLOT})"
+
+
+def _text(text: object) -> str:
+    """On one line, with nothing that Markdown would take for markup or turn into a link."""
+    return _MARKUP.sub(r"\\\g<0>", harmless(" ".join(str(text).split())))
 
 
 def _has_errors(report: Report) -> bool:

@@ -18,33 +18,41 @@ NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: te
 
 def summarize(report: Report) -> str:
     """One screen. A dry run's report has only the sizes."""
-    recipe, low_bit = report["recipe"], report["recipe"]["core"] in FORMATS
+    parts = [describe_change(report), table(result_rows(report)), "\n".join(notes_of(report))]
+    parts += [describe_samples(report), describe_skipped(report)]
+    parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    if "low_bit_bytes" in report and not report.get("exported"):
+        parts.append(f"--bits {DEFAULT_BITS:g} in place of --keep would give {show_bytes(report['low_bit_bytes'])}.")
+    return "\n\n".join(filter(None, parts))
+
+
+def describe_change(report: Report) -> str:
+    recipe = report["recipe"]
     mixers, cores = (
         " and ".join(dict.fromkeys(str(layer[key]) for layer in report["layers"])) for key in ("mixer", "core")
     )
     change = f"--insert {recipe['insert']}" if recipe["insert"] else f"--core {cores}"
     change = f"--runtime {recipe['runtime']}" if has_types(report) else f"--mixer {mixers} {change}"
-    title = f"{change}, in {len(report['layers'])} of the model's layers"
+    return f"{change}, in {len(report['layers'])} of the model's layers"
+
+
+def result_rows(report: Report) -> list[tuple[str, str, str, str]]:
+    """The headings, and then the size, the quality and the speed."""
     quality: Any = report.get("quality") or {}
-    targeted = "added" if recipe["insert"] else "replaced layers"
+    targeted = "added" if report["recipe"]["insert"] else "replaced layers"
     rows = [
         ("", "before", "after", ""),
         change_row("Parameters, whole model", report["values"], show_count),
         change_row(f"Parameters, {targeted}", report["targeted_values"], show_count),
         change_row("Bytes on disk", report["bytes"], show_bytes),
     ]
-    if low_bit and "bits" in report:
+    if report["recipe"]["core"] in FORMATS and "bits" in report:
         rows[1:3] = [change_row("Bits per parameter", report["bits"], "{:.2f}".format)]
     whose = " of the checkpoint" * ("onnx" in report)
     for score in estimates_of(quality):
         if None not in (score.get("before"), score.get("after")) and score.get("samples", 1):
             rows.append(change_row(_capitalized(metric_name(score["metric"])) + whose, score, "{:.4g}".format))
-    rows += speed_rows(report.get("speed"))
-    parts = [title, table(rows), "\n".join(_notes(report)), _samples(report.get("samples") or {}), _skipped(report)]
-    parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
-    if "low_bit_bytes" in report and not report.get("exported"):
-        parts.append(f"--bits {DEFAULT_BITS:g} in place of --keep would give {show_bytes(report['low_bit_bytes'])}.")
-    return "\n\n".join(filter(None, parts))
+    return rows + speed_rows(report.get("speed"))
 
 
 def describe_training(run: dict[str, Any]) -> str:
@@ -151,7 +159,7 @@ def _types(report: Report) -> str:
     return f"Types, by their share of the weights: {', '.join(shares)}."
 
 
-def _notes(report: Report) -> Iterable[str]:
+def notes_of(report: Report) -> Iterable[str]:
     if "quality" not in report:
         return
     quality, calibration, contribution = report["quality"], report["calibration"], report["mixer_contribution"]
@@ -193,11 +201,12 @@ def _notes(report: Report) -> Iterable[str]:
         yield f"Timed on {describe_machine(speed)}."
 
 
-def _samples(samples: dict[str, str]) -> str:
+def describe_samples(report: Report) -> str:
+    samples = report.get("samples") or {}
     return "\n".join(f"{name.title():<8}{json.dumps(text, ensure_ascii=False)}" for name, text in samples.items())
 
 
-def _skipped(report: Report) -> str:
+def describe_skipped(report: Report) -> str:
     groups = defaultdict(list)
     for entry in report["skipped"]:
         groups[entry["reason"]].append(entry)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..models.source import own_auto_class
+from ..models.uses import CHAT_EXAMPLE, RANKING, use_of
 from ..registry import MODELFILE
 from .schema import Report
 
@@ -23,14 +24,52 @@ class Usage(NamedTuple):
 
 def usage_of(report: Report, folder: Path, name: str) -> Usage:
     """For the model in `folder`, which its user will know as `name`."""
-    config = json.loads((folder / "config.json").read_bytes())
-    model_class = (config.get("architectures") or ["AutoModel"])[0]
-    own = own_auto_class(model_class, config.get("auto_map")) if any(folder.glob("*.py")) else None
+    model_class, own = _classes(folder)
     arguments = repr(name) + ", trust_remote_code=True" * bool(own)
     if wrapper := _sentence_class(report, folder, model_class):
         return Usage(SENTENCE_TRANSFORMERS, f"from sentence_transformers import {wrapper}", f"{wrapper}({arguments})")
     loader = own or model_class
     return Usage("transformers", f"from transformers import {loader}", f"{loader}.from_pretrained({arguments})")
+
+
+def example_of(report: Report, folder: Path, name: str) -> str:
+    """The lines that try `model` on its task. There are none for a model with no known task, or no processor."""
+    model_class, own = _classes(folder)
+    query, *texts = RANKING.example
+    if wrapper := _sentence_class(report, folder, model_class):
+        calls = {
+            "CrossEncoder": f"model.predict([({query!r}, {texts[1]!r})])",
+            "SentenceTransformer": f"model.similarity(model.encode([{query!r}]), model.encode({texts[:2]!r}))",
+        }
+        return f"\nprint({calls[wrapper]})" if wrapper in calls else ""
+    use, has_processor = use_of(own or model_class), any(folder.glob("*r_config.json"))
+    if use is None or not has_processor:
+        return ""
+    given, more = repr(use.example[0]), ", trust_remote_code=True" * bool(own)
+    if use.task in ("text2text-generation", "question-answering"):  # transformers has no pipeline for these.
+        lines = ["from transformers import AutoTokenizer", f"tokenizer = AutoTokenizer.from_pretrained({name!r}{more})"]
+        lines.append(f"inputs = tokenizer({', '.join(map(repr, use.example))}, return_tensors='pt')")
+        tokens = "model.generate(**inputs, max_new_tokens=40)[0]"
+        if use.task == "question-answering":
+            lines.append("found = model(**inputs)")
+            tokens = "inputs.input_ids[0, found.start_logits.argmax() : found.end_logits.argmax() + 1]"
+        return "\n\n" + "\n".join([*lines, f"print(tokenizer.decode({tokens}, skip_special_tokens=True))"])
+    if use.task == "fill-mask":
+        given += ".replace('[MASK]', run.tokenizer.mask_token)"
+    if use.task == "text-generation":
+        is_chat = (folder / "chat_template.jinja").exists()
+        given = f"{[{'role': 'user', 'content': CHAT_EXAMPLE}] if is_chat else use.example[0]!r}, max_new_tokens=40"
+    named = "".join(f", {part}={name!r}" for part in use.parts)
+    return (
+        f"\n\nfrom transformers import pipeline\nrun = pipeline({use.task!r}, model{named}{more})\nprint(run({given}))"
+    )
+
+
+def _classes(folder: Path) -> tuple[str, str | None]:
+    """The model's, and the auto class that opens it if it has code of its own."""
+    config = json.loads((folder / "config.json").read_bytes())
+    model_class = (config.get("architectures") or ["AutoModel"])[0]
+    return model_class, own_auto_class(model_class, config.get("auto_map")) if any(folder.glob("*.py")) else None
 
 
 def runtime_commands(report: Report, folder: str) -> list[str]:

@@ -1,12 +1,13 @@
+import html
 import json
 import shlex
 import shutil
-import subprocess
 
 import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 
 from structsurgeon.checkpoint import save
@@ -56,9 +57,9 @@ def test_bench_shows_times_memory_and_the_limit(run, each_checkpoint, source):
 def test_the_next_command_generates_text(run, source, text_file):
     screen = run("convert", source, "--data", text_file, "--exclude", "wpe", "--out", "it's $HOME")
     assert all(word in screen for word in ("Perplexity", "KL divergence", "Before", "After", "The mixer", "Skipped"))
-    command = screen.splitlines()[-1]
-    assert shlex.split(command)[1] == "-c"
-    assert b"generated_text" in subprocess.run(command, shell=True, capture_output=True, check=True).stdout
+    program, *arguments = shlex.split(screen.splitlines()[-1])
+    assert (program, *arguments) == ("structsurgeon", "run", "it's $HOME")
+    assert run(*arguments, "--json")["turns"][0]["answers"][0]
 
 
 def test_inspect_needs_only_the_config_of_a_70b_model(run, tmp_path):
@@ -171,6 +172,9 @@ def test_a_speech_model_with_no_tokenizer_converts(run, audio_folder):
 def test_a_models_output_stays_text_in_the_card(run, source, text_file, tmp_path):
     report = run("convert", source, "--data", text_file, "--json")
     report["samples"]["after"] = "\x1b[2J\n````\n<script>"
+    report["warnings"] = [hostile := "<b>a</b> [b](c) *d* `e` &amp; https://f.example www.g.example | \\"]
     card = model_card(report, tmp_path / "tiny-bidiag", "name")
     assert "\x1b" not in card and "<script>" in card.split("`````")[1]
+    page = MarkdownIt().enable("table").render(card.partition("\n---\n")[2])
+    assert f"<li>Warning: {html.escape(hostile)}</li>" in page and "<h1>name</h1>" in page and "<td>Perplexity" in page
     assert str(source.parent) not in card

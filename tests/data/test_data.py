@@ -15,7 +15,7 @@ from structsurgeon.data.calibration import prepare
 from structsurgeon.data.corpus import Corpus, Example
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import IGNORED, task_for
-from structsurgeon.data.tasks.media import _open_image, _open_sound
+from structsurgeon.data.tasks.media import open_image, open_sound
 
 from ..models.test_sources import TEMPLATE
 from ..tiny import build, processor_for
@@ -40,11 +40,11 @@ def test_conversations_take_the_models_chat_format(tokenizer):
 def test_deep_and_transparent_images_keep_their_look(tmp_path):
     Image.fromarray(np.full((2, 2), 128 << 8, np.uint16)).save(tmp_path / "deep.png")
     Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
-    assert [_open_image(str(tmp_path / f"{name}.png")).getpixel((0, 0))[0] for name in ("deep", "clear")] == [128, 255]
+    assert [open_image(str(tmp_path / f"{name}.png")).getpixel((0, 0))[0] for name in ("deep", "clear")] == [128, 255]
 
 
 def test_a_sound_is_mono_at_the_models_rate(audio_folder):
-    found, expected = _open_sound(str(audio_folder / "0.wav"), 16000), np.sin(2 * np.pi * 200 * np.arange(1600) / 16000)
+    found, expected = open_sound(str(audio_folder / "0.wav"), 16000), np.sin(2 * np.pi * 200 * np.arange(1600) / 16000)
     assert np.abs(found - expected)[100:-100].max() < 1e-3
 
 

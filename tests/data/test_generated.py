@@ -14,7 +14,7 @@ import structsurgeon
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import IGNORED, task_for
 from structsurgeon.data.tasks.generated import Written, chrf, generate_greedily, word_error_rate
-from structsurgeon.data.tasks.media import _open_sound
+from structsurgeon.data.tasks.media import open_sound
 from structsurgeon.measure.intervals import estimate
 from structsurgeon.measure.quality import RUINED
 
@@ -143,7 +143,7 @@ def test_speech_is_scored_by_its_word_errors(family, run, tmp_path, tokenizer, a
 
     def transcripts(model):
         for file in files:
-            inputs = processor.feature_extractor(_open_sound(file, 16000), sampling_rate=16000, return_tensors="pt")
+            inputs = processor.feature_extractor(open_sound(file, 16000), sampling_rate=16000, return_tensors="pt")
             if family == "whisper":
                 ids = model.generate(**inputs, max_new_tokens=16)[0]
                 yield " ".join(tokenizer.decode(ids, skip_special_tokens=True).split())

@@ -26,7 +26,7 @@ from structsurgeon.data.corpus import Example
 from structsurgeon.data.readers import files, json_rows
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import task_for
-from structsurgeon.data.tasks.media import _open_image, _open_sound
+from structsurgeon.data.tasks.media import open_image, open_sound
 
 from ..tiny import build, processor_for
 from .test_reading import parquet, read  # noqa: F401
@@ -310,11 +310,11 @@ def test_damaged_images_and_sounds_are_named(tmp_path, image_folder):
     png = next(image_folder.glob("*/*")).read_bytes()
     for content in (b"", png[:60], png[:8] + b"\0\0\0\1" + png[12:]):
         with pytest.raises(UserError, match="Cannot read the image"):
-            _open_image(content)
+            open_image(content)
     for samples in ([], [np.nan]):
         soundfile.write(tmp_path / "a.wav", np.array(samples), 8000, "FLOAT")
         with pytest.raises(UserError, match=r"a.wav: it is empty, or"):
-            _open_sound(str(tmp_path / "a.wav"), 8000)
+            open_sound(str(tmp_path / "a.wav"), 8000)
 
 
 @pytest.mark.parametrize(("family", "folder"), [("whisper", "audio_folder"), ("convnext", "image_folder")])
@@ -342,7 +342,7 @@ def test_a_hub_data_sets_loose_images_are_fetched_when_used(data_hub, image_fold
     data_hub.repos["datasets/tests/images"] = {"private": False, "sha": "4" * 40, "files": contents}
     corpus = read_corpus("tests/images")
     assert corpus.media == "image" and data_hub.sent == 0
-    assert _open_image(corpus.rows[1].media) == _open_image(str(images[1]))
+    assert open_image(corpus.rows[1].media) == open_image(str(images[1]))
 
 
 @pytest.mark.parametrize("form", ["loose", "described", "zip"])
@@ -358,7 +358,7 @@ def test_a_hub_data_sets_sounds_need_no_torchcodec(data_hub, audio_folder, form)
     data_hub.repos[f"datasets/tests/{form}"] = {"private": False, "sha": "4" * 40, "files": contents}
     corpus = read_corpus(f"tests/{form}")
     assert corpus.media == "audio" and texts(corpus) == (["low", "high"] if form == "described" else ["", ""])
-    assert np.array_equal(_open_sound(corpus.rows[1].media, 8000), _open_sound(str(audio_folder / "2.wav"), 8000))
+    assert np.array_equal(open_sound(corpus.rows[1].media, 8000), open_sound(str(audio_folder / "2.wav"), 8000))
 
 
 @pytest.mark.parametrize(

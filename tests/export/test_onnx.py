@@ -104,7 +104,7 @@ def test_the_card_names_the_runtime_and_calls_no_score_the_files_own(decoder, ch
     measured = json.loads((checkpoint / "report.json").read_text())
     card = model_card(measured | {"onnx": report_in(decoder[1])}, decoder[1], "small")
     assert re.search(r"needs ONNX Runtime [\d.]+ or later", card)[0] in GUIDE
-    assert re.findall(r"^Perplexity\D*?(?= +\d)", card, re.MULTILINE) == ["Perplexity of the checkpoint"]
+    assert re.findall(r"^\| (Perplexity\D*?) \|", card, re.MULTILINE) == ["Perplexity of the checkpoint"]
     assert card.index("not the ONNX file's") < card.index("KL divergence")
 
 

@@ -16,7 +16,7 @@ from structsurgeon.cli.handlers import COMMANDS
 from structsurgeon.registry import STUB
 from structsurgeon.report.usage import usage_of
 
-from ..tiny import build, outputs
+from ..tiny import build, outputs, processor_for
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
@@ -29,12 +29,15 @@ def test_each_help_ends_with_examples_that_parse(command, capsys):
     assert {build_parser().parse_args(shlex.split(line)[1:]).command for line in examples} == {command}
 
 
-def test_the_next_command_and_the_card_keep_the_head(run, capsys):
-    build("electra").save_pretrained("answers")
-    exec(shlex.split(run("convert", "answers", "--effort", "fast").splitlines()[-1])[-1])
-    assert capsys.readouterr().out.startswith("ElectraForQuestionAnswering(")
-    exec(Path("answers-bidiag/README.md").read_text().split("```python")[1].split("```")[0], found := {})
-    assert type(found["model"]) is transformers.ElectraForQuestionAnswering
+@pytest.mark.parametrize("family", ["electra", "llama", "t5", "bert", "distilbert", "vit"])
+def test_the_next_command_and_the_cards_example_run(run, capsys, family, tokenizer, image_folder):
+    (model := build(family, max_position_embeddings=128)).save_pretrained("tiny")
+    processor_for(model, tokenizer).save_pretrained("tiny")
+    shutil.copy(image_folder / "LABEL_0/0.png", "photo.jpg")
+    command = shlex.split(run("convert", "tiny", "--effort", "fast", "--calibration-tokens", 256).splitlines()[-1])
+    assert len(run(*command[1:], "--max-new-tokens", 2, "--json")["turns"]) == 1
+    exec(Path("tiny-bidiag/README.md").read_text().split("```python")[1].split("```")[0], found := {})
+    assert type(found["model"]) is type(model) and capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from .metrics import Metric
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_SOUND = 30  # seconds
+LONGEST_SOUND = 30  # seconds
 _LONGEST_DESCRIPTION = 64  # tokens that a model writes itself
 
 
@@ -68,18 +68,18 @@ class MediaTask(Task):
         options: dict[str, Any] = {"return_tensors": "pt"} | ({} if text is None else {"text": [text]})
         with failing_as(type(self.processor).__name__):
             if self.media != AUDIO:
-                return dict(self.processor(images=[_open_image(example.media) for example in examples], **options))
+                return dict(self.processor(images=[open_image(example.media) for example in examples], **options))
             extractor = getattr(self.processor, "feature_extractor", self.processor)
-            sounds = [_open_sound(example.media, extractor.sampling_rate) for example in examples]
+            sounds = [open_sound(example.media, extractor.sampling_rate) for example in examples]
             options["sampling_rate"] = extractor.sampling_rate
             return dict(extractor(sounds, **options) if text is None else self.processor(audio=sounds, **options))
 
     def _truth(self, example: Example) -> str | None:
         """The example's text, unless that runs on past what the model hears."""
-        if not (example.text and self.media == AUDIO and _is_cut(example.media)):
+        if not (example.text and self.media == AUDIO and is_cut(example.media)):
             return example.text
         if not self._warned:
-            logger.warning("Sounds over %d seconds are cut, and so their texts are not used.", _LONGEST_SOUND)
+            logger.warning("Sounds over %d seconds are cut, and so their texts are not used.", LONGEST_SOUND)
             self._warned = True
         return None
 
@@ -205,7 +205,7 @@ def _downloaded(address: str) -> bytes:
         return bytes(file.read())
 
 
-def _open_image(media: Any) -> Image.Image:
+def open_image(media: Any) -> Image.Image:
     with _opened(media, "image") as file, Image.open(file) as image:
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I"):  # Converting would clip 16 bits to 8.
@@ -213,15 +213,15 @@ def _open_image(media: Any) -> Image.Image:
         return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert("RGB")
 
 
-def _open_sound(media: Any, rate: int) -> np.ndarray:
+def open_sound(media: Any, rate: int) -> np.ndarray:
     """Its start, as one channel at `rate`."""
     with _opened(media, "sound") as file, soundfile.SoundFile(file) as sound:
-        samples = sound.read(_LONGEST_SOUND * sound.samplerate, "float32", always_2d=True).mean(1)
+        samples = sound.read(LONGEST_SOUND * sound.samplerate, "float32", always_2d=True).mean(1)
         if not (len(samples) and np.isfinite(samples).all()):
             raise ValueError("it is empty, or its samples are not finite")
         return soxr.resample(samples, sound.samplerate, rate)
 
 
-def _is_cut(media: Any) -> bool:
+def is_cut(media: Any) -> bool:
     with _opened(media, "sound") as file:
-        return bool(soundfile.info(file).duration > _LONGEST_SOUND)
+        return bool(soundfile.info(file).duration > LONGEST_SOUND)
