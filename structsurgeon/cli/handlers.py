@@ -74,8 +74,10 @@ def _next_command(report: Report, out: Path, source: Source) -> str:
 
 def _run(arguments: Namespace) -> Outcome | None:
     typed, write = _typed() if sys.stdin.isatty() else None, (lambda _: None) if arguments.json else arguments.write
-    options = _picked(arguments, "against", "device") | {"typed": typed, "new_tokens": arguments.max_new_tokens}
-    result = run(_source(arguments), arguments.inputs, write, **options)
+    options = _picked(arguments, "against", "device")
+    result = run(
+        _source(arguments), arguments.inputs, write, typed=typed, new_tokens=arguments.max_new_tokens, **options
+    )
     return Outcome(result, "") if arguments.json else None
 
 

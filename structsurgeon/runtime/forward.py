@@ -25,8 +25,8 @@ _OFF_BY_DEFAULT = ("output_attentions", "output_hidden_states")
 
 def enable_fused_step(model: Any) -> None:
     for module in model.modules():
-        if family := family_of(type(module)):
-            _wrap(type(module), family)
+        if family := family_of(module.__class__):
+            _wrap(module.__class__, family)
             vars(module).pop(_STEP, None)  # It would keep the replaced layers alive.
 
 
@@ -34,8 +34,8 @@ def enable_fused_step(model: Any) -> None:
 def why_not_fused(model: Any, *, so_far: bool = False) -> str | None:
     """For plain inference on this model or, `so_far`, for the calls that it has had."""
     for module in model.modules():
-        if family := family_of(type(module)):
-            found = _step_for(module, family, _wrap(type(module), family))
+        if family := family_of(module.__class__):
+            found = _step_for(module, family, _wrap(module.__class__, family))
             if isinstance(found, str) or found.refusal:
                 return found if isinstance(found, str) else found.refusal
             return "it is called with a mask or a cache of its own" if so_far and not found.has_served else None
