@@ -34,7 +34,7 @@ class Trellis(Format):
     scales: Tensor  # uint8 (rows,)
     tail: Tensor  # uint8 (rows, uncoded columns, 2): little-endian float16, which no cast of the model must change
     column_scales: Tensor  # float (columns,)
-    refined: bool = False  # Whether the kernels quantize the activations to 15 bits, and not to 8.
+    refined: bool = False  # Whether the kernels quantize the activations to 16 bits, and not to 8.
 
     kind, quantizer = "trellis", TrellisQuantizer
     has_own_mixer = True

@@ -117,7 +117,7 @@ def test_matmuls_equal_the_dense_matrix(rows, columns, tail, rates, refined):
     coarse[::5] = torch.randint(-126, 127, shape)[::5]  # too loud for sums in 16 bits
     coarse[:, coded // 2], rest[:, coded // 2] = 127, 0
     coarse[:, coded:] *= 5
-    rest, scales = (rest * 128).round() / 128, (torch.rand(len(coarse), 1).double() + 0.5) / 35 / columns**0.5
+    rest, scales = (rest * 254).round() / 254, (torch.rand(len(coarse), 1).double() + 0.5) / 35 / columns**0.5
     exact = scales * (coarse + rest)
     quantized = exact if refined else torch.cat([scales * coarse[:, :coded], exact[:, coded:]], 1)
     x = inputs_for(exact, form)

@@ -24,10 +24,7 @@ typedef struct {
     uint32_t *hashes;                               /* for each channel, the butterfly's signs */
 } Layout;
 
-/* The fine codes then reach 64, and have no more energy than the others. So they too can be summed in 16 bits. */
-#define FINE_SHARE (1 / 128.0f)
-
-/* A token after the butterfly, but for its coded columns. Those are scale * (codes + FINE_SHARE * fine codes). */
+/* A token after the butterfly, but for its coded columns. Those are scale * (codes + FINER * fine codes). */
 typedef struct {
     float scale, sum; /* the sum is that of the bracket */
     float tail[MOST_TAIL];

@@ -53,7 +53,7 @@ ROUTINE void unpack_tile(Unpacked *to, const Call *call, const Layout *layout, i
     int64_t decoded = ROUND_UP(layout->coded, COLUMNS);
     gather_rows(&to->rows, call, layout, tile);
     to->bits = level_bits(stream.rate);
-    to->narrow = NARROW_SUMS && to->bits == 7;
+    to->narrow = NARROW_SUMS && to->bits == 7 && !call->trellis.refined; /* Fine codes have too much energy. */
     to->levels = (void *)((char *)to + UNPACKED_HEAD), to->energies = to->levels[layout->padded / 4];
     WITH_RATE(q, stream.rate, unpack_stream(to->levels, &stream, q))
     memset(to->levels[decoded / 4], 0, (layout->padded - decoded) * TILE);

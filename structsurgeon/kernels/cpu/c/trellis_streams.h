@@ -88,7 +88,7 @@ INLINE void write_products(
     vec products[TILE_VECTORS];
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         products[v] = as_floats(sums[v]);
-        if (operands == 2) products[v] += as_floats(sums[TILE_VECTORS + v]) * FINE_SHARE;
+        if (operands == 2) products[v] += as_floats(sums[TILE_VECTORS + v]) * FINER;
     }
     write_tile(call, batch, t, rows, products, centre);
 }

@@ -83,7 +83,7 @@ ROUTINE void enter_mixed(
     for (int64_t fine = 0, operand = t * operands_of(call); fine < operands_of(call); fine++, operand++) {
         int8_t *codes = (int8_t *)(z == x ? spare : x);
         if (batch->form == AS_BYTES) codes = (int8_t *)batch->columns + operand * padded;
-        float share = fine ? FINE_SHARE : 1;
+        float share = fine ? FINER : 1;
         summary->sum += share * quantize(codes, z, padded, share * summary->scale);
         if (batch->form == AS_BANDS) join_band(batch, operand, codes, padded / RUN);
     }
