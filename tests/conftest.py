@@ -46,6 +46,7 @@ def little_effort(monkeypatch, request):
 
 @pytest.fixture
 def fresh_accelerate():
+    AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
 
