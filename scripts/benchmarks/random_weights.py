@@ -59,9 +59,8 @@ def random_trellis_layer(rows, columns, bias=None, dtype=torch.float32):
 
 def quantize_at_random(model):
     """Gives a dense causal model random 4-bit trellis projections and embeddings, in place."""
-    for each in find_projections(model):
-        if each.block:
-            swap(model, {each.name: random_trellis_layer(*each.weight.shape, each.bias, model.dtype)})
+    projections = [each for each in find_projections(model) if each.block]
+    swap(model, {each.name: random_trellis_layer(*each.weight.shape, each.bias, model.dtype) for each in projections})
     sharing, head = {}, model.get_output_embeddings()
     for name, module in model.named_modules():
         if module is head or isinstance(module, nn.Embedding):

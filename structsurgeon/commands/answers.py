@@ -14,6 +14,7 @@ from ..data.tasks.generated import generate_greedily
 from ..data.tasks.media import LONGEST_SOUND, is_cut, open_image, open_sound
 from ..data.tasks.text import longest_input
 from ..errors import UserError
+from ..models.sentence import open_sentence_model
 from ..models.source import Source
 from ..models.uses import RANKING, SIMILARITY
 
@@ -47,12 +48,7 @@ class Answerer:
         self.is_chat = self.task == "text-generation" and bool(getattr(self.processor, "chat_template", None))
         self.model: Any = source.model(self.device)
         if self.task == SIMILARITY.task:  # The model above has passed the checks of opening, and is only mapped.
-            from sentence_transformers import SentenceTransformer  # It takes seconds to import.
-
-            options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-            self.model = SentenceTransformer(
-                source.name, device=self.device, local_files_only=source.is_local, **options
-            )
+            self.model = open_sentence_model(source, self.device)
 
     @torch.no_grad()
     def answer(self, inputs: Sequence[str], write: Write) -> str:
@@ -117,11 +113,10 @@ class Answerer:
         else:
             parts = {"tokenizer": self.tokenizer}
             self._room_after(len(self.tokenizer(*inputs, verbose=False).input_ids))
-        if (
-            self.task == "fill-mask"
-            and (given := given.replace("[MASK]", mask := self.tokenizer.mask_token)).count(mask) != 1
-        ):
-            raise UserError("The text must hold [MASK] once, for the word to fill in.")
+        if self.task == "fill-mask":
+            given = given.replace("[MASK]", self.tokenizer.mask_token)
+            if given.count(self.tokenizer.mask_token) != 1:
+                raise UserError("The text must hold [MASK] once, for the word to fill in.")
         make: Any = pipeline
         run = make(self.task, self.model, device=self.device, **parts)
         if self.task == "automatic-speech-recognition":

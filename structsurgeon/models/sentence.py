@@ -34,16 +34,20 @@ def has_pooling(source: Source) -> bool:
         return not settings or json.loads(settings.read_bytes()).get("model_type") in (None, "SentenceTransformer")
 
 
+def open_sentence_model(source: Source, device: str) -> Any:
+    from sentence_transformers import SentenceTransformer  # It takes seconds to import.
+
+    options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
+    return SentenceTransformer(source.name, device=device, local_files_only=source.is_local, **options)
+
+
 def open_encoder(source: Source) -> Any:
     """The `SentenceTransformer` that the source's files describe, or None."""
     try:
         if not has_pooling(source):
             return None
-        from sentence_transformers import SentenceTransformer  # It takes seconds to import.
-
-        options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
         # Its own copy of the weights is only mapped from the files, and never runs.
-        whole = SentenceTransformer(source.name, device="cpu", local_files_only=source.is_local, **options)
+        whole = open_sentence_model(source, "cpu")
     except (AttributeError, ImportError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
         logger.warning("The pooling of %s cannot be opened, so raw outputs stand in: %s", source, first_line(error))
         return None
