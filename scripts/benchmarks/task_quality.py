@@ -1,8 +1,9 @@
-"""A converted model beside its original on SQuAD rows, through the libraries that users load it with.
+"""A converted model beside its original on SQuAD rows or lines of text, through the libraries that users load it with.
 
     python scripts/benchmarks/task_quality.py search ORIGINAL CHECKPOINT test.jsonl
     python scripts/benchmarks/task_quality.py rerank ORIGINAL CHECKPOINT test.jsonl
     python scripts/benchmarks/task_quality.py answer ORIGINAL CHECKPOINT... test.jsonl
+    python scripts/benchmarks/task_quality.py entities ORIGINAL CHECKPOINT... lines.txt
 
 Of structsurgeon it uses only the loader, so that it checks the figures of a report.
 """
@@ -17,11 +18,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer, pipeline
 
 import structsurgeon  # noqa: F401
 
 Rows = list[dict]
+LINES = 500
 
 
 def nearest_passages(name: str, rows: Rows, count: int) -> list[list[str]]:
@@ -61,20 +63,31 @@ def answer(name: str, rows: Rows) -> tuple[list[set], dict[str, float]]:
     return given, {"F1": np.mean(f1), "exact match": np.mean(exact)}
 
 
+def entities(name: str, rows: Rows) -> tuple[list[set], dict[str, float]]:
+    tagger = pipeline("token-classification", name, aggregation_strategy="first", device="cpu")
+    found = tagger([row["text"] for row in rows])
+    spans = {(at, each["start"], each["end"], each["entity_group"]) for at, own in enumerate(found) for each in own}
+    return [spans], {"entities": len(spans)}
+
+
 def words(text: str) -> list[str]:
     """As SQuAD compares them: with no case, punctuation or articles."""
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation))).split()
 
 
 def main(argv: list[str] | None = None) -> None:
-    tasks = {task.__name__: task for task in (search, rerank, answer)}
+    tasks = {task.__name__: task for task in (search, rerank, answer, entities)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("models", nargs="+", help="the original, then the checkpoints")
     parser.add_argument("data", type=Path)
     parser.add_argument("--retriever", default="sentence-transformers/all-MiniLM-L6-v2", help="finds five to rerank")
     arguments = parser.parse_args(argv)
-    rows = [json.loads(line) for line in arguments.data.read_bytes().splitlines()]
+    lines = [line for line in arguments.data.read_bytes().splitlines() if line.strip()]
+    if arguments.task == "entities":
+        rows = [{"text": line.decode()} for line in lines[:LINES]]
+    else:
+        rows = [*map(json.loads, lines)]
     if arguments.task == "rerank":
         found = nearest_passages(arguments.retriever, rows, 5)
         rows = [row | {"candidates": passages} for row, passages in zip(rows, found, strict=True)]
@@ -82,7 +95,8 @@ def main(argv: list[str] | None = None) -> None:
     for name in arguments.models:
         given, figures = tasks[arguments.task](name, rows)
         wanted = wanted or given
-        figures["as the original"] = np.mean([len(a & b) / len(b) for a, b in zip(given, wanted, strict=True)])
+        f1 = [2 * len(a & b) / (len(a) + len(b)) for a, b in zip(given, wanted, strict=True)]
+        figures["as the original"] = np.mean(f1)
         print(f"{name}:", ", ".join(f"{metric} {value:.4f}" for metric, value in figures.items()), flush=True)
 
 

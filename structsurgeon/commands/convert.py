@@ -81,7 +81,7 @@ def convert_to_folder(
         folder = stack.enter_context(_work_folder(out, processes))
         model, leftovers = source.model_and_leftovers()
         work, placement = Cache(folder, reusable, processes), Placement(own_device, stream).suited_to(model)
-        encoder = open_encoder(source) if any(corpora) else None
+        encoder = open_encoder(source)
         setup = Setup(model, processor, encoder, corpora, work, placement, open_runtime(source, model, recipe, like))
         if (report := convert_model(setup, recipe, limit)) is None:
             return None

@@ -47,6 +47,7 @@ def convert(
     eval_data: Data | None = None,
     tokenizer: Any = None,
     effort: str | None = None,
+    calibration_tokens: int | None = None,
     sample_share: float | None = None,
     seed: int | None = None,
     patch: str | os.PathLike[str] | None = None,
@@ -79,6 +80,7 @@ def convert(
         runtime=runtime,
         insert=insert,
         effort=effort,
+        calibration_tokens=calibration_tokens,
         sample_share=sample_share,
         seed=seed,
     )
@@ -99,7 +101,7 @@ def convert(
     source.require_floats(lambda: model, download=False)
     if is_bare and model.name_or_path:
         tokenizer = source.processor() if tokenizer is None else tokenizer
-        encoder = open_encoder(source) if (own or other) and model.base_model is model else None
+        encoder = open_encoder(source) if model.base_model is model else None
     with tempfile.TemporaryDirectory(prefix="structsurgeon-") as scratch:
         work = Cache(Path(cache or scratch))
         report = convert_model(Setup(model, tokenizer, encoder, (own, other), work, Placement()), recipe, limit)

@@ -39,6 +39,7 @@ def evaluate(
         require_alike(*outlines)
     task = task_for(outlines[-1], source.processor(), corpus, open_encoder(sources[-1]))
     task.original = None if against is None else lambda: models[-1]
+    task.scores_answers = True
     if isinstance(task, TextTask):
         task.read_whole_examples()
     examples = task.examples(corpus)

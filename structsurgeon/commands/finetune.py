@@ -28,7 +28,7 @@ from ..data.tasks import WINDOW, Task, is_causal, task_for
 from ..errors import UserError, require_choice
 from ..kernels.linalg import fast_matmul
 from ..measure.numbering import check_numbering
-from ..measure.quality import RUINED, quality_warnings
+from ..measure.quality import quality_warnings
 from ..measure.saved_dtype import settle_dtype
 from ..models.convolutions import LoweredConvolution
 from ..models.health import require_finite
@@ -39,7 +39,7 @@ from ..nn.linear import StructuredLinear
 from ..recipes.recipe import Inputs
 from ..recipes.training import SAMPLED_TOKENS, Options
 from ..registry import STUB
-from ..report.schema import Report
+from ..report.schema import RUINED, Report
 from ..training.heads import Heads
 from ..training.loop import Loop
 from ..training.methods import make_trainable

@@ -1,8 +1,10 @@
 """Choose the batches that a model is fitted on, and the ones that it is measured on."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +13,24 @@ from transformers import PreTrainedModel
 from ..errors import UserError
 from ..models.walk import find_slots
 from ..recipes.effort import Effort
-from .corpus import Corpus, Example
-from .sampling import Memoize, draw_anew, sample_batches
-from .tasks import MEDIA_TOKENS, WINDOW, Batch, CausalTask, Task, is_causal, task_for
+from .built_in import conversations, corpus_for, stand_in_processor
+from .corpus import AUDIO, IMAGE, Corpus, Example
+from .sampling import SAMPLE_LENGTH, Memoize, draw_anew, sample_batches
+from .tasks import MEDIA_TOKENS, WINDOW, Batch, CausalTask, MaskedTask, Task, is_causal, media_of, task_for
 
 SAMPLES = "samples from the original model"
-HELD_OUT_TOKENS = 4096  # where each token is a prediction
+HELD_OUT_TOKENS = 24 * SAMPLE_LENGTH  # of running text, which tell a change of 2% from none
+_HELD_OUT_PREDICTIONS = 4096  # tokens of other models that predict them, and of all such models in training
 _HELD_OUT_FOR_EXAMPLES = 24576  # where an example makes only one, or a few
 _FOR_A_LIMIT, _FOR_TRAINING = 4, 2  # times as much
 _PARTS = {10: "a tenth", 5: "a fifth", 2: "half"}
+_WILL_DO = {
+    None: "about 100 kB of text like that which it will read",
+    IMAGE: "a folder of about 150 images like those that it will see, which need no labels",
+    AUDIO: "a folder of about 150 short recordings like those that it will hear, which need no transcripts",
+}
+
+Sampler = Callable[..., list[list[Batch]]]
 
 
 class Split(NamedTuple):
@@ -55,47 +66,113 @@ def prepare(
     eval_data: Corpus | None,
     tokens: int,
     *,
-    memoize: Memoize = draw_anew,
     fitting: bool = True,
+    **choices: Any,
+) -> Calibration:
+    """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on.
+
+    Where no inputs can be made for a model, one that has no processor or is not fitted goes without.
+    """
+    given = functools.partial(_prepared, model, data=data, eval_data=eval_data, tokens=tokens, fitting=fitting)
+    if data or eval_data or (fitting and processor is not None):
+        return given(processor, **choices)
+    if fitting:
+        processor = stand_in_processor(model, _medium(model))
+    with suppress(UserError):
+        return given(processor, **choices)
+    return Calibration()
+
+
+def _prepared(
+    model: PreTrainedModel,
+    processor: Any,
+    *,
+    data: Corpus | None,
+    eval_data: Corpus | None,
+    tokens: int,
+    fitting: bool,
+    memoize: Memoize = draw_anew,
     encoder: Any = None,
     for_a_limit: bool = False,
     sample_share: float = 0.0,
     fills_up: bool = False,
 ) -> Calibration:
-    """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on.
-
-    Beside `data`, a causal model writes `sample_share` of the former itself, so that the fit holds on other text too.
-    With `fills_up` it also writes what the data lacks.
-    """
-    if data is None and eval_data is None and (processor is None or not is_causal(model)):
-        return Calibration()
-    task = task_for(model, processor, data or eval_data, encoder)
+    """Beside `data`, a causal model writes `sample_share` of the tokens itself, so that the fit holds on other text.
+    With `fills_up` it also writes what the data lacks."""
+    with nullcontext() if data or eval_data else _asking_for(_medium(model)):
+        task = task_for(model, processor, data or eval_data or Corpus("", [], _medium(model)), encoder)
     task.needs_labels, task.original = False, lambda: model
-    held_out_tokens = _to_measure_on(task, tokens) * (_FOR_A_LIMIT if for_a_limit else 1)
-    fitted_on = held_out = None
+    task.scores_answers, task.sampled_length = True, SAMPLE_LENGTH
+    measured = _to_measure_on(task, tokens) * (_FOR_A_LIMIT if for_a_limit else 1)
+    sample = functools.partial(sample_batches, model, task, memoize=memoize)
     if data is not None:
-        examples, held_out = _divide(task, data, eval_data, held_out_tokens, tokens)
-        share = sample_share if fitting and isinstance(task, CausalTask) else 0
-        # Many short passages from all over the data give better statistics than a few long ones.
-        fitted_on = make_split(task, data.name, shuffled(examples), round(tokens * (1 - share)))
-        count = round(fitted_on.tokens * share / (1 - share))
-        count = max(count, tokens - fitted_on.tokens) if fitting and fills_up else count
-        if isinstance(task, CausalTask) and count:
-            (own,) = sample_batches(model, task, count, memoize=memoize)
-            fitted_on = Split(f"{data.name} and {SAMPLES}", interleaved(fitted_on.batches, own))
-    elif eval_data is not None:
-        held_out = _measured_on(task, eval_data, held_out_tokens)
-    if data is None and isinstance(task, CausalTask) and (fitting or held_out is None):
-        own, more = sample_batches(
-            model, task, tokens if fitting else 0, 0 if held_out else held_out_tokens, memoize=memoize
-        )
-        fitted_on, held_out = Split(SAMPLES, own), held_out or Split(f"fresh {SAMPLES}", more)
-    return Calibration(task, fitted_on if fitting else None, held_out)
+        examples, held_out = _divide(task, data, eval_data, measured, tokens)
+        writes = fitting and isinstance(task, CausalTask)
+        own = _with_samples(task, data.name, examples, tokens, sample, sample_share * writes, fills_up and writes)
+    elif isinstance(task, CausalTask):
+        own, held_out = _written_by_itself(task, eval_data, tokens * fitting, measured, sample)
+    else:
+        own, held_out = _built_in(model, task, eval_data, tokens * fitting, measured)
+    return Calibration(task, own if fitting else None, held_out)
+
+
+def _medium(model: PreTrainedModel) -> str | None:
+    """What it is calibrated on by default, if not text."""
+    return None if is_causal(model) else next(iter(media_of(model)), None)
+
+
+def _with_samples(
+    task: Task, name: str, examples: list[Example], tokens: int, sample: Sampler, share: float, fills_up: bool
+) -> Split:
+    """Many short passages from all over the data give better statistics than a few long ones."""
+    given = make_split(task, name, shuffled(examples), round(tokens * (1 - share)))
+    count = max(round(given.tokens * share / (1 - share)), (tokens - given.tokens) * fills_up)
+    return Split(f"{name} and {SAMPLES}", interleaved(given.batches, *sample(count))) if count else given
+
+
+def _written_by_itself(
+    task: CausalTask, eval_data: Corpus | None, tokens: int, measured: int, sample: Sampler
+) -> tuple[Split, Split]:
+    held_out = eval_data and _measured_on(task, eval_data, measured)
+    if held_out is None and task.tokenizer.chat_template:
+        with suppress(UserError):  # A template may refuse plain turns.
+            held_out = _measured_on(task, conversations(), measured)
+    own, more = sample(tokens, 0 if held_out else measured) if tokens or not held_out else ([], [])
+    apart = [task.batch(each.inputs["input_ids"].view(-1, min(SAMPLE_LENGTH, task.window))) for each in more]
+    return Split(SAMPLES, own), held_out or Split(f"fresh {SAMPLES}", apart)
+
+
+def _built_in(
+    model: PreTrainedModel, task: Task, eval_data: Corpus | None, tokens: int, measured: int
+) -> tuple[Split, Split]:
+    held_out, own = eval_data and _measured_on(task, eval_data, measured), Split("", [])
+    if held_out and not tokens:
+        return own, held_out
+    with _asking_for(task.media), torch.no_grad():
+        corpus = corpus_for(task, max(tokens * 5 // 4, 2 * measured))
+        examples = task.examples(corpus)
+        if held_out is None:
+            examples, rest = task.hold_out(examples, 5)
+            held_out = sampled_split(task, f"{_PARTS[5]} of {corpus.name}", rest, measured)
+        own = make_split(task, corpus.name, shuffled(examples), tokens) if tokens else own
+        task.run(model, (own.batches or held_out.batches)[0])
+    return own, held_out
+
+
+@contextmanager
+def _asking_for(media: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(
+            f"{error}\nPass --data with {_WILL_DO[media]}. "
+            "Or pass --calibration-tokens 0 to fit from the weights alone, which loses much more quality."
+        ) from error
 
 
 def divide(task: Task, data: Corpus, eval_data: Corpus | None) -> tuple[list[Example], Split]:
     """The examples to train on, and others by which to choose the best state."""
-    tokens = _to_measure_on(task, math.inf) * (1 if task.predicts_tokens else _FOR_TRAINING)
+    tokens = _HELD_OUT_PREDICTIONS if task.predicts_tokens else _FOR_TRAINING * _to_measure_on(task, math.inf)
     return _divide(task, data, eval_data, tokens, math.inf)
 
 
@@ -103,12 +180,14 @@ def held_out_alone(task: Task, eval_data: Corpus | None, teacher: Callable[[], P
     """For a causal model that trains on its teacher's samples."""
     assert isinstance(task, CausalTask)
     if eval_data is not None:
-        return _measured_on(task, eval_data, HELD_OUT_TOKENS)
-    return Split(f"fresh {SAMPLES}", sample_batches(teacher(), task, HELD_OUT_TOKENS)[0])
+        return _measured_on(task, eval_data, _HELD_OUT_PREDICTIONS)
+    return Split(f"fresh {SAMPLES}", sample_batches(teacher(), task, _HELD_OUT_PREDICTIONS)[0])
 
 
 def _to_measure_on(task: Task, fitted: float) -> int:
-    usual = min(HELD_OUT_TOKENS, fitted / 4) if task.predicts_tokens else min(_HELD_OUT_FOR_EXAMPLES, fitted)
+    if isinstance(task, CausalTask | MaskedTask):
+        return HELD_OUT_TOKENS
+    usual = min(_HELD_OUT_PREDICTIONS, fitted / 4) if task.predicts_tokens else min(_HELD_OUT_FOR_EXAMPLES, fitted)
     return int(usual) * task.measuring
 
 

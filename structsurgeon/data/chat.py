@@ -40,7 +40,7 @@ class Template:
     def render(self, *turns: tuple[str, str], unanswered: bool = False) -> str:
         return self._render(_chat(Example(messages=turns)) | {"add_generation_prompt": unanswered})
 
-    def examples(self, corpus: Corpus) -> list[Example]:
+    def examples(self, corpus: Corpus, with_answers: bool = False) -> list[Example]:
         """One for each conversation, with a warning of whatever the template leaves out."""
         examples, is_shown = [], {}
         for row in corpus.rows:
@@ -48,7 +48,8 @@ class Template:
             for what, holder, key in _fields(chat):
                 if what not in is_shown:
                     is_shown[what] = self._is_shown(chat, text, holder, key)
-            examples += [Example(text)] if len(text) <= LONGEST_TEXT else Corpus("", [Example(text)]).passages()
+            whole = Example(text, answers=tuple(_answers(row, text)) if with_answers else None)
+            examples += [whole] if len(text) <= LONGEST_TEXT else Corpus("", [whole]).passages()
         if dropped := [what for what, shown in is_shown.items() if not shown]:
             logger.warning("The model's chat template leaves out, of %s: %s.", corpus.name, ", ".join(dropped))
         return examples
@@ -92,6 +93,16 @@ class Template:
 def _chat(row: Example) -> Chat:
     plain = [{"role": role, "content": content} for role, content in row.messages]
     return json.loads(row.chat) if row.chat else {"conversation": plain}
+
+
+def _answers(row: Example, text: str) -> Iterator[tuple[int, str]]:
+    """Where each of the assistant's turns stands in the conversation's text. A template may leave some out."""
+    end = 0
+    for role, content in row.messages:
+        if (said := content.strip()) and (start := text.find(said, end)) >= 0:
+            end = start + len(said)
+            if role == "assistant":
+                yield start, said
 
 
 def _objects(cell: Any) -> list[dict[str, Any]]:

@@ -21,7 +21,7 @@ class Example(NamedTuple):
     media: str | bytes | None = None  # a file's path, its address on the Hub, or its contents
     messages: tuple[tuple[str, str], ...] = ()  # a conversation's (role, content) turns
     other_texts: tuple[tuple[str, str], ...] = ()  # (name, text), by the tokenizer's names, such as `text_pair`
-    answers: tuple[tuple[int, str], ...] | None = None  # A question's, as (character in `text_pair`, text).
+    answers: tuple[tuple[int, str], ...] | None = None  # as (character in `text_pair` or in a chat's `text`, text)
     words: tuple[str, ...] = ()  # `text`, as its labeller split it
     tags: tuple[str, ...] = ()  # one for each of the words
     chat: str = ""  # The whole conversation as JSON, where it has more than `messages` holds, such as tools.

@@ -12,7 +12,7 @@ from ..data.sampling import generate
 from ..data.tasks import CausalTask, Metric, Task
 from ..data.tasks.metrics import ratio
 from ..errors import UserError
-from ..report.schema import Estimate, Quality, estimates_of
+from ..report.schema import RUINED, Estimate, Quality, estimates_of
 from .intervals import estimate
 from .scores import Scores, Variant, collect, mean
 
@@ -21,7 +21,6 @@ _QUESTION = "Why is the sky blue?"
 _SAMPLE_TOKENS = 32
 _PREDICTIONS = "prediction", "reference_prediction"
 _RUINOUS_NATS, _RUINOUS_LIKENESS, _RUINOUS_ERROR = math.log(3), 0.6, 0.4
-RUINED = "This model is too damaged to use without training."
 _NOISE = 0.25  # A metric that starts below this can lose most of itself by luck.
 
 

@@ -65,9 +65,9 @@ class _Work:
         head = model.get_output_embeddings() if is_causal(model) else None
         heads = [each for each in head.parameters() if each.ndim == 2] if head else []
         self.classes, self.head = sum(map(len, heads)), sum(each.numel() for each in heads)
-        self.tokens = tokens_for(model, effort) if recipe.data or is_causal(model) else 0
+        self.tokens = 0 if recipe.calibration_tokens == 0 else tokens_for(model, effort)
         self.returning = tokens_with_gradients(model, effort, self.tokens)
-        self.held_out = min(HELD_OUT_TOKENS, self.tokens // 4)
+        self.held_out = HELD_OUT_TOKENS
         own = self.tokens * effort.sample_share if recipe.data else self.tokens + self.held_out * (not recipe.eval_data)
         self.sequences = math.ceil(own / SAMPLE_LENGTH) if is_causal(model) else 0
         self.groups = math.ceil(self.sequences / sequences_at_once(model))

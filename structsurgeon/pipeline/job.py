@@ -65,7 +65,7 @@ def start_job(setup: Setup, recipe: Recipe, *, for_a_limit: bool) -> Job:
     """Make the batches. A model that cannot run on them, or changes as it runs, is refused now."""
     model, processor, encoder, corpora, cache, placement, _ = setup
     device, effort = placement.device and placement.device.type, recipe.resolved_effort
-    choices = {"encoder": encoder, "for_a_limit": for_a_limit}
+    choices = {"encoder": encoder, "for_a_limit": for_a_limit, "fitting": recipe.calibration_tokens != 0}
     choices |= {"sample_share": effort.sample_share, "fills_up": effort.fills_up}
     batches = functools.partial(prepare, model, processor, *corpora, tokens_for(model, effort), **choices)
     if recipe.insert:  # Nothing is fitted, so nothing is cached.

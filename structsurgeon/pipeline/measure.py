@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..data.built_in import Numerals
 from ..data.tasks import CausalTask
 from ..errors import UserError
 from ..measure.quality import compare_samples, quality_of
@@ -42,7 +43,8 @@ def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant, runtim
             scores = collect(converted, original, task, held_out.batches, "Measuring")
         speed = None if job.placement.stream or runtime else compare_speed(original, converted, task, rounds=3)
     samples = None
-    if isinstance(task, CausalTask) and not runtime:  # A streamed original would be widened for each token.
+    if isinstance(task, CausalTask) and not runtime and not isinstance(task.tokenizer, Numerals):
+        # A streamed original would be widened for each token.
         unwidened = functools.partial(evaluating, job.model, job.placement, quick=job.placement.stream)
         samples = compare_samples(unwidened, functools.partial(_converted, job, parts, converted), task)
     warnings: Sequence[str] = ()

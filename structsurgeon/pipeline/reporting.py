@@ -28,7 +28,7 @@ from .job import Job
 from .measure import Measured
 from .planning import plan_conversion
 
-NO_DATA = "With no --data this model is fitted from its weights alone, which costs much more quality."
+NO_DATA = "This model is fitted from its weights alone, which loses much more quality than calibration does."
 
 
 def report_layers(model: PreTrainedModel, plan: Plan, layers: Mapping[str, StructuredLinear]) -> Report:

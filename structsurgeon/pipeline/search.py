@@ -15,7 +15,7 @@ from ..measure.quality import compare_quality
 from ..measure.scores import as_is
 from ..recipes.recipe import PRUNING_CORE, Recipe
 from ..registry import CORES
-from ..report.schema import Quality, Search, estimates_of
+from ..report.schema import AGREEMENTS, Quality, Search, estimates_of
 from ..report.screen import metric_name
 from ..solvers.statistics import Statistics
 from ..surgery.plan import Plan
@@ -31,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 _STEPS = 50  # `keep` goes in fiftieths up to 0.98, and `bits` in eighths from 1.25 to 8.
 _SLOPE = 8.0  # Until two tries say otherwise, the cost falls as exp(-_SLOPE * step / _STEPS).
-_AGREEMENTS = ("agreement", "against_original", "overlap", "explained_variance")  # how those scores' names end
 _GUESSES = 5  # After these many tries, bisection bounds the rest.
 
 
@@ -103,7 +102,7 @@ class Limit(NamedTuple):
         pairs = [_signed(limited, self.on_perplexity)]
         if self.on_perplexity:  # The ratio, were each token drawn from the original.
             pairs.append((1.0, float(torch.tensor(quality["divergence"] or 0, dtype=torch.float64).exp())))
-        elif agreeing := [each for each in scores if str(each["metric"]).endswith(_AGREEMENTS) and each["samples"]]:
+        elif agreeing := [each for each in scores if str(each["metric"]).endswith(AGREEMENTS) and each["samples"]]:
             pairs.append(_signed(agreeing[0], self.on_perplexity))
         elif quality["agreement"] is not None:
             pairs.append((1.0, quality["agreement"]))

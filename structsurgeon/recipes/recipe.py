@@ -229,6 +229,8 @@ def check_value(name: str, value: Any, label: str) -> None:
     ranges = {"depth": (1, DEEPEST), "calibration_tokens": (64, 2**22), "seed": (0, 2**63 - 1)}
     if value is None and (name == "bits" or getattr(Recipe, name) is None):
         return
+    if name == "calibration_tokens" and value == 0:
+        return
     if name in choices:
         require_choice(label, value, choices[name])
     elif name == "keep" and not (isinstance(value, int | float) and 0 < value <= 1):

@@ -10,7 +10,15 @@ import yaml
 from ..registry import STUB
 from .escapes import harmless
 from .schema import Layer, Report
-from .screen import describe_change, describe_onnx, describe_samples, describe_skipped, notes_of, result_rows
+from .screen import (
+    describe_change,
+    describe_onnx,
+    describe_samples,
+    describe_skipped,
+    describe_verdict,
+    notes_of,
+    result_rows,
+)
 from .usage import example_of, runtime_commands, usage_of
 
 CARD, PLOT = "README.md", "layers.svg"
@@ -67,6 +75,7 @@ def _results(report: Report) -> Iterator[str]:
     notes += [f"Converted with {describe_change(report)}.", *notes_of(report), *describe_skipped(report).splitlines()]
     yield "## Results"
     yield "\n".join([lines[0], "|---|---:|---:|---:|", *lines[1:]])
+    yield _text(describe_verdict(report))
     yield "\n".join(f"- {_text(note)}" for note in notes)
     if samples := describe_samples(report):
         yield _fenced(samples, "text")

@@ -9,6 +9,7 @@ from typing import Any
 from ..recipes.recipe import DEFAULT_BITS
 from ..registry import FORMATS, RUNTIME_FORMATS
 from .schema import Onnx, Report, estimates_of
+from .verdict import verdict
 
 TIMED = ("prompt", "token", "batch", "compiled")
 _FEW = 20  # samples
@@ -18,7 +19,7 @@ NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: te
 
 def summarize(report: Report) -> str:
     """One screen. A dry run's report has only the sizes."""
-    parts = [describe_change(report), table(result_rows(report)), "\n".join(notes_of(report))]
+    parts = [describe_change(report), table(result_rows(report)), describe_verdict(report), "\n".join(notes_of(report))]
     parts += [describe_samples(report), describe_skipped(report)]
     parts += [f"Warning: {warning}" for warning in report.get("warnings", ())]
     if "low_bit_bytes" in report and not report.get("exported"):
@@ -36,18 +37,22 @@ def describe_change(report: Report) -> str:
     return f"{change}, in {len(report['layers'])} of the model's layers"
 
 
+def describe_verdict(report: Report) -> str:
+    return f"Verdict: {verdict(report)}." if "quality" in report else ""
+
+
 def result_rows(report: Report) -> list[tuple[str, str, str, str]]:
     """The headings, and then the size, the quality and the speed."""
     quality: Any = report.get("quality") or {}
     targeted = "added" if report["recipe"]["insert"] else "replaced layers"
     rows = [
         ("", "before", "after", ""),
+        change_row("Bytes on disk", report["bytes"], show_bytes),
         change_row("Parameters, whole model", report["values"], show_count),
         change_row(f"Parameters, {targeted}", report["targeted_values"], show_count),
-        change_row("Bytes on disk", report["bytes"], show_bytes),
     ]
     if report["recipe"]["core"] in FORMATS and "bits" in report:
-        rows[1:3] = [change_row("Bits per parameter", report["bits"], "{:.2f}".format)]
+        rows[3:] = [change_row("Bits per parameter", report["bits"], "{:.2f}".format)]
     whose = " of the checkpoint" * ("onnx" in report)
     for score in estimates_of(quality):
         if None not in (score.get("before"), score.get("after")) and score.get("samples", 1):
@@ -193,10 +198,8 @@ def notes_of(report: Report) -> Iterable[str]:
         size = "at equal parameters" if contribution.get("equal_values", True) else "which has fewer parameters"
         if report["recipe"]["core"] in FORMATS:
             size = "at equal bytes"
-            mixed = sum(layer["depth"] > 0 for layer in report["layers"])
-            yield f"Fitted factors were worth their bytes in {mixed} of the {len(report['layers'])} layers."
-        verdict = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
-        yield f"{verdict}: {change}, {size} ({count} layers fitted both ways)."
+        said = "The mixer contributed nothing" if gain < 0.005 else "The mixer helped"
+        yield f"{said}: {change}, {size} ({count} layers fitted both ways)."
     if speed := report["speed"]:
         yield f"Timed on {describe_machine(speed)}."
 

@@ -7,9 +7,10 @@ import torch
 
 from structsurgeon.data.tasks import CausalTask, Metric, Task
 from structsurgeon.measure.intervals import estimate
-from structsurgeon.measure.quality import RUINED, quality_of, quality_warnings
+from structsurgeon.measure.quality import quality_of, quality_warnings
 from structsurgeon.measure.scores import Scores, kl_divergence
 from structsurgeon.models.source import Source
+from structsurgeon.report.schema import RUINED
 
 from ..tiny import build
 

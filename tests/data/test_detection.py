@@ -6,7 +6,7 @@ import transformers as tf
 
 from structsurgeon.data.tasks.detection import DetectionTask
 from structsurgeon.data.tasks.metrics import ratio
-from structsurgeon.measure.quality import RUINED
+from structsurgeon.report.schema import RUINED
 
 from ..tiny import SIZES
 

@@ -16,7 +16,7 @@ from structsurgeon.data.tasks import IGNORED, task_for
 from structsurgeon.data.tasks.generated import Written, chrf, generate_greedily, word_error_rate
 from structsurgeon.data.tasks.media import open_sound
 from structsurgeon.measure.intervals import estimate
-from structsurgeon.measure.quality import RUINED
+from structsurgeon.report.schema import RUINED
 
 from ..tiny import build, example, processor_for, shake
 

@@ -21,8 +21,9 @@ from structsurgeon.data.calibration import prepare
 from structsurgeon.data.reading import read_corpus
 from structsurgeon.data.tasks import Outputs, task_for
 from structsurgeon.measure.numbering import require_same_numbering
-from structsurgeon.measure.quality import RUINED, quality_of, quality_warnings
+from structsurgeon.measure.quality import quality_of, quality_warnings
 from structsurgeon.measure.scores import as_is, collect
+from structsurgeon.report.schema import RUINED
 from structsurgeon.report.screen import NOT_QUALITY, summarize
 from structsurgeon.training.loop import Loop
 

@@ -37,14 +37,19 @@ def is_causal(model: PreTrainedModel) -> bool:
     return reads_text and model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
 
 
+def media_of(model: PreTrainedModel) -> list[str]:
+    """What it reads besides text."""
+    arguments = inspect.signature(model.forward).parameters.keys()
+    return [kind for kind, names in _MEDIA_INPUTS.items() if arguments & names]
+
+
 def task_for(model: PreTrainedModel, processor: Any, corpus: Corpus | None = None, encoder: Any = None) -> Task:
     """`processor` is the model's tokenizer or processor, or None if it has none. With no corpus, the data is text.
 
     `encoder` is the `SentenceTransformer` that the model is a part of, if any.
     """
     arguments = inspect.signature(model.forward).parameters.keys()
-    reads = [kind for kind, names in _MEDIA_INPUTS.items() if arguments & names]
-    reads += ["text"] * (model.main_input_name == "input_ids")
+    reads = media_of(model) + ["text"] * (model.main_input_name == "input_ids")
     given = (corpus and corpus.media) or "text"
     if given not in reads:
         wanted = " or ".join(reads) or model.main_input_name

@@ -58,6 +58,8 @@ class Task:
     one_at_a_time = False
     needs_labels = True  # Otherwise labels that are not the model's are set aside, with a warning.
     guesses_numbering = False  # The model names its classes, and the data gives only numbers.
+    scores_answers = False  # Of a conversation, `sample` scores only what the assistant says.
+    sampled_length: int | None = None  # the most tokens that `sample` scores in a row, if not a whole window
     is_outdated = False  # See `outdate`.
     media: str | None = None
     measuring = 1  # how many times the usual amount of held-out data its metrics need

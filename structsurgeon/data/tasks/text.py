@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -103,7 +104,8 @@ class RunningText(TextTask):
             return super().sample(examples, tokens)
         step = math.ceil(STRETCH * len(examples) / max(1, sum(example.size for example in examples)))
         starts = _evenly(range(0, len(examples), step), _STRETCHES + 16 * tokens / STRETCH)
-        windows = [*self._groups([example for at in starts for example in examples[at : at + step]], WINDOW)]
+        stretches = [example for at in starts for example in examples[at : at + step]]
+        windows = [*self._groups(stretches, self.sampled_length or WINDOW)]
         length = max((len(inputs["input_ids"]) for [(inputs, _)] in windows), default=1)
         return self._batched(_evenly(windows, tokens / length), math.inf, WINDOW)
 
@@ -145,7 +147,29 @@ class CausalTask(RunningText):
             return super().examples(corpus)
         if not self.tokenizer.chat_template:
             raise UserError(f"{corpus.name} holds conversations, but the model's tokenizer has no chat template.")
-        return Template(self.tokenizer).examples(corpus)
+        return Template(self.tokenizer).examples(corpus, self.scores_answers)
+
+    def sample(self, examples: Sequence[Example], tokens: float) -> list[Batch]:
+        answered = [example for example in examples if example.answers]
+        in_any_order = random.Random(0).sample(answered, len(answered))
+        return self._batched(map(self._answered, in_any_order), tokens, WINDOW) or super().sample(examples, tokens)
+
+    def _answered(self, example: Example) -> list[Encoded]:
+        """A conversation, with labels for its answers and the token that ends each. Nothing, if they come too late."""
+
+        def encoded(end: int | None = None) -> list[int]:
+            return self.tokenizer(example.text[:end], add_special_tokens=False, verbose=False).input_ids
+
+        ids, scored = encoded()[: self.window], set[int]()
+        for start, answer in example.answers or ():
+            before = encoded(start)  # Its last token may be a space that joins the answer's first.
+            first = len(before) - (before[-1:] != ids[len(before) - 1 : len(before)])
+            scored.update(range(max(first, 1), min(len(encoded(start + len(answer))) + 1, len(ids))))
+        if not scored:
+            return []
+        length = 1 + sorted(scored)[: self.sampled_length][-1]
+        labels = [ids[at] if at in scored else IGNORED for at in range(1, length)]
+        return [({"input_ids": ids[:length], "labels": [*labels, IGNORED]}, Example())]
 
     def chat(self, *turns: tuple[str, str], unanswered: bool = False) -> str:
         """A conversation of (role, content) turns in the model's own format."""
