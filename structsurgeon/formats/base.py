@@ -25,6 +25,7 @@ class Siblings(NamedTuple):
 class Traits(NamedTuple):
     is_embedding: bool = False
     siblings: Siblings | None = None
+    only_prefills: bool = False  # The model never decodes, so multiply-adds take its time, and not reading the weights.
 
     def shared(self, key: Any, compute: Callable[[], Found]) -> Found:
         """What a sibling computed of H for this key, which must then not be changed."""

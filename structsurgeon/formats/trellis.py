@@ -34,7 +34,7 @@ class Trellis(Format):
     scales: Tensor  # uint8 (rows,)
     tail: Tensor  # uint8 (rows, uncoded columns, 2): little-endian float16, which no cast of the model must change
     column_scales: Tensor  # float (columns,)
-    refined: bool = False  # Whether the kernels quantize the activations to 16 bits, and not to 8.
+    refined: int = 0  # For tiles from this rate up, the kernels quantize the activations to 16 bits. With 0, for none.
 
     kind, quantizer = "trellis", TrellisQuantizer
     has_own_mixer = True
@@ -56,13 +56,15 @@ class Trellis(Format):
         return rows >= max(TILE, 4 * (-rows % TILE)) and _NARROWEST <= columns <= _WIDEST
 
     @classmethod
-    def empty(cls, rows: int, columns: int, planes: int, tail: int, refined: bool = False) -> Self:
+    def empty(cls, rows: int, columns: int, planes: int, tail: int, refined: int = 0) -> Self:
         """`planes` is the sum of the tiles' rates."""
         if planes > RATES[-1] * math.ceil(rows / TILE) or tail > min(LONGEST_TAIL, columns - 1) or columns > _WIDEST:
             raise UserError(f"it declares more codes or columns than a {rows} x {columns} trellis core can have")
+        if refined not in range(RATES[-1] + 1):
+            raise UserError(f"it declares {refined!r} as the least rate that is refined")
         shapes = (planes * (columns - tail),), (rows,), (rows,), (rows, tail, 2)
         codes, rates, scales, tails = (torch.zeros(shape, dtype=torch.uint8) for shape in shapes)
-        return cls(codes, rates, scales, tails, torch.ones(columns), bool(refined))
+        return cls(codes, rates, scales, tails, torch.ones(columns), int(refined))
 
     @classmethod
     def sized(cls, rows: int, columns: int, spare: int) -> Self:
@@ -123,7 +125,7 @@ class Trellis(Format):
         return (sizes * (1 - high // 128 * 2)).float() * 2.0**-25
 
     def kernel_form(self) -> CoreForm:
-        return CoreForm("trellis", *self.shape, [*self.tensors().values()], int(self.refined))
+        return CoreForm("trellis", *self.shape, [*self.tensors().values()], self.refined)
 
     def decode_codes(self, rows: Tensor) -> Tensor:
         """These rows in float32, before the butterfly and the column scales."""

@@ -20,7 +20,8 @@ _SIZE_POWER, _HESSIAN_POWER = 0.875, -0.0625  # of a column's scale
 _TAIL_COST = 16.0  # The bits of an uncoded column are worth the error of so many usual ones.
 _ROWS_FOR_A_THREAD = 384  # Tiles that are encoded side by side pass no error on, which costs with their share of rows.
 _INT8_NOISE = (3.3 / 127) ** 2 / 12  # of normal activations, whose largest is about 3.3 deviations
-_MOST_INT8_NOISE = 0.05  # of the weights' error. A layer with more takes refined activations, which cost time.
+# Of the weights' error. Rows with more take refined activations, which doubles their time in a prefill.
+_MOST_INT8_NOISE, _IF_ONLY_PREFILLS = 0.06, 0.25
 _DOMINANT = 1024.0  # H's mean diagonal over its least pivot, from which it needs float64
 _PROBES, _GOLDEN = 32, (5**0.5 - 1) / 2
 
@@ -49,6 +50,7 @@ class TrellisQuantizer(Quantizer):
             fisher,
             traits.is_embedding,
         )
+        self.most_noise = _IF_ONLY_PREFILLS if traits.only_prefills else _MOST_INT8_NOISE
         _, pivots, feedback = self.columns
         assert feedback is not None
         pivots = pivots.double()
@@ -87,15 +89,15 @@ class TrellisQuantizer(Quantizer):
         self.shares = self.shares.to(device)
         self.windows, self.scales = list[Tensor](), torch.empty_like(self.choices, dtype=torch.uint8)
         self.tail = self.weight.new_empty(rows, columns - self.coded)
-        self.refined = self._int8_error() > _MOST_INT8_NOISE * float(
-            self.errors.gather(1, choices.cpu()[:, None]).sum()
-        )
+        self.refined = self._least_refined(float(self.errors.gather(1, choices.cpu()[:, None]).sum()))
 
-    def _int8_error(self) -> float:
-        """Of quantizing the activations, whose noise is alike in all the mixed channels."""
+    def _least_refined(self, error: float) -> int:
+        """The activations' noise is alike in all the mixed channels, and costs most in the rows with most bits."""
         some = self.weight[:, : self.coded : math.ceil(self.coded / _PROBES)]
-        energies = some * (self.fisher @ some if self.fisher.ndim == 2 else self.fisher[:, None] * some)
-        return _INT8_NOISE * self.mean_energy * self.coded * float(energies.sum(0).mean())
+        energies = (some * (self.fisher @ some if self.fisher.ndim == 2 else self.fisher[:, None] * some)).mean(1)
+        gains = _INT8_NOISE * self.mean_energy * self.coded * energies - self.most_noise * error / len(energies)
+        totals = {RATES[at]: float(gains[self.choices >= at].sum()) for at in self.choices.unique().tolist()}
+        return max((totals := {0: 0.0} | totals), key=totals.__getitem__)
 
     def targets(self, rows: Tensor) -> Tensor:
         return self.weight[rows]

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 # Part of every name. Raise it whenever the statistics or the fit change, so that old work is not used.
-WORK_VERSION = 9
+WORK_VERSION = 10
 
 
 class Processes(NamedTuple):

@@ -181,7 +181,8 @@ def test_a_massive_activation_goes_to_the_tail_and_gets_refined_activations():
     direction = torch.zeros(256).index_fill(0, torch.tensor(9), 3e3)
     massive = Problem(weight, fisher, hessian.addr(direction, direction))
     usual, found = (quantize(problem, Trellis, at_bits(problem, 2.5)) for problem in (plain, massive))
-    assert (usual.tail.shape[1], usual.refined, found.tail.shape[1] > 0, found.refined) == (0, False, True, True)
+    assert (usual.tail.shape[1], usual.refined, found.tail.shape[1] > 0) == (0, 0, True)
+    assert found.refined == found.rates.min()
     assert massive.error(decode_rows(found)) < 2 * plain.error(decode_rows(usual))
 
 

@@ -134,7 +134,8 @@ static Call random_layer(void) {
     uint8_t *codes = array(bytes);
     for (int64_t i = 0, stuck = 255 * below(2); i < bytes; i++)
         codes[i] = damage == 3 && below(50) ? stuck : below(256);
-    Trellis core = {bytes, tail, below(2), codes, rates, scales, random_numbers(rows * tail, FLOAT16), random_tables()};
+    Trellis core = {bytes, tail, 0, codes, rates, scales, random_numbers(rows * tail, FLOAT16), random_tables()};
+    core.refined = below(2) * (1 + below(16));
     core.column_scales = (Floats){random_numbers(m + tail, type), type};
     Call call = {.threads = 1 + below(3), .rounded = below(4) > 0, .inputs = m + tail, .outputs = rows};
     call.core = TRELLIS, call.trellis = core, call.type = below(3);
@@ -170,8 +171,9 @@ static void check_matmul(Call call, const double *matrix) {
         }
         plain_butterfly(z, n);
         for (int64_t j = 0; j < n; j++) all = MAX(all, fabs(z[j])), most = j < m ? all : most;
-        double missed = !call.rounded ? 0 : most / 254 / (call.trellis.refined ? 254 : 1);
         for (int64_t row = 0; row < call.outputs; row++) {
+            int refined = call.trellis.refined && call.trellis.rates[row] >= call.trellis.refined;
+            double missed = !call.rounded ? 0 : most / 254 / (refined ? 254 : 1);
             double sum = call.bias.at ? number_at(call.bias.at, row, call.bias.type) : 0, squares = 0;
             for (int64_t j = 0; j < n; j++) sum += matrix[row * n + j] * z[j], squares += pow(matrix[row * n + j], 2);
             double allowed = sqrt(squares) * (5 * missed + 1e-5 * all) + 1e-5 * (1 + all);

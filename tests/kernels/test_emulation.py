@@ -119,7 +119,7 @@ def test_the_kernels_of_another_processor(emulated, monkeypatch):
 
 def test_the_trellis_kernels_of_another_processor(emulated, monkeypatch):
     monkeypatch.setattr(trellis, "TOKENS", (1, 2, 3, 13))
-    for refined in (False, True):
+    for refined in (0, 8):
         trellis.test_matmuls_equal_the_dense_matrix(170, 75, 3, trellis.RATES, refined)
     trellis.test_rows_equal_the_dense_matrix(170, 75, 3, torch.float32)
     for rate in (2, 8, 12, 16):

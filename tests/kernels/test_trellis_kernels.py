@@ -96,7 +96,7 @@ def relative_errors(found, expected):
 
 
 @on_every_instruction_set
-@pytest.mark.parametrize("refined", [False, True])
+@pytest.mark.parametrize("refined", [0, 1, 8])
 @pytest.mark.parametrize(
     ("rows", "columns", "tail", "rates"),
     [
@@ -119,13 +119,14 @@ def test_matmuls_equal_the_dense_matrix(rows, columns, tail, rates, refined):
     coarse[:, coded:] *= 5
     rest, scales = (rest * 254).round() / 254, (torch.rand(len(coarse), 1).double() + 0.5) / 35 / columns**0.5
     exact = scales * (coarse + rest)
-    quantized = exact if refined else torch.cat([scales * coarse[:, :coded], exact[:, coded:]], 1)
+    quantized = torch.cat([scales * coarse[:, :coded], exact[:, coded:]], 1)
+    of_int8 = torch.where(form.tensors[1] >= (refined or 17), exact @ matrix.T, quantized @ matrix.T)
     x = inputs_for(exact, form)
     for tokens in TOKENS:
-        for kind, z in (("int8", quantized), ("float", exact)):
+        for kind, expected in (("int8", of_int8), ("float", exact @ matrix.T)):
             with cpu.activations(kind):
                 y = cpu.structured_linear(x[:tokens], core=form)
-            assert_close(y.double(), z[:tokens] @ matrix.T, atol=3e-5, rtol=1e-5)
+            assert_close(y.double(), expected[:tokens], atol=3e-5, rtol=1e-5)
 
 
 @on_every_instruction_set

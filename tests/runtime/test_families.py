@@ -96,6 +96,19 @@ def test_a_long_batch_with_no_cache_and_from_embeddings(family, plain, steps, mo
         assert_close(found.logits, model(**inputs).logits, **CLOSE)
 
 
+@pytest.mark.parametrize(("threads", "sequences"), [(2, 4), (3, 25)])
+def test_threads_that_take_whole_sequences_each_read_their_own_mask_and_positions(
+    threads, sequences, plain, steps, monkeypatch, float_activations
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    model, (ids, mask) = converted("gemma3"), padded(*range(110, 110 - 4 * sequences, -4))
+    inputs = {"attention_mask": mask, "position_ids": mask.cumsum(1) * torch.arange(sequences)[:, None] % 97}
+    found = model(ids, **inputs, use_cache=False).logits
+    assert steps[1:] == [110]
+    with plain():
+        assert_close(found, model(ids, **inputs, use_cache=False).logits, **CLOSE)
+
+
 @pytest.mark.parametrize("length", [1, 7, 101])
 @pytest.mark.parametrize("family", ENCODERS)
 def test_an_encoder(family, length, plain, steps, float_activations):

@@ -161,7 +161,7 @@ def _trellis(call: Call, core: CoreForm) -> tuple[int, ...]:
     return (
         codes.numel(),
         tail_columns,
-        bool(core.flags),
+        core.flags,
         call.address(codes, torch.uint8, codes.numel()),
         call.address(rates, torch.uint8, call.outputs),
         call.address(scales, torch.uint8, call.outputs),

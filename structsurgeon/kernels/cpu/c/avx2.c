@@ -45,6 +45,8 @@ INLINE octets look_up(octets table, octets nibbles) {
     return (octets)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
 }
 
+INLINE uint64_t top_bits(octets bytes) { return (uint32_t)_mm256_movemask_epi8((__m256i)bytes); }
+
 /* maddubs would saturate on two unsigned 8-bit codes. So those are signed, and pass their signs on to `x`. */
 INLINE partials add_products(partials partial, words codes, words x, const int width) {
     __m256i a = (__m256i)codes, b = (__m256i)x;

@@ -28,3 +28,5 @@ INLINE words repeated(const uint8_t *bytes, const int size) {
 INLINE octets look_up(octets table, octets nibbles) {
     return (octets)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
 }
+
+INLINE uint64_t top_bits(octets bytes) { return _mm512_movepi8_mask((__m512i)bytes); }

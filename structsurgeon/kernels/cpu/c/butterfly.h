@@ -58,12 +58,34 @@ INLINE void mix_stage(float *plain, float *paired, const uint32_t *hashes, int64
     }
 }
 
+/* Two stages in one pass, for an `n` that 4 * WIDTH divides. The sums and differences stay in registers between them. */
+INLINE void mix_two_stages(const float *from, float *to, const uint32_t *hashes, int64_t n, int stage) {
+    for (int64_t i = 0, half = n / 2, quarter = n / 4; i < quarter; i += WIDTH) {
+        vec middle[2][2];
+        UNROLLED for (int k = 0; k < 2; k++) {
+            int64_t at = i + k * quarter;
+            vec a = flip_lanes(*(const vec *)(from + at), hashes + at, stage);
+            vec b = flip_lanes(*(const vec *)(from + half + at), hashes + half + at, stage);
+            middle[k][0] = SHUFFLE(a + b, a - b, FIRST_HALVES), middle[k][1] = SHUFFLE(a + b, a - b, SECOND_HALVES);
+        }
+        UNROLLED for (int k = 0; k < 2; k++) {
+            int64_t at = 2 * i + k * WIDTH;
+            vec a = flip_lanes(middle[0][k], hashes + at, stage + 1) * 0.5f;
+            vec b = flip_lanes(middle[1][k], hashes + half + at, stage + 1), *both = (vec *)(to + 2 * at);
+            KEEP(a);
+            vec sum = a + b * 0.5f, difference = a - b * 0.5f;
+            both[0] = SHUFFLE(sum, difference, FIRST_HALVES), both[1] = SHUFFLE(sum, difference, SECOND_HALVES);
+        }
+    }
+}
+
 /* Overwrites both `x` and `spare`, and returns the one that holds the result. */
 ROUTINE float *butterfly(float *x, float *spare, const uint32_t *hashes, int64_t n, int transposed) {
     int stages = n > 1 ? 64 - __builtin_clzll(n - 1) : 0;
     for (int stage = 0; stage < stages; stage++) {
         if (transposed) mix_stage(spare, x, hashes, n, stages - 1 - stage, 1);
-        else mix_stage(x, spare, hashes, n, stage, 0);
+        else if (n % (4 * WIDTH) || stage + 1 == stages) mix_stage(x, spare, hashes, n, stage, 0);
+        else mix_two_stages(x, spare, hashes, n, stage++);
         float *mixed = spare;
         spare = x, x = mixed;
     }

@@ -38,7 +38,7 @@ static int64_t tiles_for_a_job(const Call *call, const Layout *layout, int64_t f
         return DIVIDE_UP(tiles, MIN(jobs, DIVIDE_UP(bytes, LEAST_JOB_BYTES)));
     }
     int64_t most = MIN(PANEL_BYTES / unpacked_bytes(layout), MOST_PANEL_TILES);
-    return MAX(MIN(most, tiles / (JOBS_FOR_EACH_THREAD * call->threads)), 1);
+    return MAX(MIN(most, tiles / (JOBS_FOR_EACH_THREAD * call->threads)) / 2, 1) * 2; /* They may go in pairs. */
 }
 
 static void lay_out(Work *work, Space *space) {
@@ -49,7 +49,7 @@ static void lay_out(Work *work, Space *space) {
     lay_out_tiles(call, layout, space);
     layout->order = take(space, (call->outputs + TILE) * sizeof(int32_t));
 
-    int64_t operands = call->trellis.refined ? 2 : 1, padded = layout->padded;
+    int64_t operands = batch->operands, padded = layout->padded;
     batch->form = !call->rounded ? AS_FLOATS : call->tokens * operands <= FEW_OPERANDS ? AS_BYTES : AS_BANDS;
     int64_t token_bytes = batch->form == AS_FLOATS ? 4 * padded : operands * padded / RUN * RUN_BYTES;
     int64_t passes = DIVIDE_UP(call->tokens, MAX(BATCH_BYTES / (token_bytes + sizeof(Summary)), LEAST_BATCH));
@@ -90,8 +90,9 @@ static void leave(void *given, int64_t job, int thread) {
     }
 }
 
-static int begin_layer(Batches *layer, const Call *call) {
+static int begin_layer(Batches *layer, const Call *call, int64_t operands) {
     Work *work = &layer->work;
+    layer->batch.operands = operands;
     if (begin(work, call, lay_out) != OK) return work->status;
     if (!work->run->find_tiles(call, &layer->layout)) return BAD_RATES;
     work->run->find_order(call, &layer->layout);
@@ -117,14 +118,15 @@ static void steps(Siblings *siblings) {
 int mixes_alike(const Call *a, const Call *b) {
     const Floats *first = &a->trellis.column_scales, *second = &b->trellis.column_scales;
     return a->core == TRELLIS && b->core == TRELLIS && !a->in_mixer.depth && !b->in_mixer.depth &&
-           a->trellis.tail_columns == b->trellis.tail_columns && a->trellis.refined == b->trellis.refined &&
-           first->type == second->type && !memcmp(first->at, second->at, a->inputs * (first->type == FLOAT32 ? 4 : 2));
+           a->trellis.tail_columns == b->trellis.tail_columns && first->type == second->type &&
+           !memcmp(first->at, second->at, a->inputs * (first->type == FLOAT32 ? 4 : 2));
 }
 
 int by_batches(const Call *calls, int count) {
     Siblings siblings = {.count = count};
-    int status = OK;
-    for (int k = 0; k < count && status == OK; k++) status = begin_layer(siblings.layers + k, calls + k);
+    int status = OK, refined = 0;
+    for (int k = 0; k < count; k++) refined |= calls[k].trellis.refined != 0;
+    for (int k = 0; k < count && status == OK; k++) status = begin_layer(siblings.layers + k, calls + k, 1 + refined);
     if (status == OK) steps(&siblings);
     for (int k = 0; k < count; k++) free(siblings.layers[k].work.memory);
     return status;

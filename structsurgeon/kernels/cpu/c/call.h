@@ -66,7 +66,7 @@ typedef struct {
 /* trellis_codes.h describes the format. */
 typedef struct {
     int64_t code_bytes, tail_columns;
-    int64_t refined; /* whether what quantizing leaves of the activations is quantized and multiplied too */
+    int64_t refined; /* Tiles from this rate up also meet the activations' fine codes. With 0, none does. */
     const uint8_t *codes, *rates, *scales, *tail, *tables;
     Floats column_scales;
 } Trellis;

@@ -46,6 +46,15 @@ INLINE partials add_products(partials partial, words codes, words x, const int w
 INLINE words settled(partials partial);
 /* For each byte of `nibbles`, that entry of the 16 that `table` repeats. */
 INLINE octets look_up(octets table, octets nibbles);
+/* Bit k is the highest of byte k. */
+INLINE uint64_t top_bits(octets bytes);
+
+#if WIDTH == 4
+INLINE uint64_t top_bits(octets bytes) {
+    pairs ones = (pairs)(bytes >> 7);
+    return ones[0] * 0x0102040810204080u >> 56 | ones[1] * 0x0102040810204080u >> 56 << 8;
+}
+#endif
 
 INLINE vec as_floats(words v) { return __builtin_convertvector(v, vec); }
 

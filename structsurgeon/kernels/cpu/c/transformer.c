@@ -4,6 +4,7 @@
 enum {
     CHUNK = 48 * BUNDLE, /* the most tokens in one matmul, which bounds the scratch space */
     JOB_TOKENS = 8,
+    LEAST_PART = 16 * BUNDLE, /* tokens that repay a thread's own unpacking of the weights */
 };
 
 typedef struct {
@@ -179,7 +180,7 @@ static void for_chunks(Pass *pass, void (*stage)(Pass *)) {
     }
 }
 
-int run_transformer(const Step *step, const Transformer *model) {
+static int run_pass(const Step *step, const Transformer *model) {
     Pass pass = {model, step, routines_for(step->level)};
     Space space = {0};
     lay_out(&pass, &space);
@@ -196,4 +197,34 @@ int run_transformer(const Step *step, const Transformer *model) {
     if (step->last_block == model->depth) for_chunks(&pass, finish);
     free(memory);
     return pass.status;
+}
+
+typedef struct {
+    const Step *step;
+    const Transformer *model;
+    int64_t count;
+    atomic_int status;
+} Parts;
+
+static void run_part(void *given, int64_t job, int thread) {
+    Parts *parts = given;
+    Step step = *parts->step;
+    int64_t first = step.sequences * job / parts->count, token = first * step.length;
+    step.sequences = step.sequences * (job + 1) / parts->count - first, step.threads = 1;
+    step.hidden += token * parts->model->width;
+    if (step.mask) step.mask += token;
+    for (int k = 0; k < 4; k++)
+        if (step.ropes[k / 2][k % 2]) step.ropes[k / 2][k % 2] += token * parts->model->head_size;
+    int status = run_pass(&step, parts->model);
+    if (status != OK) parts->status = status;
+}
+
+/* Of a large batch with no cache, each thread takes whole sequences. Then none waits, or reads what another wrote. */
+int run_transformer(const Step *step, const Transformer *model) {
+    int64_t sequences = step->sequences, tokens = sequences * step->length, threads = step->threads;
+    int is_even = sequences % threads == 0 || sequences >= 8 * threads;
+    if (step->caches || !is_even || tokens < threads * LEAST_PART) return run_pass(step, model);
+    Parts parts = {step, model, MIN(ROUND_UP(DIVIDE_UP(tokens, CHUNK), threads), sequences), OK};
+    share(threads, parts.count, run_part, &parts);
+    return parts.status;
 }

@@ -9,7 +9,7 @@ enum {
     RUN = 32,             /* columns whose products may be summed in 16 bits */
     RUN_BYTES = 44,       /* what an operand takes for each run, at most */
     BUNDLE = 12,          /* tokens that one job mixes: whole bands, with any instruction set */
-    FEW_OPERANDS = 4,     /* up to here a tile is multiplied as it is decoded, and not unpacked */
+    FEW_OPERANDS = 4,     /* of all tokens. Up to here a tile is multiplied as it is decoded, and not unpacked */
     UNPACKED_HEAD = 1024, /* bytes of an unpacked tile before its levels */
 };
 
@@ -26,20 +26,20 @@ typedef struct {
 
 /* A token after the butterfly, but for its coded columns. Those are scale * (codes + FINER * fine codes). */
 typedef struct {
-    float scale, sum; /* the sum is that of the bracket */
+    float scale, sums[2]; /* of the codes, and of the fine codes */
     float tail[MOST_TAIL];
 } Summary;
 
-/* How a batch holds the coded columns. An operand is a token's codes or, next to them, its fine codes. */
+/* How a batch holds the coded columns. An operand is the codes or, if a tile is refined, the fine codes. */
 enum {
     AS_FLOATS, /* [token][padded] */
-    AS_BYTES,  /* [operand][padded] */
-    AS_BANDS,  /* [band][run] of trellis_tokens.h's `Run` */
+    AS_BYTES,  /* [token][operand][padded] */
+    AS_BANDS,  /* [band][operand][run] of trellis_tokens.h's `Run` */
 };
 
 /* The tokens that are multiplied in one pass over the weights. */
 typedef struct {
-    int64_t first_token, count, form;
+    int64_t first_token, count, form, operands;
     Summary *summaries;
     void *columns;
 } Batch;

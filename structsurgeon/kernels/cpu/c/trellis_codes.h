@@ -55,26 +55,27 @@ ROUTINE int find_tiles(const Call *call, Layout *layout) {
     return rows == call->outputs && bytes == call->trellis.code_bytes;
 }
 
-/* For each byte, the places of its set bits, one to a byte. */
-static uint64_t SET_BITS[256];
+typedef int32_t eight_rows __attribute__((vector_size(32), aligned(4), may_alias));
+
+/* For each byte, the places of its set bits. */
+static _Alignas(32) int32_t SET_BITS[256][8];
 
 __attribute__((constructor)) static void fill_set_bits(void) {
     for (int byte = 0; byte < 256; byte++)
-        for (int bit = 7; bit >= 0; bit--)
-            if (byte >> bit & 1) SET_BITS[byte] = SET_BITS[byte] << 8 | bit;
+        for (int bit = 0, count = 0; bit < 8; bit++)
+            if (byte >> bit & 1) SET_BITS[byte][count++] = bit;
 }
 
-/* Appends the rows of rate `q` to `order`, eight at a time with no branch. It may write eight more. */
+/* Appends the rows of rate `q` to `order`, eight at a time. It may write eight more. */
 INLINE void append_rows(int32_t *order, const uint8_t *rates, int32_t rows, int q) {
-    const uint64_t ones = 0x0101010101010101u;
     int32_t i = 0;
-    for (uint64_t word; i + 8 <= rows; i += 8) {
-        memcpy(&word, rates + i, 8);
-        uint64_t equal = (ones * 0x80 - (word ^ ones * q)) >> 7 & ones; /* The rates are checked, and so below 128. */
-        const uint8_t *places = (const uint8_t *)(SET_BITS + (equal * 0x0102040810204080u >> 56));
-        if (WIDTH > 8) for (int k = 0; k < 8; k++) order[k] = places[k] + i;
-        else UNROLLED for (int k = 0; k < 8; k += WIDTH) *(words *)(order + k) = widened(places + k) + i;
-        order += equal * ones >> 56;
+    for (; i + COLUMNS <= rows; i += COLUMNS) {
+        uint64_t equal = top_bits((octets)(*(const octets *)(rates + i) == (uint8_t)q));
+        if (!equal) continue;
+        UNROLLED for (int k = 0; k < COLUMNS; k += 8) {
+            *(eight_rows *)order = *(const eight_rows *)SET_BITS[equal >> k & 255] + (i + k);
+            order += __builtin_popcount(equal >> k & 255);
+        }
     }
     for (; i < rows; i++)
         if (rates[i] == q) *order++ = i;

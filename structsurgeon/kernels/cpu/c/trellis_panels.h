@@ -5,7 +5,7 @@
 /* A tile of a panel. Each word of `levels` holds four consecutive columns of one row. */
 typedef struct {
     TileRows rows;
-    int bits, narrow; /* of a level, and whether runs may be summed in 16 bits */
+    int bits, refined; /* of a level, and whether it meets the fine codes too */
     int32_t (*levels)[TILE];
     int32_t *energies; /* for each run, the most that the squares of one 16-bit sum's (level - 64) add up to */
 } Unpacked;
@@ -52,56 +52,62 @@ ROUTINE void unpack_tile(Unpacked *to, const Call *call, const Layout *layout, i
     Stream stream = find_stream(call, layout, tile, spare);
     int64_t decoded = ROUND_UP(layout->coded, COLUMNS);
     gather_rows(&to->rows, call, layout, tile);
-    to->bits = level_bits(stream.rate);
-    to->narrow = NARROW_SUMS && to->bits == 7 && !call->trellis.refined; /* Fine codes have too much energy. */
+    to->bits = level_bits(stream.rate), to->refined = is_refined(call, stream.rate);
     to->levels = (void *)((char *)to + UNPACKED_HEAD), to->energies = to->levels[layout->padded / 4];
     WITH_RATE(q, stream.rate, unpack_stream(to->levels, &stream, q))
     memset(to->levels[decoded / 4], 0, (layout->padded - decoded) * TILE);
-    for (int64_t r = 0; to->narrow && r < DIVIDE_UP(layout->coded, RUN); r++)
+    for (int64_t r = 0; NARROW_SUMS && to->bits == 7 && r < DIVIDE_UP(layout->coded, RUN); r++)
         to->energies[r] = energy_of(to->levels + r * RUN_WORDS);
 }
 
-typedef words BandSums[BAND][TILE_VECTORS];
+/* Where one vector holds a tile, loading the codes would take longer than the products. So two tiles share them. */
+enum { TILES_AT_ONCE = TILE_VECTORS == 1 && !NARROW_SUMS ? 2 : 1, ROW_VECTORS = TILES_AT_ONCE * TILE_VECTORS };
 
-#define EACH_SUM UNROLLED for (int t = 0; t < BAND; t++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+typedef words BandSums[BAND][ROW_VECTORS];
 
-/* Adds a run's products to the 32-bit sums, which stay in registers. */
-INLINE void add_run(BandSums sums, const int32_t (*levels)[TILE], const Run *run, const int bits) {
-    _Pragma("GCC unroll 2") for (int k = 0; k < RUN_WORDS; k++) {
-        words rows[TILE_VECTORS];
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-            rows[v] = ((const words *)levels[k])[v];
-            KEEP(rows[v]);
-        }
-        EACH_SUM {
-            sums[t][v] = add_dots(sums[t][v], rows[v], (words){0} + run->codes[t][k], bits);
-            KEEP(sums[t][v]);
-        }
-    }
-}
+#define EACH_SUM UNROLLED for (int t = 0; t < BAND; t++) UNROLLED for (int v = 0; v < ROW_VECTORS; v++)
 
-INLINE void add_runs(BandSums result, const int32_t (*levels)[TILE], const Run *runs, int64_t count, const int bits) {
+/* Sets `result` to the products of `count` runs, whose 32-bit sums stay in registers. A second tile's levels lie
+ * `apart` bytes after the first's. */
+INLINE void multiply_runs(
+    BandSums result, const int32_t (*levels)[TILE], int64_t apart, const Run *run, int64_t count, const int bits
+) {
     BandSums sums;
-    EACH_SUM sums[t][v] = result[t][v];
-    for (int64_t r = 0; r < count; r++) add_run(sums, levels + r * RUN_WORDS, runs + r, bits);
+    EACH_SUM sums[t][v] = (words){0};
+    for (const Run *end = run + count; run < end; run++)
+        _Pragma("GCC unroll 2") for (int k = 0; k < RUN_WORDS; k++, levels++) {
+            words rows[ROW_VECTORS];
+            UNROLLED for (int v = 0; v < ROW_VECTORS; v++) {
+                rows[v] = *(const words *)((const char *)levels + v * (TILES_AT_ONCE > 1 ? apart : 4 * WIDTH));
+                KEEP(rows[v]);
+            }
+            EACH_SUM {
+                sums[t][v] = add_dots(sums[t][v], rows[v], (words){0} + run->codes[t][k], bits);
+                KEEP(sums[t][v]);
+            }
+        }
     EACH_SUM result[t][v] = sums[t][v];
 }
 
-ROUTINE void add_wide(BandSums sums, const int32_t (*levels)[TILE], const Run *runs, int64_t count, int bits) {
-    if (NARROW_SUMS && bits == 7) add_runs(sums, levels, runs, count, 7);
-    else add_runs(sums, levels, runs, count, 8);
+ROUTINE void multiply_wide(
+    BandSums sums, const int32_t (*levels)[TILE], int64_t apart, const Run *runs, int64_t count, int bits
+) {
+    if (NARROW_SUMS && bits == 7) multiply_runs(sums, levels, apart, runs, count, 7);
+    else multiply_runs(sums, levels, apart, runs, count, 8);
 }
 
 #if NARROW_SUMS
 /* Widening each product would cost half as much again. So where the energies allow it, a run is summed in 16 bits. The
  * sum wraps on the way, but it starts from the offset, and so ends at that of (level - 64) * code. By Cauchy and
  * Schwarz, the square of that is at most the product of the two energies. */
-ROUTINE void add_narrow(BandSums sums, const Unpacked *tile, const Run *run, int64_t count) {
+ROUTINE void multiply_narrow(BandSums sums, const Unpacked *tile, const Run *run, int64_t count) {
     const int32_t (*levels)[TILE] = tile->levels, *energies = tile->energies;
+    EACH_SUM sums[t][v] = (words){0};
     for (const Run *end = run + count; run < end; run++, levels += RUN_WORDS) {
         if (__builtin_expect((int64_t)run->energy * *energies++ > INT16_MAX * INT16_MAX, 0)) {
-            add_wide(sums, levels, run, 1, 7);
-            EACH_SUM sums[t][v] += run->whole_offsets[t];
+            BandSums wide;
+            multiply_wide(wide, levels, 0, run, 1, 7);
+            EACH_SUM sums[t][v] += wide[t][v] + run->whole_offsets[t];
             continue;
         }
         partials partial[BAND][TILE_VECTORS];
@@ -122,36 +128,31 @@ ROUTINE void add_narrow(BandSums sums, const Unpacked *tile, const Run *run, int
 }
 #endif
 
-/* Sets `sums` to a tile's products with a band, and returns the value that then stands for a level of zero. */
-INLINE float multiply_band(BandSums sums, const Unpacked *tile, const Run *runs, int64_t count) {
-    EACH_SUM sums[t][v] = (words){0};
-#if NARROW_SUMS
-    if (tile->narrow) {
-        add_narrow(sums, tile, runs, count);
-        return centre_of(7) - 64;
-    }
-#endif
-    add_wide(sums, tile->levels, runs, count, tile->bits);
-    return operand_centre(tile->bits);
-}
-
 /* Many tokens: the tiles are unpacked to a panel, which then serves every band. */
 ROUTINE void panel_tiles(
     const Call *call, const Layout *layout, const Batch *batch, int64_t first, int64_t last, uint8_t *spare
 ) {
     uint8_t *panel = spare + tile_copy_bytes(layout);
-    int64_t size = unpacked_bytes(layout), each = operands_of(call);
-    for (int64_t k = 0; k < last - first; k++)
-        unpack_tile((Unpacked *)(panel + k * size), call, layout, first + k, spare);
-    for (int64_t band = 0, operands = batch->count * each; band * BAND < operands; band++)
-        for (int64_t k = 0; k < last - first; k++) {
+    int64_t size = unpacked_bytes(layout), tiles = last - first, room = layout->padded / RUN;
+    int64_t count = DIVIDE_UP(layout->coded, RUN);
+    for (int64_t k = 0; k < tiles; k++) unpack_tile((Unpacked *)(panel + k * size), call, layout, first + k, spare);
+    for (int64_t t = 0; t < batch->count; t += BAND)
+        for (int64_t k = 0; k < tiles; k += TILES_AT_ONCE) {
             const Unpacked *tile = (const Unpacked *)(panel + k * size);
-            const Run *runs = (const Run *)batch->columns + band * (layout->padded / RUN);
-            BandSums sums;
-            float centre = multiply_band(sums, tile, runs, DIVIDE_UP(layout->coded, RUN));
-            for (int t = 0; t < MIN(BAND, operands - band * BAND); t += each) {
-                const words *products = (const words *)sums + t * TILE_VECTORS;
-                write_products(call, batch, (band * BAND + t) >> (each - 1), &tile->rows, products, each, centre);
+            const Run *runs = (const Run *)batch->columns + t / BAND * batch->operands * room;
+            int64_t together = MIN(TILES_AT_ONCE, tiles - k), apart = (together - 1) * size;
+            int narrow = NARROW_SUMS && tile->bits == 7;
+            BandSums sums, fine_sums;
+#if NARROW_SUMS
+            if (narrow) multiply_narrow(sums, tile, runs, count);
+#endif
+            if (!narrow) multiply_wide(sums, tile->levels, apart, runs, count, tile->bits);
+            /* Fine codes have too much energy for narrow sums. The first tile has the higher rate. */
+            if (tile->refined) multiply_wide(fine_sums, tile->levels, apart, runs + room, count, tile->bits);
+            for (int v = 0; v < together; v++, tile = (const Unpacked *)((const char *)tile + apart)) {
+                Products fine = {tile->refined ? fine_sums[0] + v : NULL, ROW_VECTORS, operand_centre(tile->bits)};
+                Products coarse = {sums[0] + v, ROW_VECTORS, narrow ? centre_of(7) - 64 : fine.centre};
+                write_tile(call, batch, t, MIN(BAND, batch->count - t), &tile->rows, coarse, fine, 0);
             }
         }
 }

@@ -23,7 +23,7 @@ ROUTINE void float_tiles(
                         sums[k % 2][k / 2] += ((const vec *)(weights + (i + k / 2) * stride))[v] * tokens[k % 2][v];
                 UNROLLED for (int k = 0; k < 8; k++) products[k % 2][i + k / 2] = total(sums[k % 2][k / 2]);
             }
-            for (int k = 0; k < count; k++) write_tile(call, batch, t + k, &rows, (const vec *)products[k], 0);
+            write_tile(call, batch, t, count, &rows, (Products){(words *)products, TILE_VECTORS}, (Products){0}, 1);
         }
     }
 }

@@ -81,38 +81,26 @@ ROUTINE void multiply_two(words (*sums)[TILE], const Stream *stream, const int8_
     WITH_RATE(q, stream->rate, multiply_stream(sums, stream, x, padded, 2, q))
 }
 
-/* `write_tile` for a token's integer sums: those of its codes and then, with two operands, of its fine codes. */
-INLINE void write_products(
-    const Call *call, const Batch *batch, int64_t t, const TileRows *rows, const words *sums, int operands, float centre
-) {
-    vec products[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-        products[v] = as_floats(sums[v]);
-        if (operands == 2) products[v] += as_floats(sums[TILE_VECTORS + v]) * FINER;
-    }
-    write_tile(call, batch, t, rows, products, centre);
-}
-
 /* A few tokens: the time goes into reading and decoding the codes. */
 ROUTINE void stream_tiles(
     const Call *call, const Layout *layout, const Batch *batch, int64_t first, int64_t last, uint8_t *spare
 ) {
-    int64_t each = operands_of(call), operands = batch->count * each;
     for (int64_t tile = first; tile < last; tile++) {
         Stream stream = find_stream(call, layout, tile, spare);
         if (tile == first) prefetch(stream.planes, READ_AHEAD);
         TileRows rows;
         gather_rows(&rows, call, layout, tile);
-        words sums[FEW_OPERANDS][TILE];
-        for (int64_t t = 0; t < operands; t += 2) {
-            const int8_t *x = (const int8_t *)batch->columns + t * layout->padded;
-            if (t + 1 < operands) multiply_two(sums + t, &stream, x, layout->padded);
-            else multiply_one(sums + t, &stream, x);
+        int64_t each = 1 + is_refined(call, stream.rate), operands = batch->count * each;
+        int64_t apart = layout->padded * batch->operands / each;
+        words sums[FEW_OPERANDS][TILE], totals[FEW_OPERANDS][TILE_VECTORS];
+        for (int64_t k = 0; k < operands; k += 2) {
+            const int8_t *x = (const int8_t *)batch->columns + k * apart;
+            if (k + 1 < operands) multiply_two(sums + k, &stream, x, apart);
+            else multiply_one(sums + k, &stream, x);
         }
-        int32_t totals[FEW_OPERANDS][TILE];
-        for (int64_t t = 0; t < operands; t++) add_up(totals[t], sums[t]);
-        float centre = operand_centre(level_bits(stream.rate));
-        for (int64_t t = 0; t < batch->count; t++)
-            write_products(call, batch, t, &rows, (const words *)totals[t * each], each, centre);
+        for (int64_t k = 0; k < operands; k++) add_up((int32_t *)totals[k], sums[k]);
+        Products coarse = {totals[0], each * TILE_VECTORS, operand_centre(level_bits(stream.rate))}, fine = coarse;
+        fine.at = each == 2 ? totals[1] : NULL;
+        write_tile(call, batch, 0, batch->count, &rows, coarse, fine, 0);
     }
 }

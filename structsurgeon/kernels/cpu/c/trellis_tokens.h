@@ -4,11 +4,11 @@
 
 enum {
     TILE_VECTORS = TILE / WIDTH,
-    BAND = WIDTH == 16 ? 12 : WIDTH == 8 ? 6 : REGISTERS / 8, /* operands whose sums fill the registers */
+    BAND = WIDTH == 16 ? 12 : WIDTH == 8 ? 6 : REGISTERS / 8, /* tokens whose sums fill the registers */
     RUN_WORDS = RUN / 4,
 };
 
-/* RUN columns of a band. All but the codes is for `add_narrow`, where the first two columns of each word go to one
+/* RUN columns of a band. All but the codes is for `multiply_narrow`, where the first two columns of each word go to one
  * 16-bit sum, and the last two to another. */
 typedef struct {
     int32_t codes[BAND][RUN_WORDS];
@@ -17,9 +17,9 @@ typedef struct {
     int32_t energy;              /* the most that the squares of one sum's codes add up to */
 } Run;
 
-_Static_assert(sizeof(Run) <= BAND * RUN_BYTES && BUNDLE % BAND == 0 && BAND % 2 == 0, "Bands must fit their space.");
+_Static_assert(sizeof(Run) <= BAND * RUN_BYTES && BUNDLE % BAND == 0, "Bands must fit their space.");
 
-INLINE int operands_of(const Call *call) { return call->trellis.refined ? 2 : 1; }
+INLINE int is_refined(const Call *call, int rate) { return call->trellis.refined && rate >= call->trellis.refined; }
 
 /* Leaves in `z` what the codes miss, and returns their sum. */
 ROUTINE int32_t quantize(int8_t *restrict codes, float *restrict z, int64_t count, float scale) {
@@ -51,14 +51,14 @@ INLINE void measure_run(Run *run, int place, const int8_t *codes) {
     run->energy = MAX(run->energy, (int32_t)MAX(first, second));
 }
 
-/* Copies an operand's codes to its place in its band. The first clears the band, which may not be filled. */
-ROUTINE void join_band(const Batch *batch, int64_t operand, const int8_t *codes, int64_t count) {
-    Run *runs = (Run *)batch->columns + operand / BAND * count;
-    int place = operand % BAND;
-    if (!place) memset(runs, 0, count * sizeof(Run));
+/* Copies a token's codes to their place in its band. The first clears the band, which may not be filled. */
+ROUTINE void join_band(const Batch *batch, int64_t t, int fine, const int8_t *codes, int64_t count) {
+    Run *runs = (Run *)batch->columns + (t / BAND * batch->operands + fine) * count;
+    int place = t % BAND;
+    if (!place && (NARROW_SUMS || t + BAND > batch->count)) memset(runs, 0, count * sizeof(Run));
     for (int64_t r = 0; r < count; r++, codes += RUN) {
         memcpy(runs[r].codes[place], codes, RUN);
-        if (NARROW_SUMS) measure_run(runs + r, place, codes);
+        if (NARROW_SUMS && !fine) measure_run(runs + r, place, codes);
     }
 }
 
@@ -70,7 +70,7 @@ ROUTINE void enter_mixed(
     Summary *summary = batch->summaries + t;
     for (int64_t j = 0; j < n; j++) x[j] *= call->trellis.column_scales.at[j];
     float *z = butterfly(x, spare, layout->hashes, n, 0);
-    *summary = (Summary){1, 0};
+    *summary = (Summary){1};
     memcpy(summary->tail, z + m, (n - m) * sizeof(float));
     memset(z + m, 0, (padded - m) * sizeof(float));
     if (batch->form == AS_FLOATS) {
@@ -80,12 +80,11 @@ ROUTINE void enter_mixed(
     int32_t size = 0;
     for (int64_t j = 0; j < padded; j++) size = MAX(size, size_of(z[j]));
     summary->scale = step_for(size);
-    for (int64_t fine = 0, operand = t * operands_of(call); fine < operands_of(call); fine++, operand++) {
+    for (int fine = 0; fine < batch->operands; fine++) {
         int8_t *codes = (int8_t *)(z == x ? spare : x);
-        if (batch->form == AS_BYTES) codes = (int8_t *)batch->columns + operand * padded;
-        float share = fine ? FINER : 1;
-        summary->sum += share * quantize(codes, z, padded, share * summary->scale);
-        if (batch->form == AS_BANDS) join_band(batch, operand, codes, padded / RUN);
+        if (batch->form == AS_BYTES) codes = (int8_t *)batch->columns + (t * batch->operands + fine) * padded;
+        summary->sums[fine] = quantize(codes, z, padded, (fine ? FINER : 1) * summary->scale);
+        if (batch->form == AS_BANDS) join_band(batch, t, fine, codes, padded / RUN);
     }
 }
 
@@ -130,22 +129,39 @@ ROUTINE void gather_rows(TileRows *rows, const Call *call, const Layout *layout,
     }
 }
 
-/* Finishes a tile's outputs for token `t` of the batch, from the sums of its levels times the token's codes. They go to
- * y in the order of the tiles, so that threads write apart. `restore_order` then moves them to their rows. */
+/* A tile's sums of levels times codes, for each of some tokens. */
+typedef struct {
+    const words *at; /* none, for the fine codes of a tile that is not refined */
+    int64_t stride;
+    float centre; /* what stands for a level of zero */
+} Products;
+
+/* Finishes a tile's outputs for `tokens` tokens of the batch, from `first`. They go to y in the order of the tiles, so
+ * that threads write apart. `restore_order` then moves them to their rows. Products are floats if `exact`. */
 INLINE void write_tile(
-    const Call *call, const Batch *batch, int64_t t, const TileRows *rows, const vec *sums, float centre
+    const Call *call, const Batch *batch, int64_t first, int64_t tokens, const TileRows *rows, Products coarse,
+    Products fine, const int exact
 ) {
-    const Summary *summary = batch->summaries + t;
-    int64_t count = MIN(TILE, call->outputs - rows->first_place);
-    int64_t at = (batch->first_token + t) * call->outputs + rows->first_place;
-    float spare[TILE], *out = call->type == FLOAT32 && count == TILE ? (float *)call->y + at : spare;
-    vec all[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) all[v] = (sums[v] - centre * summary->sum) * summary->scale;
-    _Pragma("GCC unroll 1") for (int64_t k = 0; k < call->trellis.tail_columns; k++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) all[v] += ((const vec *)rows->tail[k])[v] * summary->tail[k];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-        ((vec *)out)[v] = all[v] * ((const vec *)rows->scales)[v] + ((const vec *)rows->bias)[v];
-    if (out == spare) write_floats(call->y, spare, at, count, call->type);
+    const Summary *summary = batch->summaries + first;
+    int64_t outputs = call->outputs, count = MIN(TILE, outputs - rows->first_place), tail = call->trellis.tail_columns;
+    int64_t at = (batch->first_token + first) * outputs + rows->first_place;
+    float spare[TILE], *y = call->type == FLOAT32 && count == TILE ? call->y : NULL;
+    for (int64_t t = 0; t < tokens; t++, summary++, at += outputs) {
+        vec all[TILE_VECTORS];
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+            words sums = coarse.at[t * coarse.stride + v];
+            if (exact) all[v] = (vec)sums;
+            else all[v] = as_floats(sums) - coarse.centre * summary->sums[0];
+            if (fine.at) all[v] += (as_floats(fine.at[t * fine.stride + v]) - fine.centre * summary->sums[1]) * FINER;
+            all[v] *= summary->scale;
+        }
+        _Pragma("GCC unroll 1") for (int64_t k = 0; k < tail; k++)
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                all[v] += ((const vec *)rows->tail[k])[v] * summary->tail[k];
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            ((vec *)(y ? y + at : spare))[v] = all[v] * ((const vec *)rows->scales)[v] + ((const vec *)rows->bias)[v];
+        if (!y) write_floats(call->y, spare, at, count, call->type);
+    }
 }
 
 ROUTINE void restore_order(const Call *call, const Layout *layout, int64_t token, float *own) {
