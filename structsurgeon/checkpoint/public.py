@@ -52,7 +52,7 @@ def require_whole(folder: Path) -> None:
                 _require_numbers(folder / name)
             elif _READ_ON_LOADING.fullmatch(name):
                 json.loads((folder / name).read_bytes())
-    graph = sum((folder / name).stat().st_size for name in files if name.startswith("model.onnx"))
+    graph = sum((folder / name).stat().st_size for name in files if re.match(r"(onnx/)?model\.onnx", name))
     if "onnx" in report and graph != report["onnx"]["bytes"]["after"]:
         raise UserError(f"The ONNX file in {folder} is cut short, or was changed since the export.")
     if not isinstance(config := json.loads((folder / CONFIG).read_bytes()), dict):

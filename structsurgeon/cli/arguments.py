@@ -62,6 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "save a converted model as a plain dense checkpoint, or as ONNX")
     export.add_argument("--format", default="dense", help="dense or onnx (default: dense)")
     export.add_argument("--products", help="onnx's matmuls: low-bit (default), or int8, which is faster at prefill")
+    last = "onnx: compute only the last token's logits, which is all that generation needs"
+    export.add_argument("--last-logits", action="store_true", default=None, help=last)
     _output_options(export, default=None)
     command("add-loader", "let tools that take only a name open a checkpoint folder")
     push = command("push", "upload a checkpoint folder to the Hub")

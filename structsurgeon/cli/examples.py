@@ -24,7 +24,7 @@ _EXAMPLES = {
     "evaluate": {"gpt2-4bit --data other.txt --against gpt2": "both models' scores, and how far apart they are"},
     "bench": {"gpt2-4bit": "time and memory, beside the original's", "gpt2-4bit --compile": "also compiled"},
     "export": {
-        "gpt2-4bit --format onnx --out gpt2-onnx": "for ONNX Runtime; smallest after convert --runtime onnx",
+        "gpt2-4bit --format onnx --out gpt2-onnx": "for a page or ONNX Runtime; convert with --runtime onnx",
         "minilm --format onnx --products int8 --out minilm-onnx": "a byte a weight, and faster for an encoder",
         "gpt2-4bit --out gpt2-dense": "for stock transformers, at the original's size",
     },

@@ -131,10 +131,11 @@ def _export(arguments: Namespace) -> Outcome:
         )
     require_choice("--format", arguments.format, FORMATS)
     options = _picked(arguments, "overwrite", "device", "add_files")
-    if arguments.products is not None:
-        if arguments.format != "onnx":
-            raise UserError("--products is for --format onnx.")
-        options["products"] = arguments.products
+    for name, value in _picked(arguments, "products", "last_logits").items():
+        if value is not None:
+            if arguments.format != "onnx":
+                raise UserError(f"--{name.replace('_', '-')} is for --format onnx.")
+            options[name] = value
     _before_work(arguments)
     out = Path(arguments.out)
     report = FORMATS[arguments.format](_source(arguments), out, **options)

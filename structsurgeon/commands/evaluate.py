@@ -30,11 +30,16 @@ def evaluate(
     corpus, _ = read_inputs(inputs, characters_for(max_tokens))
     assert corpus is not None
     sources = [each for each in (source, against and source.original(against)) if each]
+    exports = [*map(export_report, sources)]
+    if any(report["onnx"].get("last_logits") for report in exports if report):
+        raise UserError("An export with --last-logits cannot score a text. Evaluate one that is made without it.")
     models = [opener(each, device)() for each in sources]
     for each in (model for model in models if isinstance(model, torch.nn.Module)):
         # transformers' own `float` refuses a compressed-tensors model, whose scales can be cast like any floats.
         require_finite(torch.nn.Module.float(each) if device == "cpu" else each, str(each.name_or_path))
-    outlines = [each.skeleton() if export_report(each) else model for each, model in zip(sources, models, strict=True)]
+    outlines = [
+        each.skeleton() if export else model for each, export, model in zip(sources, exports, models, strict=True)
+    ]
     if against is not None:
         require_alike(*outlines)
     task = task_for(outlines[-1], source.processor(), corpus, open_encoder(sources[-1]))

@@ -45,6 +45,7 @@ def export_onnx(
     device: str = "cpu",
     add_files: Sequence[str] = (),
     products: str = "low-bit",
+    last_logits: bool = False,
 ) -> Report:
     require_choice("--products", products, ("low-bit", "int8"))
     if device != "cpu":
@@ -54,14 +55,14 @@ def export_onnx(
     with needing_extra():
         from ..export.onnx.folder import save_folder
         from ..export.onnx.interface import require_exportable
-    require_exportable(checkpoint.skeleton(), checkpoint.record())
+    require_exportable(checkpoint.skeleton(), checkpoint.record(), last_logits)
     with claimed(out, overwrite, int(report["bytes"]["after"]) if "bytes" in report else 0, source=checkpoint.name):
         side_files = find_side_files(checkpoint, [out], add_files)
         model = model_to_save_again(checkpoint, report)
         unmark_converted(model)
         if model.base_model is not model and open_encoder(checkpoint) is not None:  # It embeds without its head.
             model = model.base_model
-        save_folder(model, checkpoint.processor(), report, out, side_files, products)
+        save_folder(model, checkpoint.processor(), report, out, side_files, products, last_logits)
     return report
 
 

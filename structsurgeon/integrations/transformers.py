@@ -100,6 +100,10 @@ def attention_implementation(config: Any) -> Any:
     return _private(config, "_attn_implementation", "Caching a conversion's work")
 
 
+def supports_sdpa(model: Any) -> bool:
+    return _private(model, "_supports_sdpa", "--format onnx")
+
+
 def records_outputs(hook: Any) -> bool:
     """transformers leaves these hooks on a model that was once asked for its hidden states. They idle otherwise."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -46,7 +46,9 @@ class Problems:
         elif target.recipe.quantizes:
             problem = moments.quantization_problem(weight, has_bias=has_bias, slides=slot.slides)
             siblings = None if correction else self._siblings_of(target)
-            problem = problem._replace(traits=Traits(siblings=siblings, only_prefills=not self.job.model.can_generate()))
+            problem = problem._replace(
+                traits=Traits(siblings=siblings, only_prefills=not self.job.model.can_generate())
+            )
         else:
             problem = moments.problem(weight, has_bias=has_bias)
         if not all(matrix.sum().isfinite() for matrix in (problem.weight, problem.fisher, problem.hessian)):

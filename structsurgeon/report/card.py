@@ -12,14 +12,14 @@ from .escapes import harmless
 from .schema import Layer, Report
 from .screen import (
     describe_change,
-    describe_onnx,
     describe_samples,
     describe_skipped,
     describe_verdict,
     notes_of,
+    onnx_lines,
     result_rows,
 )
-from .usage import example_of, runtime_commands, usage_of
+from .usage import example_of, javascript_example, runtime_commands, usage_of
 
 CARD, PLOT = "README.md", "layers.svg"
 _MARKUP = re.compile(r"[][\\`*_<>|&#~$@]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -47,9 +47,7 @@ def model_card(report: Report, folder: Path, name: str) -> str:
         paragraphs.append("It was saved without its report, so its quality is not known.")
     paragraphs.append("## Use")
     if "onnx" in report:
-        usage = 'import onnxruntime\n\nsession = onnxruntime.InferenceSession("model.onnx")'
-        paragraphs += ["This is an export for ONNX Runtime.", _fenced(describe_onnx(report["onnx"]), "text")]
-        paragraphs.append(_fenced(usage, "python"))
+        paragraphs += _onnx_usage(report, folder, name)
     elif "gguf" in report:
         commands = _fenced("\n".join(runtime_commands(report, ".")), "sh")
         paragraphs += ["This is a GGUF file, for Ollama, llama.cpp and LM Studio. In its folder:", commands]
@@ -66,6 +64,16 @@ def model_card(report: Report, folder: Path, name: str) -> str:
     if (folder / STUB).exists():
         paragraphs.append(f"A tool that takes only a name needs `trust_remote_code`: `{STUB}` then does that import.")
     return "\n\n".join([*paragraphs, *(_results(report) if "layers" in report else ())]) + "\n"
+
+
+def _onnx_usage(report: Report, folder: Path, name: str) -> Iterator[str]:
+    file = "onnx/model.onnx" if "version" in report["onnx"] else "model.onnx"
+    yield "This is an ONNX export, which needs nothing of structsurgeon."
+    if "version" in report["onnx"] and (example := javascript_example(report, folder, name)):
+        yield from ("In JavaScript, after `npm install @huggingface/transformers`:", _fenced(example, "js"))
+    yield "In Python, in the model's folder, after `pip install onnxruntime`:"
+    yield _fenced(f'import onnxruntime\n\nsession = onnxruntime.InferenceSession("{file}")', "python")
+    yield "\n".join(f"- {_text(line)}" for line in onnx_lines(report["onnx"]))
 
 
 def _results(report: Report) -> Iterator[str]:

@@ -64,6 +64,8 @@ class Search(TypedDict):
 
 
 class Onnx(TypedDict):
+    version: NotRequired[int]  # of the folder. Version 1 has neither this nor `last_logits`.
+    last_logits: NotRequired[bool]
     bytes: Change
     products: str
     differences: dict[str, float]

@@ -13,7 +13,7 @@ from .verdict import verdict
 
 TIMED = ("prompt", "token", "batch", "compiled")
 _FEW = 20  # samples
-_LEAST_ONNX_RUNTIME = "1.23"  # the first whose GatherBlockQuantized takes 8 bits and zero points
+_LEAST_ONNX_RUNTIME = "1.23"  # the first with the operators of opset 23
 NOT_QUALITY = "Similarity compares raw outputs. It is not the task's quality: test the model on its task."
 
 
@@ -72,18 +72,22 @@ def describe_training(run: dict[str, Any]) -> str:
 
 
 def describe_onnx(onnx: Onnx) -> str:
+    sizes = table([("", "checkpoint", "ONNX", ""), change_row("Bytes on disk", onnx["bytes"], show_bytes)])
+    return "\n".join([sizes, "", *onnx_lines(onnx)])
+
+
+def onnx_lines(onnx: Onnx) -> list[str]:
     def listed(names: list[str]) -> str:
         """A cache's tensors, two for each layer, stand as one."""
         return ", ".join(dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in names))
 
     differences = ", ".join(f"{name} by {difference:.2g}" for name, difference in onnx["differences"].items())
-    lines = [
+    return [
         f"Inputs: {listed(onnx['inputs'])}. Outputs: {listed(onnx['outputs'])}.",
         f"It needs ONNX Runtime {_LEAST_ONNX_RUNTIME} or later.",
         f"In ONNX Runtime it differs from the checkpoint, relative to each output's norm: {differences}.",
+        *onnx["notes"],
     ]
-    sizes = table([("", "checkpoint", "ONNX", ""), change_row("Bytes on disk", onnx["bytes"], show_bytes)])
-    return "\n\n".join([sizes, "\n".join(lines), *onnx["notes"]])
 
 
 def describe_kl_divergence(quality: Mapping[str, Any]) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..models.source import own_auto_class
-from ..models.uses import CHAT_EXAMPLE, RANKING, use_of
+from ..models.uses import CHAT_EXAMPLE, RANKING, Use, use_of
 from ..registry import MODELFILE
 from .schema import Report
 
 SENTENCE_TRANSFORMERS = "sentence-transformers"
+_POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 _THEIR_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
 
 
@@ -57,12 +58,45 @@ def example_of(report: Report, folder: Path, name: str) -> str:
     if use.task == "fill-mask":
         given += ".replace('[MASK]', run.tokenizer.mask_token)"
     if use.task == "text-generation":
-        is_chat = (folder / "chat_template.jinja").exists()
-        given = f"{[{'role': 'user', 'content': CHAT_EXAMPLE}] if is_chat else use.example[0]!r}, max_new_tokens=40"
+        given = f"{_prompt(folder, use)!r}, max_new_tokens=40"
     named = "".join(f", {part}={name!r}" for part in use.parts)
     return (
         f"\n\nfrom transformers import pipeline\nrun = pipeline({use.task!r}, model{named}{more})\nprint(run({given}))"
     )
+
+
+def javascript_example(report: Report, folder: Path, name: str) -> str:
+    """For an ONNX export in transformers.js. It is empty for a model with no pipeline there."""
+    model_class, _ = _classes(folder)
+    use = use_of(model_class)
+    if "last_hidden_state" in report["onnx"]["outputs"] and "input_ids" in report["onnx"]["inputs"]:
+        task, arguments = "feature-extraction", [RANKING.example[:2], *_pooling(folder)]
+    elif use is None or _sentence_class(report, folder, model_class):
+        return ""
+    elif use.task == "text-generation":
+        task, arguments = use.task, [_prompt(folder, use), {"max_new_tokens": 40}]
+    else:
+        task, arguments = use.task, [*use.example]
+    return (
+        'import { pipeline } from "@huggingface/transformers";\n\n'
+        f"const run = await pipeline({json.dumps(task)}, {json.dumps(name if '/' in name else f'./{name}')});\n"
+        f"console.log(await run({', '.join(map(json.dumps, arguments))}));"
+    )
+
+
+def _pooling(folder: Path) -> list[dict[str, object]]:
+    """transformers.js does not read sentence-transformers' modules. With no options it gives each token's vector."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        _, pooling, *rest = json.loads((folder / "modules.json").read_bytes())
+        settings = json.loads((folder / pooling["path"] / "config.json").read_bytes())
+        (mode,) = [key if on is True else on for key, on in settings.items() if on and key.startswith("pooling_mode")]
+        if all(module["type"].endswith("Normalize") for module in rest):
+            return [{"pooling": _POOLINGS[mode.removeprefix("pooling_mode_")], "normalize": bool(rest)}]
+    return []
+
+
+def _prompt(folder: Path, use: Use) -> object:
+    return [{"role": "user", "content": CHAT_EXAMPLE}] if (folder / "chat_template.jinja").exists() else use.example[0]
 
 
 def _classes(folder: Path) -> tuple[str, str | None]:

@@ -28,11 +28,11 @@ from structsurgeon.report.card import model_card
 
 from ..tiny import build, example, outputs, processor_for, shake
 
-GUIDE = (Path(__file__).parents[2] / "docs/deploying.md").read_text(encoding="utf-8")
+GUIDE = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
 
 
 def snippet(heading):
-    return re.search(rf"### {heading}\n.*?```python\n(.*?)```", GUIDE, re.DOTALL)[1]
+    return re.search(rf"# {heading}\n.*?```python\n(.*?)```", GUIDE, re.DOTALL)[1]
 
 
 def without_torch(program, folder):
@@ -40,18 +40,18 @@ def without_torch(program, folder):
     return subprocess.check_output([sys.executable, "-c", barred + program], cwd=folder)
 
 
-def exported(folder, name, model, processor):
+def exported(folder, name, model, processor, *options):
     """The folder `name`-onnx, with activations left in float so that it can be compared exactly."""
     model.save_pretrained(folder / name)
     processor.save_pretrained(folder / name)
     out = folder / f"{name}-onnx"
-    assert main(["export", str(folder / name), "--format=onnx", f"--out={out}"]) == 0
-    graph = onnx.load(out / "model.onnx")
+    assert main(["export", str(folder / name), "--format=onnx", f"--out={out}", *options]) == 0
+    graph = onnx.load(out / "onnx/model.onnx")
     for node in graph.graph.node:
         for attribute in node.attribute:
             if attribute.name == "accuracy_level":
                 attribute.i = 0
-    onnx.save(graph, out / "model.onnx")
+    onnx.save(graph, out / "onnx/model.onnx")
     return out
 
 
@@ -75,7 +75,7 @@ def decoder(tmp_path_factory, tokenizer, text_file):
 @pytest.mark.parametrize(("batch", "earlier", "length"), [(1, 0, 1), (1, 9, 1), (4, 5, 6)])
 @torch.no_grad()
 def test_a_decoder_gives_the_checkpoints_logits_at_any_size_and_from_its_cache(decoder, batch, earlier, length):
-    model, session = decoder[0], Exported(decoder[1] / "model.onnx")
+    model, session = decoder[0], Exported(decoder[1] / "onnx/model.onnx")
     ids = torch.randint(model.config.vocab_size, (batch, earlier + length))
     mask = (torch.arange(earlier + length) >= torch.arange(batch)[:, None]).long()
     expected = model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits
@@ -85,14 +85,15 @@ def test_a_decoder_gives_the_checkpoints_logits_at_any_size_and_from_its_cache(d
 
 def test_the_file_holds_each_code_once_and_nothing_of_ours(decoder):
     model, folder = decoder
-    graph = onnx.load(folder / "model.onnx").graph
+    graph = onnx.load(folder / "onnx/model.onnx").graph
     assert {node.domain for node in graph.node} == {"", "com.microsoft"}
-    assert {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in graph.node}
+    operators = {node.op_type for node in graph.node}
+    assert {"MatMulNBits", "Attention"} <= operators and not {"GatherBlockQuantized", "Softmax"} & operators
     codes = [each for each in graph.initializer if each.data_type == onnx.TensorProto.UINT8 and len(each.dims) == 3]
     cores = modules_of(model, Quantized)
     padded = sum(int(core.widths.sum()) * core.scales.shape[1] * 8 for core in cores)
     assert sum(len(each.raw_data) for each in codes) == padded
-    assert str(Path(structsurgeon.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()
+    assert str(Path(structsurgeon.__file__).parent).encode() not in (folder / "onnx/model.onnx").read_bytes()
     assert "quantization_config" not in transformers.AutoConfig.from_pretrained(folder).to_dict()
     report = report_in(folder)
     assert report["inputs"][:4] == ["input_ids", "attention_mask", "position_ids", "past_key_values.0.key"]
@@ -113,8 +114,10 @@ def test_the_guide_generates_the_checkpoints_text(decoder, tokenizer):
     model, folder = decoder
     prompt = tokenizer("Once upon a time", return_tensors="pt").input_ids
     expected = model.generate(prompt, max_new_tokens=20, eos_token_id=None)[0].tolist()
-    assert without_torch(snippet("Generating") + "print(ids)", folder.parent).splitlines()[-1].decode() == str(expected)
-    assert generate(Exported(folder / "model.onnx"), prompt, 20)[0].tolist() == expected
+    assert without_torch(snippet("Generating by hand") + "print(ids)", folder.parent).splitlines()[-1].decode() == str(
+        expected
+    )
+    assert generate(Exported(folder / "onnx/model.onnx"), prompt, 20)[0].tolist() == expected
 
 
 @pytest.mark.usefixtures("float_activations")
@@ -131,12 +134,12 @@ def test_int8_products_are_stored_as_they_run_and_keep_the_logits_near(run, deco
     assert "is for --format onnx" in run("export", checkpoint, *products, status=2)
     report = run("export", checkpoint, "--format=onnx", *products, "--json")["onnx"]
     assert report["products"] == "int8" and report["differences"]["logits"] < 0.06
-    graph = onnx.load("int8/model.onnx").graph
+    graph = onnx.load("int8/onnx/model.onnx").graph
     stored = {each.name: each for each in graph.initializer}
     weights = [stored[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
     layers = modules_of(decoder[0].transformer.h, Quantized)
     assert [len(each.raw_data) for each in weights] == [layer.coded_parameters for layer in layers]
-    assert {"MatMulNBits", "GatherBlockQuantized"} <= {node.op_type for node in graph.node}  # for the tied embedding
+    assert "MatMulNBits" in {node.op_type for node in graph.node}  # for the tied embedding
 
 
 @pytest.mark.usefixtures("float_activations")
@@ -149,9 +152,9 @@ def test_a_trellis_decoder_takes_a_byte_a_weight_and_gives_the_checkpoints_logit
     folder, cores = exported(tmp_path, "gpt2", model, tokenizer), modules_of(model, Quantized)
     assert {core.kind for core in cores} == {"trellis"} and model.lm_head.table is model.transformer.wte.table
     ids = torch.randint(model.config.vocab_size, (3, 11))
-    found = Exported(folder / "model.onnx")(input_ids=ids, attention_mask=torch.ones_like(ids))["logits"]
+    found = Exported(folder / "onnx/model.onnx")(input_ids=ids, attention_mask=torch.ones_like(ids))["logits"]
     assert_close(found, model(ids).logits, atol=1e-4, rtol=1e-4)
-    stored = onnx.load(folder / "model.onnx").graph.initializer
+    stored = onnx.load(folder / "onnx/model.onnx").graph.initializer
     codes = [each for each in stored if each.data_type == onnx.TensorProto.UINT8 and len(each.dims) == 3]
     assert sum(len(each.raw_data) for each in codes) == sum(core.coded_parameters for core in cores)
     floats = [each for each in stored if each.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)]
@@ -171,7 +174,7 @@ def test_bench_times_the_file(run, decoder, monkeypatch):
     folder = decoder[1]
     result = run("bench", folder, "--against", folder.parent / "gpt2", "--json")
     assert all(result["speed"][name]["after"] > 0 for name in ("prompt", "token", "batch"))
-    assert result["memory"]["weights"]["after"] == (folder / "model.onnx").stat().st_size
+    assert result["memory"]["weights"]["after"] == (folder / "onnx/model.onnx").stat().st_size
     assert "Decode, per token" in bench_table(result)
     assert "Leave out --compile" in run("bench", folder, "--compile", status=2)
 
@@ -190,7 +193,7 @@ def test_a_sparse_encoder_with_every_mixer_embeds_as_in_the_guide(tmp_path, toke
     folder = exported(tmp_path, "minilm", shake(model, 0.1), tokenizer)
     assert "5 layers are stored as dense matrices" in capsys.readouterr().out
     assert report_in(folder)["outputs"] == ["last_hidden_state", "pooler_output"]
-    without_torch(snippet("Embedding") + "np.savez('found', texts=texts, embeddings=embeddings)", tmp_path)
+    without_torch(snippet("Embedding in Python") + "np.savez('found', texts=texts, embeddings=embeddings)", tmp_path)
     found = np.load(tmp_path / "found.npz")
     alone = [model(**tokenizer(str(text), return_tensors="pt"))[0].mean(1) for text in found["texts"]]
     assert_close(
@@ -203,7 +206,7 @@ def test_an_image_model_keeps_its_convolutions_low_bit_and_says_what_widening_ad
     model = build("convnext", num_stages=1, hidden_sizes=[64], depths=[1])
     structsurgeon.convert(model, bits=3.5, core="low-bit", effort="fast")
     folder = exported(tmp_path, "images", model, processor_for(model, None))
-    assert_close(Exported(folder / "model.onnx")(**example(model))["logits"], outputs(model), atol=1e-4, rtol=1e-4)
+    assert_close(Exported(folder / "onnx/model.onnx")(**example(model))["logits"], outputs(model), atol=1e-4, rtol=1e-4)
     assert any(isinstance(module, LoweredConvolution) for module in model.modules())
     assert "--runtime onnx" in report_in(folder)["notes"][0] and (folder / "preprocessor_config.json").exists()
 

@@ -78,7 +78,7 @@ def test_a_sliding_window_and_rotary_scales_that_switch_are_right_on_both_sides(
     rotary = {"rope_parameters": dict(LONGROPE), "original_max_position_embeddings": 20}
     model = save(build("phi3", **ONE_BLOCK, **rotary, sliding_window=520, max_position_embeddings=800))
     run(*EXPORT)
-    exported = Exported(Path("out/model.onnx"))
+    exported = Exported(Path("out/onnx/model.onnx"))
     for length in (19, 21, 700, 3):
         ids = torch.randint(GROUPED["vocab_size"], (2, length))
         found = exported(input_ids=ids, attention_mask=torch.ones_like(ids))["logits"]
@@ -92,7 +92,7 @@ def test_layers_that_share_keys_and_values_need_no_cache_of_their_own(run):
     per_layer = {"vocab_size_per_layer_input": GROUPED["vocab_size"], "hidden_size_per_layer_input": 16}
     model = save(tf.Gemma4ForCausalLM(tf.Gemma4TextConfig(**GROUPED, **sharing, **per_layer)).eval())
     assert run(*EXPORT, "--json")["onnx"]["outputs"] == ["logits", "present.0.key", "present.0.value"]
-    exported, ids = Exported(Path("out/model.onnx")), torch.randint(3, GROUPED["vocab_size"], (2, 30))
+    exported, ids = Exported(Path("out/onnx/model.onnx")), torch.randint(3, GROUPED["vocab_size"], (2, 30))
     cache = exported.step(ids[:, :20], torch.ones_like(ids[:, :20]), {})
     found = exported.step(ids[:, 20:], torch.ones_like(ids), cache)["logits"]
     assert_close(found, model(ids).logits[:, 20:], atol=1e-4, rtol=1e-4)

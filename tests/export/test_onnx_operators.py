@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from structsurgeon import StructuredLinear
 from structsurgeon.export.onnx import grouped as low_bit
 from structsurgeon.export.onnx import mixers, trellis
+from structsurgeon.export.onnx.narrowing import narrow_constants
 from structsurgeon.export.onnx.nodes import DOMAIN, Nodes
 from structsurgeon.formats.grouped import BITS
 from structsurgeon.formats.trellis import Trellis
@@ -33,6 +34,8 @@ def graph_of(write, part, x):
     op = Nodes(graph)
     with torch.no_grad():
         graph.outputs.append(op("Identity", write(op, given, part)))
+    narrow_constants(op)
+    graph.sort()
     return graph
 
 
@@ -56,11 +59,31 @@ def test_a_low_bit_core_multiplies_and_looks_up_as_its_matrix(shape, widths):
     assert_close(through(low_bit.lookup, form, ids), dense[ids], atol=1e-5, rtol=1e-5)
 
 
-def test_a_lookup_leaves_no_zero_point_to_the_runtimes_default():
+@pytest.mark.parametrize("shape", [(200,), (2, 100)], ids=str)
+@pytest.mark.parametrize(
+    ("make", "size"),
+    [
+        (lambda x: x, 4),
+        (lambda x: x.half().float(), 2),
+        (lambda x: (x * 1e-7).bfloat16().float(), 2),
+        (lambda x: (x * 1e7).bfloat16().float(), 2),
+        (lambda x: x.abs().mul(40).int(), 1),
+        (lambda x: x.abs().mul(14000).int(), 2),
+        (lambda x: x.mul(40).int(), 4),
+    ],
+)
+def test_a_constant_is_stored_narrow_in_types_that_a_page_has_and_comes_back_exactly(make, size, shape):
+    tensor = make(torch.randn(shape).clamp(-4, 4))
+    assert torch.equal(through(lambda op, _, part: op.constant(part), tensor, torch.zeros(1, 1)), tensor.double())
+    graph = graph_of(lambda op, _, part: op.constant(part), tensor, torch.zeros(1, 1))
+    stored = [each.const_value for each in graph.initializers.values() if each.uses() and each.const_value.size > 1]
+    assert sum(each.nbytes for each in stored) == size * 200
+    assert not {each.dtype for each in stored} & {ir.DataType.UINT16, ir.DataType.INT16, ir.DataType.BFLOAT16}
+
+
+def test_a_lookup_has_only_standard_operators():
     form, _ = random_form(70, 128, (2, 4, 4, 4, 4, 4, 4, 8))
-    nodes = graph_of(low_bit.lookup, form, torch.arange(3))
-    gathers = [node for node in nodes if node.op_type == "GatherBlockQuantized"]
-    assert {node.attributes.get_int("bits"): len(node.inputs) for node in gathers} == {4: 4, 8: 4}
+    assert {node.domain for node in graph_of(low_bit.lookup, form, torch.arange(3))} == {""}
 
 
 @pytest.mark.parametrize("widths", [BITS, (2,), (4,), (8,)], ids=str)

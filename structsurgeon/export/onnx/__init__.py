@@ -4,7 +4,10 @@ from contextlib import AbstractContextManager
 
 from ...errors import explained, first_line
 
-FILE, DATA = "model.onnx", "model.onnx_data"  # The second holds the weights only if they are too large for the first.
+FILE = "onnx/model.onnx"  # where transformers.js looks
+DATA = f"{FILE}_data"  # It holds the weights only if they are too large for the graph's file.
+FILES = FILE, "model.onnx"  # The second is that of a version 1 folder.
+FOLDER_VERSION = 2
 
 
 def needing_extra() -> AbstractContextManager[None]:

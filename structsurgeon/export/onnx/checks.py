@@ -64,10 +64,12 @@ def differences(exported: Exported, case: Case) -> dict[str, float]:
     """For each output, the norm of the difference over that of the checkpoint's, with padding left out."""
     mask, result = case.inputs.get("attention_mask"), {}
     if any(name.startswith(PAST) for name in exported.shapes):
-        found, mask = {"logits": _in_two_steps(exported, case.inputs)}, case.inputs["attention_mask"][:, -_LAST_TOKENS:]
+        found = {"logits": (logits := _in_two_steps(exported, case.inputs))}
+        last = slice(-logits.shape[1], None)
+        mask, expected = case.inputs["attention_mask"][:, last], {"logits": case.expected["logits"][:, last]}
     else:
-        found = exported(**case.inputs)
-    for name, wanted in case.expected.items():
+        found, expected = exported(**case.inputs), case.expected
+    for name, wanted in expected.items():
         real = mask.bool() if mask is not None and wanted.shape[:2] == mask.shape else slice(None)
         error, size = (each[real].double().norm() for each in (found[name] - wanted, wanted))
         result[name] = float(error / size.clamp_min(1e-30))

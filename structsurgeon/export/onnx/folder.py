@@ -14,8 +14,9 @@ from ...recipes.file import write_recipe
 from ...report.card import write_card
 from ...report.schema import Report, set_bytes
 from ...report.screen import show_bytes
-from . import FILE, graph, grouped, parts
+from . import FILE, FOLDER_VERSION, graph, grouped, parts
 from .checks import Case, cases_of, differences, require_agreement
+from .configs import GENAI_CONFIG, adapt_to_transformers_js, save_genai_config
 from .runtime import Exported
 
 _NOTABLE_DIFFERENCE = 0.1  # Quantized activations give a few hundredths.
@@ -23,7 +24,13 @@ _NOTABLE_GROWTH = 1.05
 
 
 def save_folder(
-    model: PreTrainedModel, processor: Any, report: Report, out: Path, side_files: SideFiles, products: str
+    model: PreTrainedModel,
+    processor: Any,
+    report: Report,
+    out: Path,
+    side_files: SideFiles,
+    products: str,
+    last_logits: bool,
 ) -> None:
     """This uses the model up. The report gets the file's size, and how its outputs differ from the model's."""
     before, widened = size_of(model).bytes, grouped.widened_bytes(model)
@@ -32,7 +39,7 @@ def save_folder(
         cases = cases_of(model.float(), processor)
         dense_layers, in_bytes = parts.multiply_out(model), parts.has_trellis(model)
         bar.update()
-        traced = graph.trace(model, processor)
+        traced = graph.trace(model, processor, last_logits)
         bar.update()
         _check_trace(traced, cases, type(model).__name__, folder)
         graph.save(graph.build(traced, products), folder / FILE)
@@ -40,6 +47,8 @@ def save_folder(
         exported = Exported(folder / FILE)
         found, size = differences(exported, cases[0]), exported.stored_bytes
         report["onnx"] = {
+            "version": FOLDER_VERSION,
+            "last_logits": last_logits,
             "bytes": {"before": before, "after": size},
             "products": products,
             "differences": found,
@@ -47,6 +56,7 @@ def save_folder(
             "outputs": exported.names,
             "notes": _notes(dense_layers, in_bytes, widened if size > _NOTABLE_GROWTH * before else 0, products, found),
         }
+        save_genai_config(model, exported, folder)
         del exported  # It holds the file open.
         if "bytes" in report:
             set_bytes(report, report["bytes"]["before"], size)
@@ -54,7 +64,8 @@ def save_folder(
         for part in (model.config, model.generation_config if model.can_generate() else None, processor):
             if part is not None:
                 part.save_pretrained(folder)
-        side_files.copy_into(folder, report)
+        side_files.without(GENAI_CONFIG).copy_into(folder, report)
+        adapt_to_transformers_js(processor, folder)
         write_recipe(folder, report["recipe"])
         write_card(folder, report, out.resolve().name)
         write_report(folder, report)

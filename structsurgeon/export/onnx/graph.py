@@ -5,7 +5,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +16,14 @@ from transformers import PreTrainedModel
 from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
 
 from ...errors import explained, first_line
+from ...integrations.transformers import supports_sdpa
 from . import DATA, parts
+from .attention import fused_attention
 from .interface import PAST, PRESENT, Flat, axes, example
-from .nodes import Nodes, narrowed
+from .narrowing import narrow_constants
+from .nodes import Nodes
 
-_OPSET, _IR_VERSION = 21, 10
+_OPSET, _DECODER_OPSET, _IR_VERSION = 21, 23, 10  # 23 has Attention, RMSNormalization and RotaryEmbedding.
 _LARGEST_FILE = 2**31 - 2**26  # Protobuf's limit, less room for the nodes.
 _LONGEST_CAUSE = 300  # characters
 _BATCH, _LENGTH, _EARLIER = 2, 3, 4  # A size of 1, or two that are equal, would be taken for fixed.
@@ -32,27 +35,28 @@ class Traced(NamedTuple):
 
 
 @torch.no_grad()
-def trace(model: PreTrainedModel, processor: Any) -> Traced:
+def trace(model: PreTrainedModel, processor: Any, last_logits: bool) -> Traced:
     """This uses the float32 `model` up."""
-    flat = Flat(model).eval()
+    flat = Flat(model, last_logits).eval()
     inputs = _traced_inputs(flat, processor)
     writers = parts.stand_in(model)
     shapes = {name: _dynamic(name, value) for name, value in inputs.items()}
-    config = OnnxConfig(dynamic_shapes=shapes, opset_version=_OPSET)
-    with explained(f"{type(model).__name__} cannot be traced", Exception, cause=_root_cause), _quiet():
+    config = OnnxConfig(dynamic_shapes=shapes, opset_version=_DECODER_OPSET if PAST in inputs else _OPSET)
+    attention = fused_attention() if PAST in inputs and supports_sdpa(model) else nullcontext()
+    with explained(f"{type(model).__name__} cannot be traced", Exception, cause=_root_cause), _quiet(), attention:
         return Traced(OnnxExporter().export_program(flat, inputs, config)[0], writers)
 
 
 def build(traced: Traced, products: str) -> ir.Model:
     exported = traced.model.clone()
+    passes.CommonSubexpressionEliminationPass()(exported)  # Each fused rotation has made its own cosines and sines.
     op = Nodes(exported.graph)
-    _narrow_weights(op)
     parts.write_out(op, traced.writers, products)
+    narrow_constants(op)
     exported.graph.sort()
     for tidy in (passes.IdentityEliminationPass, passes.RemoveUnusedNodesPass, passes.ClearMetadataAndDocStringPass):
         tidy()(exported)  # The metadata holds paths of the machine that traced.
     _name_axes(exported.graph)
-    _forget_inner_shapes(exported.graph)
     exported.ir_version = _IR_VERSION
     return exported
 
@@ -67,7 +71,8 @@ def with_float_activations(traced: Traced) -> ir.Model:
 
 def save(exported: ir.Model, file: Path) -> None:
     size = sum(value.const_value.nbytes for value in exported.graph.initializers.values())
-    ir.save(exported, file, external_data=DATA if size > _LARGEST_FILE else None)
+    file.parent.mkdir(exist_ok=True)
+    ir.save(exported, file, external_data=Path(DATA).name if size > _LARGEST_FILE else None)
 
 
 def _traced_inputs(flat: Flat, processor: Any) -> dict[str, Any]:
@@ -85,37 +90,29 @@ def _dynamic(name: str, value: Any) -> Any:
     return [dict.fromkeys(layer, varying) for layer in value] if name == PAST else varying
 
 
-def _narrow_weights(op: Nodes) -> None:
-    """Those of a checkpoint in half precision go back to that."""
-    for value in list(op.graph.initializers.values()):
-        if value.dtype == ir.DataType.FLOAT:
-            tensor = torch.tensor(value.const_value.numpy())
-            if narrowed(tensor) is not tensor:
-                value.replace_all_uses_with(op.constant(tensor))
-
-
 def _name_axes(graph: ir.Graph) -> None:
-    """The tracer's symbols become words on the inputs and outputs."""
+    """The tracer's symbols become words.
+
+    A decoder keeps its inner shapes, without which ONNX Runtime before 1.32 plans its memory in quadratic time.
+    An encoder does not, since the runtime would then fuse each residual into a norm that is slower.
+    """
     words: dict[str, str] = {}
     names = [value.name for value in graph.inputs]
     apart = {"pixel_values": {0: "image_batch_size"}} if "input_ids" in names else {}
-    if any(name.startswith(PAST) for name in names):
+    if is_decoder := any(name.startswith(PAST) for name in names):
         apart["attention_mask"] = {1: "total_sequence_length"}
     for value in graph.inputs:
         own = axes(value.name) | apart.get(value.name, {})
         words |= {str(value.shape[axis]): word for axis, word in own.items()}
         value.shape = ir.Shape([own.get(axis, size) for axis, size in enumerate(value.shape)])
-    for value in graph.outputs:
+    for value in (value for node in graph for value in node.outputs):
+        if value.shape is None or not (is_decoder or value.is_graph_output()):
+            value.shape = value.type = None
+            continue
         sizes = [size if isinstance(size, int) else words.get(str(size)) for size in value.shape]
         if value.name.startswith(PRESENT):
             sizes[2] = "total_sequence_length"
         value.shape = ir.Shape(sizes)
-
-
-def _forget_inner_shapes(graph: ir.Graph) -> None:
-    """They are in the tracer's symbols. With them ONNX Runtime also fuses each residual into a norm that is slower."""
-    for value in (value for node in graph for value in node.outputs if not value.is_graph_output()):
-        value.shape = value.type = None
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Grouped integers as ONNX Runtime's `MatMulNBits` and `GatherBlockQuantized`, which read the same tensors.
+"""Grouped integers as ONNX Runtime's `MatMulNBits`. A tied embedding looks its rows up in the same tensors.
 
-Their levels are `code - 2**(bits - 1)`, and ours lie half a step above that: they take a zero point that is no whole
+Its levels are `code - 2**(bits - 1)`, and ours lie half a step above that: it takes a zero point that is no whole
 number only on a path that is tens of times slower. So the half steps are a small matmul of their own, with the sums of
 the input's groups. A code of 3, 5 or 6 bits is stored with a spare bit, which holds its half step.
 
@@ -43,7 +43,7 @@ class Loaded(NamedTuple):
 
     every: Rows  # in order, with scales of zero where a row is `wider`
     wider: Rows | None
-    halves: ir.Value | None  # (rows, groups): what the runtime's levels lack
+    halves: ir.Value | None  # (rows, groups): what the runtime's levels lack, summed over a group
 
 
 def runtime_bits(row_bits: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) ->
     y = op("MatMulNBits", scaled, *every[2:], *extras, bits=every.bits, N=len(every.indices), **settings)
     if halves is not None:
         means = _group_means(op, scaled, x.shape.rank(), columns)
-        y = op("Add", y, op("MatMul", means, op("Transpose", op("Mul", halves, float(GROUP)))))
+        y = op("Add", y, op("MatMul", means, op("Transpose", halves)))
     terms, rows = [], []
     if wider is not None:
         terms.append(op("MatMulNBits", scaled, *wider[2:], bits=wider.bits, N=len(wider.indices), **settings))
@@ -82,7 +82,7 @@ def matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) ->
     if not terms:
         return y
     joined = terms[0] if len(terms) == 1 else op("Concat", *terms, axis=-1)
-    places = op("Expand", torch.cat(rows), op.leading_shape(x))
+    places = op.spread(torch.cat(rows), op.leading_shape(x))
     return op("ScatterElements", y, places, joined, axis=-1, reduction="add")
 
 
@@ -103,7 +103,7 @@ def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
         places = op("Gather", _places(wider.indices, rows), indices)
         y = op("Add", y, op("Mul", _decoded(op, wider, groups, places), among))
     if halves is not None:
-        y = op("Add", y, op("Gather", op("Unsqueeze", halves, [2]), indices))
+        y = op("Add", y, op("Unsqueeze", op("Div", op("Gather", halves, indices), float(GROUP)), [2]))
     y = op("Slice", op("Flatten", y), [0], [columns], [1]) if columns % GROUP else op("Flatten", y)
     if len(form.outlier_positions):
         y = op("ScatterElements", y, *_outliers_in(op, indices, form), axis=1, reduction="add")
@@ -111,11 +111,15 @@ def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
 
 
 def _decoded(op: Nodes, rows: Rows, groups: int, places: ir.Value) -> ir.Value:
-    """The zero points are the default ones. They are written out, since a CUDA kernel took missing ones for 0."""
-    settings: dict[str, Any] = {"domain": DOMAIN, "bits": rows.bits, "block_size": GROUP, "quantize_axis": 2}
-    scales, middle = op("Unsqueeze", rows.scales, [2]), torch.full((8 // rows.bits,), 2 ** (rows.bits - 1))
-    zero_points = op("Expand", _in_bytes(middle, rows.bits), [len(rows.indices), groups, 1])
-    return op("GatherBlockQuantized", rows.codes, places, scales, zero_points, **settings)
+    """By a table of each byte's levels, since transformers.js has no `GatherBlockQuantized` in a page."""
+    codes = op("Cast", op("Gather", rows.codes, places), to=ir.DataType.INT32)
+    levels = op("Reshape", op("Gather", _levels(rows.bits).float(), codes), [-1, groups, GROUP])
+    return op("Mul", levels, op("Unsqueeze", op("Gather", rows.scales, places), [2]))
+
+
+def _levels(bits: int) -> Tensor:
+    """(256, 8 / bits): those that each byte holds."""
+    return (torch.arange(256)[:, None] >> torch.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1)
 
 
 def _group_means(op: Nodes, x: ir.Value, rank: int, columns: int) -> ir.Value:
@@ -139,11 +143,13 @@ def _loaded(op: Nodes, form: Grouped) -> Loaded:
     every = Rows(bits, torch.arange(count), codes, _times(op, scales, (row_bits <= bits).float()))
     wider = Rows(8, groups[8], stored[8], op("Gather", scales, groups[8].int())) if max(groups) > bits else None
     lacking = form.widths == row_bits
-    return Loaded(every, wider, _times(op, scales, lacking / 2) if lacking.any() else None)
+    return Loaded(every, wider, _times(op, scales, lacking * GROUP / 2) if lacking.any() else None)
 
 
 def _times(op: Nodes, matrix: ir.Value, factors: Tensor) -> ir.Value:
     """Each row by its own."""
+    if (factors == 1).all():
+        return matrix
     return op("Mul", matrix, factors[0] if (factors == factors[0]).all() else factors[:, None])
 
 
@@ -165,8 +171,7 @@ def _widened(op: Nodes, codes: ir.Value, bits: int, wide: int) -> ir.Value:
     """The same levels in wider codes, by a table of what each byte becomes."""
     if bits == wide:
         return codes
-    fields = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits)) % 2**bits
-    table = _in_bytes(fields + 2 ** (wide - 1) - 2 ** (bits - 1), wide)
+    table = _in_bytes(_levels(bits) + 2 ** (wide - 1), wide)
     return op("Reshape", op("Gather", table, op("Cast", codes, to=ir.DataType.INT32)), [0, 0, -1])
 
 

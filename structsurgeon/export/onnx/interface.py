@@ -21,15 +21,25 @@ _TEXT = "A model is small only if it is small where it runs. The file holds the 
 class Flat(nn.Module):
     """A model that takes and gives plain tensors. A decoder's cache is a list with each layer's `key` and `value`."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, last_logits: bool = False) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._mask = model, list[Tensor]()
+        if last_logits:
+            model.get_output_embeddings().register_forward_pre_hook(self._last_tokens)
+
+    def _last_tokens(self, _: nn.Module, given: tuple[Tensor]) -> Tensor:
+        """Of each text, the last that is no padding. transformers.js pads on the left, and genai on the right."""
+        (hidden,), (mask,) = given, self._mask
+        places = torch.arange(hidden.shape[1])
+        last = (mask.flip(1)[:, : hidden.shape[1]].flip(1) * places).amax(1)
+        return hidden.gather(1, last[:, None, None].expand(-1, 1, hidden.shape[2]))
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
         arguments = inspect.signature(self.model.forward).parameters
         if not is_causal(self.model):
             outputs = self.model(**inputs, **({"use_cache": False} if "use_cache" in arguments else {}))
             return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+        self._mask[:] = [inputs["attention_mask"]]
         cache = DynamicCache()  # With no config it keeps every token, and the mask alone makes a window slide.
         for at, layer in enumerate(inputs.pop(PAST, ())):
             cache.update(layer["key"], layer["value"], at)
@@ -37,7 +47,7 @@ class Flat(nn.Module):
         return {"logits": logits, PRESENT: [{"key": layer.keys, "value": layer.values} for layer in cache.layers]}
 
 
-def require_exportable(model: PreTrainedModel, record: dict[str, Any]) -> None:
+def require_exportable(model: PreTrainedModel, record: dict[str, Any], last_logits: bool) -> None:
     """`model` may be the skeleton of the checkpoint that `record` describes."""
     name, arguments = type(model).__name__, inspect.signature(model.forward).parameters
     reason = None
@@ -56,6 +66,8 @@ def require_exportable(model: PreTrainedModel, record: dict[str, Any]) -> None:
     if reason:
         kinds = "encoders, classifiers, image models and decoders with a key-value cache"
         raise UserError(f"--format onnx is for {kinds}, and this {name} {reason}.")
+    if last_logits and not is_causal(model):
+        raise UserError(f"--last-logits is for a model that generates text, and this {name} does not.")
 
 
 def _cache_argument(model: PreTrainedModel) -> str:

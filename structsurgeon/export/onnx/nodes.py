@@ -10,9 +10,6 @@ from torch import Tensor
 from ...checkpoint.folder import digest
 
 DOMAIN = "com.microsoft"  # of ONNX Runtime's own operators
-_TYPES = {torch.float32: ir.DataType.FLOAT, torch.int32: ir.DataType.INT32}
-_NARROWER = {torch.float32: (torch.float16, torch.bfloat16), torch.int32: (torch.uint8, torch.uint16)}
-_WORTH_NARROWING = 64  # values. Fewer save less than the node that widens them takes.
 
 
 class Nodes:
@@ -25,6 +22,7 @@ class Nodes:
         self.graph, self._numbers = graph, itertools.count()
         self._constants: dict[str, ir.Value] = {}
         self._shapes: dict[Any, ir.Value] = {}
+        self._leading: dict[ir.Value, list[Any]] = {}  # the sizes that each of those holds
 
     def __call__(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
         values = [
@@ -36,14 +34,11 @@ class Nodes:
         return node.outputs[0]
 
     def constant(self, tensor: Tensor) -> ir.Value:
-        """It is stored in the narrowest type that holds it exactly."""
         tensor = tensor.detach().contiguous()
         key = digest(tensor.dtype, tensor.shape, tensors=[tensor])
         if key not in self._constants:
-            stored = narrowed(tensor)
-            value = ir.val(self._name(), const_value=ir.tensor(stored))
-            self.graph.register_initializer(value)
-            self._constants[key] = value if stored is tensor else self("Cast", value, to=_TYPES[tensor.dtype])
+            self._constants[key] = ir.val(self._name(), const_value=ir.tensor(tensor))
+            self.graph.register_initializer(self._constants[key])
         return self._constants[key]
 
     def leading_shape(self, x: ir.Value) -> ir.Value:
@@ -51,18 +46,19 @@ class Nodes:
         key = id(x) if x.shape.has_unknown_dim() else tuple(map(str, x.shape[:-1]))
         if key not in self._shapes:
             self._shapes[key] = self("Concat", self("Shape", x, end=-1), [1], axis=0)
+            self._leading[self._shapes[key]] = [*x.shape[:-1]]
         return self._shapes[key]
 
     def pick(self, x: ir.Value, channels: Tensor | ir.Value, shape: ir.Value) -> ir.Value:
         """`x[..., channels]`, which has a shape that `shape` broadcasts to. `Gather` is far slower on this axis."""
-        return self("GatherElements", x, self("Expand", channels, shape), axis=-1)
+        return self("GatherElements", x, self.spread(channels, shape), axis=-1)
+
+    def spread(self, channels: Tensor | ir.Value, shape: ir.Value) -> ir.Value:
+        """The int32 `channels` for each token of a `leading_shape`. The runtime could not infer the result's shape."""
+        spread = self("Expand", channels, shape)
+        spread.dtype = ir.DataType.INT32
+        spread.shape = ir.Shape([*self._leading[shape], len(channels) if isinstance(channels, Tensor) else None])
+        return spread
 
     def _name(self) -> str:
         return f"s{next(self._numbers)}"
-
-
-def narrowed(tensor: Tensor) -> Tensor:
-    for dtype in _NARROWER.get(tensor.dtype, ()) if tensor.numel() >= _WORTH_NARROWING else ():
-        if torch.equal((narrow := tensor.to(dtype)).to(tensor.dtype), tensor):
-            return narrow
-    return tensor

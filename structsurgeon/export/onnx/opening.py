@@ -4,17 +4,22 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ...checkpoint.folder import REPORT
 from ...checkpoint.save import read_report
 from ...errors import UserError
 from ...models.source import Source
 from ...report.schema import Report
-from . import FILE, needing_extra
+from . import FILES, FOLDER_VERSION, needing_extra
 
 
 def export_report(source: Source) -> Report | None:
     """None unless `source` is an ONNX export."""
-    report = read_report(source) if source.fetch(FILE) else None
-    return report if report and "onnx" in report else None
+    report = read_report(source) if source.fetch(REPORT) and any(map(source.fetch, FILES)) else None
+    if not report or "onnx" not in report:
+        return None
+    if report["onnx"].get("version", 1) > FOLDER_VERSION:
+        raise UserError(f"{source} was exported by a newer structsurgeon. Upgrade to open it.")
+    return report
 
 
 def opener(source: Source, device: str) -> Callable[[], Any]:

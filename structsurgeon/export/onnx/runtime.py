@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 
 from ...errors import explained
 from ...models.source import Source
-from . import DATA, FILE
+from . import FILES
 from .interface import PAST, PRESENT, positions
 
 
@@ -29,13 +29,13 @@ class Exported:
         with explained(f"ONNX Runtime cannot open {file}", Exception):
             self.session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
         self.shapes = {each.name: each.shape for each in self.session.get_inputs()}
-        self.stored_bytes = sum(each.stat().st_size for each in (file, file.with_name(DATA)) if each.exists())
+        self.stored_bytes = sum(each.stat().st_size for each in (file, Path(f"{file}_data")) if each.exists())
         self.names = [each.name for each in self.session.get_outputs()]
 
     @classmethod
     def of(cls, source: Source) -> Self:
-        file, _ = source.fetch(FILE), source.fetch(DATA)
-        assert file is not None
+        name, file = next((name, file) for name in FILES if (file := source.fetch(name)))
+        source.fetch(f"{name}_data")
         return cls(file)
 
     def __call__(self, **inputs: Any) -> ModelOutput:
