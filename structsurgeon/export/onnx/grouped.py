@@ -43,7 +43,7 @@ class Loaded(NamedTuple):
 
     every: Rows  # in order, with scales of zero where a row is `wider`
     wider: Rows | None
-    halves: ir.Value | None  # (rows, groups): what the runtime's levels lack, summed over a group
+    halves: ir.Value | None  # (rows, groups): the scales of the rows whose levels lack half a step, and else 0
 
 
 def runtime_bits(row_bits: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def matmul(op: Nodes, x: ir.Value, form: Grouped, bias: Tensor | None = None) ->
     y = op("MatMulNBits", scaled, *every[2:], *extras, bits=every.bits, N=len(every.indices), **settings)
     if halves is not None:
         means = _group_means(op, scaled, x.shape.rank(), columns)
-        y = op("Add", y, op("MatMul", means, op("Transpose", halves)))
+        y = op("Add", y, op("FusedMatMul", means, halves, transB=1, alpha=GROUP / 2, domain=DOMAIN))
     terms, rows = [], []
     if wider is not None:
         terms.append(op("MatMulNBits", scaled, *wider[2:], bits=wider.bits, N=len(wider.indices), **settings))
@@ -103,7 +103,7 @@ def lookup(op: Nodes, indices: ir.Value, form: Grouped) -> ir.Value:
         places = op("Gather", _places(wider.indices, rows), indices)
         y = op("Add", y, op("Mul", _decoded(op, wider, groups, places), among))
     if halves is not None:
-        y = op("Add", y, op("Unsqueeze", op("Div", op("Gather", halves, indices), float(GROUP)), [2]))
+        y = op("Add", y, op("Unsqueeze", op("Mul", op("Gather", halves, indices), 0.5), [2]))
     y = op("Slice", op("Flatten", y), [0], [columns], [1]) if columns % GROUP else op("Flatten", y)
     if len(form.outlier_positions):
         y = op("ScatterElements", y, *_outliers_in(op, indices, form), axis=1, reduction="add")
@@ -143,7 +143,7 @@ def _loaded(op: Nodes, form: Grouped) -> Loaded:
     every = Rows(bits, torch.arange(count), codes, _times(op, scales, (row_bits <= bits).float()))
     wider = Rows(8, groups[8], stored[8], op("Gather", scales, groups[8].int())) if max(groups) > bits else None
     lacking = form.widths == row_bits
-    return Loaded(every, wider, _times(op, scales, lacking * GROUP / 2) if lacking.any() else None)
+    return Loaded(every, wider, _times(op, scales, lacking.float()) if lacking.any() else None)
 
 
 def _times(op: Nodes, matrix: ir.Value, factors: Tensor) -> ir.Value:
