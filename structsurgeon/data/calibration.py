@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import UserError
 from ..models.walk import find_slots
@@ -74,7 +74,8 @@ def prepare(
     Where no inputs can be made for a model, one that has no processor or is not fitted goes without.
     """
     given = functools.partial(_prepared, model, data=data, eval_data=eval_data, tokens=tokens, fitting=fitting)
-    if data or eval_data or (fitting and processor is not None):
+    lacks_processor = processor is None or (_medium(model) and isinstance(processor, PreTrainedTokenizerBase))
+    if data or eval_data or (fitting and not lacks_processor):
         return given(processor, **choices)
     if fitting:
         processor = stand_in_processor(model, _medium(model))

@@ -12,7 +12,7 @@ from ..data.sampling import generate
 from ..data.tasks import CausalTask, Metric, Task
 from ..data.tasks.metrics import ratio
 from ..errors import UserError
-from ..report.schema import RUINED, Estimate, Quality, estimates_of
+from ..report.schema import RUINED, UNLIKE_REAL_DATA, Estimate, Quality, estimates_of
 from .intervals import estimate
 from .scores import Scores, Variant, collect, mean
 
@@ -67,13 +67,13 @@ def _grouped(name: str, scores: Scores, own: Tensor | None, other: Tensor | None
 
 
 def quality_warnings(quality: Quality, layer_errors: Sequence[float] = ()) -> list[str]:
-    """Where there was nothing to measure on, the layers' errors decide. A NaN counts as ruin."""
+    """Where there was no real data to measure on, the layers' errors decide. A NaN counts as ruin."""
     usable = (quality["divergence"] or 0) < _RUINOUS_NATS
     if compared := [each for each in estimates_of(quality) if each["before"] is not None and each.get("samples", 1)]:
         if quality["metric"] == "accuracy":  # It cannot fall where the original is no better than chance.
             usable &= (quality["agreement"] or 0) > _RUINOUS_LIKENESS
         usable = _beats_the_original(quality) or (usable and all(map(_is_usable, compared)))
-    else:
+    if not compared or str(quality["data"]).endswith(UNLIKE_REAL_DATA):
         usable &= sum(layer_errors) <= _RUINOUS_ERROR * len(layer_errors)
     return [] if usable else [RUINED]
 

@@ -17,7 +17,7 @@ from ..measure.scores import Variant, as_is, collect
 from ..measure.timing import compare_speed
 from ..models.placement import evaluating, fused_activations, on_device
 from ..models.walk import enclosing_block
-from ..report.schema import Quality, estimates_of
+from ..report.schema import UNLIKE_REAL_DATA, Quality, estimates_of
 from ..surgery.runtime import Runtime
 from .job import Job
 
@@ -73,9 +73,9 @@ def _converted(job: Job, parts: Mapping[str, nn.Module], converted: Variant) -> 
 
 
 def metric_of(job: Job) -> list[str]:
-    """The names of the scores that the job will report, the headline's first."""
+    """The names of the scores that the job will report on realistic data, the headline's first."""
     (task, _, held_out), model = job.data, as_is(job.model)
-    if task is None or held_out is None:
+    if task is None or held_out is None or held_out.name.endswith(UNLIKE_REAL_DATA):
         return []
     with ready_to_run(job, {}):
         quality = quality_of(collect(model, model, task, held_out.batches[:1], None), task, "")

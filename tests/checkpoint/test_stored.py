@@ -80,7 +80,7 @@ def test_a_stored_training_state_goes_on_with_its_own_part_of_large_data(run, ca
     for folder in ("training-v1", f"training-v{version}"):
         shutil.copytree(STORED / folder, ".", dirs_exist_ok=True)
     monkeypatch.setattr(reading, "WHOLE", 500)
-    monkeypatch.setattr(calibration, "HELD_OUT_TOKENS", 16)
+    monkeypatch.setattr(calibration, "_HELD_OUT_PREDICTIONS", 16)
     options = "--data text.txt --teacher original --max-steps 4 --batch-tokens 16 --learning-rate 0.01 --json"
     evaluations = run("finetune", "converted", *options.split(), "--out", "unfinished")["training"][0]["evaluations"]
     wanted = json.loads(Path("objectives.json").read_text(encoding="utf-8"))

@@ -93,7 +93,7 @@ def test_a_ruined_model_is_called_so(text, tokenizer):
     model = build("gpt2", initializer_range=0.5)
     report = structsurgeon.convert(model, core="diagonal", data=[text], tokenizer=tokenizer)
     assert "too damaged to use without training" in report["warnings"][-1]
-    assert "too damaged" in structsurgeon.convert(build("vit"), core="diagonal")["warnings"][-1]
+    assert "too damaged" in structsurgeon.convert(build("vit"), core="diagonal", calibration_tokens=0)["warnings"][-1]
 
 
 def test_an_encoder_decoder_classifier_is_measured_and_timed(text, tokenizer):

@@ -168,7 +168,9 @@ def test_the_other_tasks_know_ruin_too(family, tokenizer, text_file, image_folde
         original.classifier.bias.data -= original(**example(original)).logits.mean(0)
     data = {"vit": image_folder, "dinov2": image_folder, "wav2vec2": audio_folder, "whisper": audio_folder}
     processor = processor_for(original, tokenizer)
-    task, _, held_out = prepare(original, processor, None, read_corpus(data.get(family, text_file)), 1024)
+    task, _, held_out = prepare(
+        original, processor, None, read_corpus(data.get(family, text_file)), 1024, fitting=False
+    )
     for size, warnings in ((1e-5, []), (1, [RUINED])):
         scores = collect(as_is(shake(copy.deepcopy(original), size)), as_is(original), task, held_out.batches, None)
         assert quality_warnings(quality_of(scores, task, "")) == warnings

@@ -19,7 +19,7 @@ ONE_BLOCK = {"num_hidden_layers": 1, "initializer_range": 0.2}
 
 
 def save(model):
-    structsurgeon.convert(model, bits=8, runtime="onnx", effort="fast")
+    structsurgeon.convert(model, bits=8, runtime="onnx", calibration_tokens=0)
     model.save_pretrained("converted")
     return model
 

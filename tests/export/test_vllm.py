@@ -72,8 +72,10 @@ def test_bits_count_the_codes_and_fused_layers_share_a_scheme(run, tmp_path, tex
 
 def test_it_is_evaluated_and_pushed(run, hub, tmp_path, text, text_file):
     source = save("smollm", tmp_path / "tiny", text, dtype=torch.bfloat16)
-    report = run("convert", source, "--runtime=vllm", "--data", text_file, "--push-to-hub=tests/tiny", "--json")
-    found = run("evaluate", OUT, "--data", text_file, "--against", source, "--json")["against"]["divergence"]
+    Path("other.txt").write_text(text[::-1][:240], encoding="utf-8")  # One window, for both commands.
+    data = "--data", text_file, "--eval-data=other.txt"
+    report = run("convert", source, "--runtime=vllm", *data, "--push-to-hub=tests/tiny", "--json")
+    found = run("evaluate", OUT, "--data=other.txt", "--against", source, "--json")["against"]["divergence"]
     assert found == pytest.approx(report["quality"]["divergence"], rel=0.2)
     assert "vllm serve tests/tiny" in Path(hf_hub_download("tests/tiny", "README.md")).read_text()
 

@@ -176,7 +176,7 @@ def test_the_reports_comparison_is_with_a_conversion_that_has_no_mixer(target, t
 def test_there_is_no_comparison_at_a_size_that_grouped_integers_cannot_reach():
     with pytest.raises(UserError, match="cannot be reached"):
         structsurgeon.convert(build("gpt2", **WIDER), "none", bits=2)
-    assert structsurgeon.convert(build("gpt2", **WIDER), bits=2)["mixer_contribution"] is None
+    assert structsurgeon.convert(build("gpt2", **WIDER), bits=2, calibration_tokens=0)["mixer_contribution"] is None
 
 
 def test_narrow_layers_take_grouped_integers_beside_the_others(run):
@@ -302,11 +302,12 @@ def test_finetuning_trains_floats_and_leaves_the_codes(run, quantized, text_file
     assert outputs(load("out")).isfinite().all()
 
 
+@pytest.mark.usefixtures("float_activations")
 def test_export_and_push_keep_the_model(run, quantized, wide, hub):
     run("export", quantized, "--out", "dense")
     dense = load("dense")
     assert file_size("dense") == file_size(wide) and dense.lm_head.weight is dense.transformer.wte.weight
-    assert_close(outputs(dense), outputs(load(quantized)), atol=0.05, rtol=0)
+    assert_close(outputs(dense), outputs(load(quantized)), atol=1e-3, rtol=0)
     run("push", quantized, "tests/small")
     assert same_weights(load("tests/small"), load(quantized))
 

@@ -72,7 +72,7 @@ def test_a_classifier_in_python(tokenizer, labelled_file):
     with pytest.raises(UserError, match="by its accuracy, so use --max-accuracy-drop"):
         structsurgeon.convert(model, data=labelled_file, tokenizer=tokenizer, max_perplexity_ratio=1.1)
     with pytest.raises(UserError, match="Pass --data"):
-        structsurgeon.convert(model, tokenizer=tokenizer, max_accuracy_drop=1)
+        structsurgeon.convert(model, max_accuracy_drop=1)
     options = {"mixer": "none", "data": labelled_file, "tokenizer": tokenizer}
     quality = structsurgeon.convert(model, max_accuracy_drop=5, **options)["quality"]
     assert quality["after"] >= quality["before"] - 0.05 and quality["agreement"] >= 0.95

@@ -88,7 +88,8 @@ def test_every_kind_of_model_learns(run, request, tokenizer, family, data, metri
     build(family, **({} if family == "t5" else {"initializer_range": 0.2})).save_pretrained("original")
     (processor if family == "vit" else tokenizer).save_pretrained("original")
     run("convert", "original", "--data", data, "--keep", 0.2, "--out", "small")
-    report = run("finetune", "small", "--data", data, "--out", "out", *SHORT, "--batch-tokens", 512, "--json")
+    longer = *SHORT, "--batch-tokens", 512, "--max-steps", 16
+    report = run("finetune", "small", "--data", data, "--out", "out", *longer, "--json")
     assert (report["quality"]["metric"], report["training"][0]["options"]["task_weight"]) == (metric, weight)
     assert min(objectives(report)) < objectives(report)[0]
 
