@@ -13,8 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from ..errors import UserError
-from ..report.schema import BUILT_IN_IMAGES, RANDOM_TOKENS
-from .corpus import IMAGE, PAIR, Corpus, Example
+from .corpus import BUILT_IN_IMAGES, IMAGE, PAIR, RANDOM_TOKENS, Corpus, Example
 from .tasks import MEDIA_TOKENS, AnsweringTask, MediaTask, ScoringTask, Task, TextTask
 
 _TEXT = "the built-in text"

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -105,7 +105,7 @@ def _prepared(
     task.needs_labels, task.original = False, lambda: model
     task.scores_answers, task.sampled_length = True, SAMPLE_LENGTH
     measured = _to_measure_on(task, tokens) * (_FOR_A_LIMIT if for_a_limit else 1)
-    sample = functools.partial(sample_batches, model, task, memoize=memoize)
+    sample = functools.partial(sample_batches, model, cast(CausalTask, task), memoize=memoize)
     if data is not None:
         examples, held_out = _divide(task, data, eval_data, measured, tokens)
         writes = fitting and isinstance(task, CausalTask)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..errors import UserError
 
 IMAGE, AUDIO = "image", "audio"
+RANDOM_TOKENS, BUILT_IN_IMAGES = UNLIKE_REAL_DATA = "random tokens", "the built-in images"
 PAIR = "text_pair"
 HUB = re.compile(r"(zip://[^:]*::)?hf://datasets/[^:]+")  # a file of a Hub data set, perhaps in one of its archives
 _PASSAGE = 800  # characters, or about 200 tokens

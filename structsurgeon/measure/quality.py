@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..data.calibration import Split
+from ..data.corpus import UNLIKE_REAL_DATA
 from ..data.sampling import generate
 from ..data.tasks import CausalTask, Metric, Task
 from ..data.tasks.metrics import ratio
 from ..errors import UserError
-from ..report.schema import RUINED, UNLIKE_REAL_DATA, Estimate, Quality, estimates_of
+from ..report.schema import RUINED, Estimate, Quality, estimates_of
 from .intervals import estimate
 from .scores import Scores, Variant, collect, mean
 

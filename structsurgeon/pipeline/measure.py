@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..data.built_in import Numerals
+from ..data.corpus import UNLIKE_REAL_DATA
 from ..data.tasks import CausalTask
 from ..errors import UserError
 from ..measure.quality import compare_samples, quality_of
@@ -17,7 +18,7 @@ from ..measure.scores import Variant, as_is, collect
 from ..measure.timing import compare_speed
 from ..models.placement import evaluating, fused_activations, on_device
 from ..models.walk import enclosing_block
-from ..report.schema import UNLIKE_REAL_DATA, Quality, estimates_of
+from ..report.schema import Quality, estimates_of
 from ..surgery.runtime import Runtime
 from .job import Job
 

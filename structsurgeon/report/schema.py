@@ -7,7 +7,6 @@ from typing import Any, NotRequired, Required, TypedDict
 REPORT_VERSION = 1
 AGREEMENTS = ("agreement", "against_original", "overlap", "explained_variance")  # how those scores' names end
 RUINED = "This model is too damaged to use without training."
-RANDOM_TOKENS, BUILT_IN_IMAGES = UNLIKE_REAL_DATA = "random tokens", "the built-in images"
 
 
 class Change(TypedDict):

@@ -69,6 +69,7 @@ def javascript_example(report: Report, folder: Path, name: str) -> str:
     """For an ONNX export in transformers.js. It is empty for a model with no pipeline there."""
     model_class, _ = _classes(folder)
     use = use_of(model_class)
+    arguments: list[object]
     if "last_hidden_state" in report["onnx"]["outputs"] and "input_ids" in report["onnx"]["inputs"]:
         task, arguments = "feature-extraction", [RANKING.example[:2], *_pooling(folder)]
     elif use is None or _sentence_class(report, folder, model_class):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .schema import AGREEMENTS, BUILT_IN_IMAGES, RANDOM_TOKENS, RUINED, Quality, Report, estimates_of
+from ..data.corpus import BUILT_IN_IMAGES, RANDOM_TOKENS
+from .schema import AGREEMENTS, RUINED, Quality, Report, estimates_of
 
 # The most that is lost in the first two verdicts. Neighbours are often nearly tied, so any noise changes some.
 _AGAINST_ORIGINAL, _AGAINST_LABELS, _OF_NEIGHBOURS = (0.05, 0.15), (0.01, 0.05), (0.1, 0.25)
