@@ -14,6 +14,10 @@ class WorkLost(UserError):
     """A file of work in progress is gone, or was damaged and has been deleted. Another try makes it again."""
 
 
+class UnsuitableData(UserError):
+    """The model cannot be run or compared on some inputs."""
+
+
 def first_line(error: Exception) -> str:
     return missing_package(error) or (str(error).strip() or type(error).__name__).splitlines()[0]
 

@@ -71,7 +71,8 @@ def prepare(
 ) -> Calibration:
     """`tokens` tokens to fit on, unless `fitting` is off, and others to measure on.
 
-    Where no inputs can be made for a model, one that has no processor or is not fitted goes without.
+    With no data, a model that is not fitted is measured only if it writes its own text. One that has no processor goes
+    without both if no inputs can be made for it.
     """
     given = functools.partial(_prepared, model, data=data, eval_data=eval_data, tokens=tokens, fitting=fitting)
     lacks_processor = processor is None or (_medium(model) and isinstance(processor, PreTrainedTokenizerBase))
@@ -79,6 +80,8 @@ def prepare(
         return given(processor, **choices)
     if fitting:
         processor = stand_in_processor(model, _medium(model))
+    elif not is_causal(model):
+        return Calibration()
     with suppress(UserError):
         return given(processor, **choices)
     return Calibration()
@@ -100,7 +103,7 @@ def _prepared(
 ) -> Calibration:
     """Beside `data`, a causal model writes `sample_share` of the tokens itself, so that the fit holds on other text.
     With `fills_up` it also writes what the data lacks."""
-    with nullcontext() if data or eval_data else _asking_for(_medium(model)):
+    with nullcontext() if data or eval_data else asking_for_data(model):
         task = task_for(model, processor, data or eval_data or Corpus("", [], _medium(model)), encoder)
     task.needs_labels, task.original = False, lambda: model
     task.scores_answers, task.sampled_length = True, SAMPLE_LENGTH
@@ -149,7 +152,7 @@ def _built_in(
     held_out, own = eval_data and _measured_on(task, eval_data, measured), Split("", [])
     if held_out and not tokens:
         return own, held_out
-    with _asking_for(task.media), torch.no_grad():
+    with asking_for_data(model), torch.no_grad():
         corpus = corpus_for(task, max(tokens * 5 // 4, 2 * measured))
         examples = task.examples(corpus)
         if held_out is None:
@@ -161,12 +164,13 @@ def _built_in(
 
 
 @contextmanager
-def _asking_for(media: str | None) -> Iterator[None]:
+def asking_for_data(model: PreTrainedModel, kind: type[UserError] = UserError) -> Iterator[None]:
+    """Around work on the built-in data."""
     try:
         yield
-    except UserError as error:
+    except kind as error:
         raise UserError(
-            f"{error}\nPass --data with {_WILL_DO[media]}. "
+            f"{error}\nPass --data with {_WILL_DO[_medium(model)]}. "
             "Or pass --calibration-tokens 0 to fit from the weights alone, which loses much more quality."
         ) from error
 

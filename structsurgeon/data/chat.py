@@ -48,11 +48,20 @@ class Template:
             for what, holder, key in _fields(chat):
                 if what not in is_shown:
                     is_shown[what] = self._is_shown(chat, text, holder, key)
-            whole = Example(text, answers=tuple(_answers(row, text)) if with_answers else None)
+            whole = Example(text, answers=tuple(self._answers(chat, text)) if with_answers else None)
             examples += [whole] if len(text) <= LONGEST_TEXT else Corpus("", [whole]).passages()
         if dropped := [what for what, shown in is_shown.items() if not shown]:
             logger.warning("The model's chat template leaves out, of %s: %s.", corpus.name, ", ".join(dropped))
         return examples
+
+    def _answers(self, chat: Chat, text: str) -> Iterator[tuple[int, str]]:
+        """Where the assistant's turns stand in the text. A mark finds each, since a short one also occurs elsewhere."""
+        for turn in (each for each in chat["conversation"] if each["role"] == "assistant"):
+            if said := (content := turn.get("content") or "").strip():
+                turn["content"] = content.replace(said, said + _MARK, 1)
+                place, turn["content"] = self._render(chat).find(_MARK) - len(said), content
+                if place >= 0 and text.startswith(said, place):  # A template may leave a turn out, or rewrite it.
+                    yield place, said
 
     def _shows(self, content: Any) -> bool:
         with suppress(UserError):
@@ -93,16 +102,6 @@ class Template:
 def _chat(row: Example) -> Chat:
     plain = [{"role": role, "content": content} for role, content in row.messages]
     return json.loads(row.chat) if row.chat else {"conversation": plain}
-
-
-def _answers(row: Example, text: str) -> Iterator[tuple[int, str]]:
-    """Where each of the assistant's turns stands in the conversation's text. A template may leave some out."""
-    end = 0
-    for role, content in row.messages:
-        if (said := content.strip()) and (start := text.find(said, end)) >= 0:
-            end = start + len(said)
-            if role == "assistant":
-                yield start, said
 
 
 def _objects(cell: Any) -> list[dict[str, Any]]:

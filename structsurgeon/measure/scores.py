@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.tasks import IGNORED, Batch, Metric, Outputs, Task
+from ..errors import UnsuitableData
 from ..progress import progress
 
 _CHUNK = 64  # predictions that are scored together
@@ -53,6 +54,8 @@ def collect(
                 with reference() as module:
                     other = task.run(module, batch)
                     wanted += task.predictions(module, batch, other)
+                if other.rows.shape != own.rows.shape:
+                    raise UnsuitableData("The two models' outputs cannot be compared, since their sizes differ.")
                 if not other.are_logits and other.rows.shape[1:] == (moments.shape[1:] or other.rows.shape[1:]):
                     features = other.rows.cpu().double()
                     moments = moments + torch.stack([(features**power).sum(0) for power in range(3)])

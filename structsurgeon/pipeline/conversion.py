@@ -4,11 +4,13 @@ import copy
 import functools
 import logging
 import time
+from contextlib import nullcontext
 
 import torch
 
 from ..checkpoint.loader import mark_converted
-from ..errors import UserError
+from ..data.calibration import asking_for_data
+from ..errors import UnsuitableData, UserError
 from ..kernels import cpu
 from ..kernels.cpu.library import remedy
 from ..models.health import require_finite
@@ -60,8 +62,9 @@ def _run(setup: Setup, recipe: Recipe, limit: Limit | None) -> Report | None:
     largest = limit.largest(recipe) if limit and not recipe.insert else recipe
     model, runtime = setup.model, setup.runtime
     plan = plan_insertions(model, recipe) if recipe.insert else plan_conversion(model, largest, runtime)
-    job = start_job(setup, recipe, for_a_limit=bool(limit))
-    return _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
+    with nullcontext() if any(setup.corpora) else asking_for_data(model, UnsuitableData):
+        job = start_job(setup, recipe, for_a_limit=bool(limit))
+        return _replace(job, plan, limit) if isinstance(plan, Plan) else _insert(job, plan, recipe)
 
 
 def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:

@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+import transformers as tf
 
 import structsurgeon
 from structsurgeon import UserError
 from structsurgeon.data.built_in import conversations
 from structsurgeon.data.calibration import prepare
+from structsurgeon.data.chat import Template
 from structsurgeon.data.corpus import Corpus, Example
 from structsurgeon.data.tasks.base import IGNORED
 from structsurgeon.report.schema import RUINED
@@ -66,6 +68,24 @@ def test_a_model_that_hears_asks_for_data_and_is_left_as_it_was(tokenizer):
     with pytest.raises(UserError, match=r"about 150 short recordings.*--calibration-tokens 0"):
         structsurgeon.convert(model, **options)
     assert "weights alone" in structsurgeon.convert(model, calibration_tokens=0, **options)["warnings"][0]
+
+
+def test_a_model_whose_output_varies_in_length_names_the_way_out(tokenizer):
+    sizes = {"hidden_size": 32, "ffn_dim": 48, "flow_size": 32, "upsample_initial_channel": 16, "vocab_size": 120}
+    few = {"num_hidden_layers": 1, "prior_encoder_num_flows": 1, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
+    model, options = tf.VitsModel(tf.VitsConfig(**sizes, **few)), {"tokenizer": tokenizer, "keep": 0.5}
+    with pytest.raises(UserError, match=r"(?s)cannot be compared.*--calibration-tokens 0"):
+        structsurgeon.convert(model, calibration_tokens=128, **options)
+    assert structsurgeon.convert(model, calibration_tokens=0, **options)["quality"]["metric"] is None
+
+
+def test_a_short_answer_is_not_found_inside_the_name_of_its_role(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = TEMPLATE
+    turns = ("user", "a or b"), ("assistant", "a"), ("user", "t"), ("assistant", "t")
+    (example,) = Template(tokenizer).examples(Corpus("chat", [Example(messages=turns)]), with_answers=True)
+    assert example.text == "user a or b<eos>assistant a<eos>user t<eos>assistant t<eos>"
+    assert example.answers == ((26, "a"), (53, "t"))
 
 
 def test_a_chat_model_is_scored_on_each_answer_and_its_end_and_on_nothing_else(tokenizer, text):

@@ -98,6 +98,12 @@ def test_layers_that_share_keys_and_values_need_no_cache_of_their_own(run):
     assert_close(found, model(ids).logits[:, 20:], atol=1e-4, rtol=1e-4)
 
 
+def test_values_may_have_another_head_size_than_keys(run):
+    heads = {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8, "num_key_value_heads": 4}
+    save(tf.DeepseekV3ForCausalLM(tf.DeepseekV3Config(**TEXT | ONE_BLOCK | heads, q_lora_rank=16, kv_lora_rank=16)))
+    assert run(*EXPORT, "--json")["onnx"]["differences"]["logits"] < 1e-4
+
+
 def test_a_failed_trace_names_the_models_line_and_prints_no_graph(run):
     save(build("llama", **ONE_BLOCK, rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}))
     said = run(*EXPORT, status=2)

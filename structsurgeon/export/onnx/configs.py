@@ -25,9 +25,9 @@ def adapt_to_transformers_js(processor: Any, folder: Path) -> None:
 
 
 def save_genai_config(model: PreTrainedModel, exported: Exported, folder: Path) -> None:
-    """onnxruntime-genai gives all layers' caches one shape, so a decoder with several shapes gets no config."""
+    """onnxruntime-genai needs an end token, and one shape for all layers' caches. Other models get no config."""
     caches = [(shape[1], shape[3]) for name, shape in exported.shapes.items() if name.startswith(PAST)]
-    if len({*caches}) != 1:
+    if len({*caches}) != 1 or model.generation_config.eos_token_id is None:
         return
     config, settings, (key_heads, head_size) = model.config.get_text_config(), model.generation_config, caches[0]
     inputs = {name: name for name in exported.shapes if not name.startswith(PAST)}
@@ -39,7 +39,7 @@ def save_genai_config(model: PreTrainedModel, exported: Exported, folder: Path) 
         "inputs": inputs | {f"past_{each}_names": f"{PAST}.%d.{each}" for each in ("key", "value")},
         "outputs": {f"present_{each}_names": f"{PRESENT}.%d.{each}" for each in ("key", "value")},
     }
-    ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id or 0]
+    ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
     tokens = {"eos_token_id": ends, "pad_token_id": ends[0] if settings.pad_token_id is None else settings.pad_token_id}
     sizes = {"vocab_size": config.vocab_size, "context_length": (longest := min(longest_input(model), _LONGEST))}
     search = {name: value for name in _SAMPLING if (value := getattr(settings, name)) is not None}

@@ -17,13 +17,12 @@ from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
 
 from ...errors import explained, first_line
 from ...integrations.transformers import supports_sdpa
-from . import DATA, parts
-from .attention import fused_attention
+from . import DATA, attention, parts
 from .interface import PAST, PRESENT, Flat, axes, example
 from .narrowing import narrow_constants
 from .nodes import Nodes
 
-_OPSET, _DECODER_OPSET, _IR_VERSION = 21, 23, 10  # 23 has Attention, RMSNormalization and RotaryEmbedding.
+_OPSET, _IR_VERSION = 21, 10
 _LARGEST_FILE = 2**31 - 2**26  # Protobuf's limit, less room for the nodes.
 _LONGEST_CAUSE = 300  # characters
 _BATCH, _LENGTH, _EARLIER = 2, 3, 4  # A size of 1, or two that are equal, would be taken for fixed.
@@ -41,9 +40,9 @@ def trace(model: PreTrainedModel, processor: Any, last_logits: bool) -> Traced:
     inputs = _traced_inputs(flat, processor)
     writers = parts.stand_in(model)
     shapes = {name: _dynamic(name, value) for name, value in inputs.items()}
-    config = OnnxConfig(dynamic_shapes=shapes, opset_version=_DECODER_OPSET if PAST in inputs else _OPSET)
-    attention = fused_attention() if PAST in inputs and supports_sdpa(model) else nullcontext()
-    with explained(f"{type(model).__name__} cannot be traced", Exception, cause=_root_cause), _quiet(), attention:
+    config = OnnxConfig(dynamic_shapes=shapes, opset_version=attention.OPSET if PAST in inputs else _OPSET)
+    fusing = attention.fused() if PAST in inputs and supports_sdpa(model) else nullcontext()
+    with explained(f"{type(model).__name__} cannot be traced", Exception, cause=_root_cause), _quiet(), fusing:
         return Traced(OnnxExporter().export_program(flat, inputs, config)[0], writers)
 
 
