@@ -163,7 +163,7 @@ def _conversion_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave alone; may be repeated")
     add("--insert", metavar="WHERE", help=f"add mixers and replace nothing: {', '.join(INSERTIONS)}")
-    add("--data", help=f"{_DATA}, to calibrate on (default: a causal model's own samples, or built-in text or images)")
+    add("--data", help=f"{_DATA}, to calibrate on (default: a causal model's own samples, or built-in text)")
     add("--eval-data", metavar="DATA", help="data to measure on (default: a tenth to a half of that, or new samples)")
     _reading_options(parser)
     add("--effort", help=f"{', '.join(EFFORTS)} (default: {Recipe.effort})")

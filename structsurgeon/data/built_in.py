@@ -25,12 +25,16 @@ class Numerals(PreTrainedTokenizerFast):
     """In place of a tokenizer: a token's text is its number."""
 
 
+class PlainImages(transformers.ViTImageProcessorPil):
+    """In place of an image processor."""
+
+
 def stand_in_processor(model: PreTrainedModel, media: str | None) -> Any:
     """For a model that has none. There is none for sounds."""
     if media == IMAGE:
         side = getattr(getattr(model.config, "vision_config", model.config), "image_size", _SIDE)
         height, width = np.broadcast_to(side, 2).tolist()
-        return transformers.ViTImageProcessorPil(size={"height": height, "width": width})
+        return PlainImages(size={"height": height, "width": width})
     config = model.config.get_text_config()
     if media is not None or not (count := getattr(config, "vocab_size", 0)):
         return None
@@ -41,11 +45,14 @@ def stand_in_processor(model: PreTrainedModel, media: str | None) -> Any:
 
 
 def corpus_for(task: Task, tokens: int) -> Corpus:
-    """It is the same on every call. Of what can be made without end, it has about `tokens`."""
-    if type(task) is MediaTask and task.media == IMAGE:
+    """It is the same on every call. Of what can be made without end, it has about `tokens`.
+
+    The images fit far worse than a user's own, so they serve only a model that has no processor to read those.
+    """
+    if type(task) is MediaTask and isinstance(task.processor, PlainImages):
         return _images(min(_MOST_IMAGES, tokens // MEDIA_TOKENS))
     if not isinstance(task, TextTask):
-        raise UserError(f"No built-in {task.media} data suits this model.")
+        raise UserError(f"This model needs {task.media} data to calibrate on.")
     if isinstance(task.tokenizer, Numerals):
         return _random_tokens(task.vocabulary, tokens)
     passages, chats = [each.splitlines() for each in _entries("passages")], conversations().rows
@@ -79,13 +86,13 @@ def _random_tokens(vocabulary: int, tokens: int) -> Corpus:
 
 
 def _images(count: int) -> Corpus:
-    """Crops of scikit-learn's two photographs. A model that also reads text gets a sentence with each."""
+    """Crops of scikit-learn's two photographs."""
     from sklearn.datasets import load_sample_images  # It takes a second to import.
 
     draw, photographs, rows = random.Random(0), load_sample_images().images, []
-    for caption in draw.choices([each for each in _entries("sentences", "\n") if each.isascii()], k=count):
+    for _ in range(count):
         _cropped(photographs, draw).save(file := io.BytesIO(), "bmp")
-        rows.append(Example(caption, media=file.getvalue()))
+        rows.append(Example(media=file.getvalue()))
     return Corpus(BUILT_IN_IMAGES, rows, IMAGE)
 
 

@@ -12,7 +12,9 @@ from ..integrations.modules import with_state_of
 from ..mixers.base import Mixer
 from .cores.base import Core
 from .lazy_weight import ComputedWeight
-from .linear import StructuredLinear
+from .linear import StructuredLinear, is_plain_inference
+
+_FEW_ROWS = 8
 
 
 class EmbeddingMatrix(StructuredLinear):
@@ -46,10 +48,21 @@ class EmbeddingMatrix(StructuredLinear):
 
     def lookup(self, ids: Tensor) -> Tensor:
         """(..., features). Only these rows are decoded."""
-        rows = self.core.rows(ids.flatten())
-        rows = (rows if self.in_mixer is None else self.in_mixer.after(rows)) + self.mean_row
-        rows = rows.view(*ids.shape, self.in_features)
+        if torch.compiler.is_compiling() or (rows := self._few_rows(ids)) is None:
+            rows = self.core.rows(ids.flatten())
+            rows = (rows if self.in_mixer is None else self.in_mixer.after(rows)).view(*ids.shape, self.in_features)
+        rows = rows + self.mean_row
         return rows if self.zero_row is None else rows.masked_fill((ids == self.zero_row)[..., None], 0)
+
+    def _few_rows(self, ids: Tensor) -> Tensor | None:
+        """In one call of the CPU kernel, which mixes each row alone."""
+        if not (is_plain_inference(ids) and ids.dtype is torch.long and ids.numel() <= _FEW_ROWS):
+            return None
+        call = self._prepared() or ((forms := self.kernel_forms()) and self._prepare(forms))
+        if not (call and call.looks_up):
+            return None
+        rows = self.mean_row.new_empty(*ids.shape, self.in_features)
+        return call.run("decode_rows", ids.numel(), ids.contiguous(), rows)
 
     def to_dense(self) -> Tensor:
         return self.lookup(torch.arange(self.out_features, device=self.mean_row.device))

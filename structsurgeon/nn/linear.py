@@ -26,6 +26,10 @@ class LowRank(nn.Module):
         return x @ self.down.T @ self.up.T
 
 
+def is_plain_inference(x: Tensor) -> bool:
+    return type(x) is Tensor and not torch.is_grad_enabled() and not is_traced() and x.is_cpu
+
+
 class StructuredLinear(ComputedWeight):
     """y = out_mixer(core(in_mixer(x))) + bias, from (..., in_features) to (..., out_features).
 
@@ -75,9 +79,12 @@ class StructuredLinear(ComputedWeight):
             return None
         if torch.compiler.is_compiling():
             return cpu.structured_linear(x, *forms)
+        return self._prepare(forms).linear(x)
+
+    def _prepare(self, forms: tuple[Any, ...]) -> cpu.Call:
         call, (parts, tensors) = cpu.Call(self.in_features, *forms), self._layout()
         vars(self).update(_call=call if call.bind(tensors) else None, _parts=parts)  # A module's setattr is slow.
-        return call.linear(x)
+        return call
 
     def kernel_forms(self, x: Tensor | None = None) -> tuple[Form | None, CoreForm, Form | None, Tensor | None] | None:
         """The input mixer, the core, the output mixer and the bias, if the CPU kernel takes them all, and `x`."""
@@ -95,12 +102,14 @@ class StructuredLinear(ComputedWeight):
         return (forms[0], core, forms[1], bias) if cpu.supports(*floats) else None
 
     def _as_prepared(self, x: Tensor) -> Tensor | None:
-        call = self._call
-        if call is None or type(x) is not Tensor or torch.is_grad_enabled() or is_traced() or not x.is_cpu:
+        call = self._prepared() if is_plain_inference(x) else None
+        return call.linear(x) if call and x.shape[-1] == call.inputs and x.dtype in cpu.TYPES else None
+
+    def _prepared(self) -> cpu.Call | None:
+        if (call := self._call) is None:
             return None
         parts, tensors = self._layout()
-        fits = x.shape[-1] == call.inputs and x.dtype in cpu.TYPES and parts == self._parts
-        return call.linear(x) if fits and call.is_bound_to(tensors) else None
+        return call if parts == self._parts and call.is_bound_to(tensors) else None
 
     def _layout(self) -> tuple[tuple[int, ...], list[Tensor | None]]:
         """The identity of each part that the kernel may stand in for, and all their tensors."""

@@ -7,11 +7,13 @@ device runs on its own weights, and a dense model of that class runs as it did.
 import functools
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..integrations.pytorch import has_global_hooks, is_traced, members_of
+from ..integrations.pytorch import has_global_hooks, is_hooked, is_traced, members_of
 from ..kernels import cpu
 from ..nn.linear import StructuredLinear
 from .families import Family, Inputs, family_of
@@ -21,12 +23,15 @@ if TYPE_CHECKING:
 
 _STEP = "_fused_step"
 _OFF_BY_DEFAULT = ("output_attentions", "output_hidden_states")
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate", "assistant_model")
+_checked_in_generate = ContextVar["set[Step] | None"]("checked_in_generate", default=None)
 
 
 def enable_fused_step(model: Any) -> None:
     for module in model.modules():
         if family := family_of(module.__class__):
             _wrap(module.__class__, family)
+            _wrap_generate()
             vars(module).pop(_STEP, None)  # It would keep the replaced layers alive.
 
 
@@ -61,6 +66,32 @@ def _wrap(model_class: Any, family: Family) -> Callable[..., Any]:
     return plain
 
 
+@functools.cache
+def _wrap_generate() -> None:
+    """A `generate` that runs none of its caller's code cannot change the model, so only its first step checks that."""
+    mixin = import_module("transformers").GenerationMixin
+    plain = mixin.generate
+
+    @functools.wraps(plain)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, torch.nn.Module):  # Other runtimes' models generate with this too.
+            return plain(self, *args, **kwargs)
+        streamer = kwargs.get("streamer")
+        calls_back = (
+            len(args) > 1
+            or any(map(kwargs.get, _CALLBACKS))
+            or not (streamer is None or type(streamer).__module__.startswith("transformers."))
+            or any(map(is_hooked, (self, *self.children())))
+        )
+        token = _checked_in_generate.set(None if calls_back else set())
+        try:
+            return plain(self, *args, **kwargs)
+        finally:
+            _checked_in_generate.reset(token)
+
+    mixin.generate = generate
+
+
 def _fused(model: Any, family: Family, plain: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     given = {name: x for name, x in kwargs.items() if x is not None and not (x is False and name in _OFF_BY_DEFAULT)}
     given.pop("num_items_in_batch", None)  # The Trainer passes it, for the loss.
@@ -89,10 +120,13 @@ def _step_for(model: Any, family: Family, plain: Callable[..., Any]) -> "Step | 
     if is_traced() or has_global_hooks() or torch.is_autocast_enabled("cpu"):
         return "a tracer, a global hook or autocast is at work"
     step = vars(model).get(_STEP)
-    if step is None or not step.snapshot.holds():
+    unchanged = _checked_in_generate.get()
+    if step is None or not ((unchanged and step in unchanged) or step.snapshot.holds()):
         from .step import Step  # It needs transformers' caches, which transformers imports after this.
 
         step = vars(model)[_STEP] = Step(model, family, plain)
+    if unchanged is not None:
+        unchanged.add(step)
     return step
 
 

@@ -62,10 +62,11 @@ def test_a_model_with_no_processor_gains_from_made_up_inputs_and_gets_no_verdict
         structsurgeon.convert(original, max_accuracy_drop=1)
 
 
-def test_a_model_that_hears_asks_for_data_and_is_left_as_it_was(tokenizer):
-    model = build("whisper")
+@pytest.mark.parametrize(("family", "wanted"), [("whisper", "short recordings"), ("vit", "images")])
+def test_a_model_that_hears_or_sees_asks_for_data_and_is_left_as_it_was(family, wanted, tokenizer):
+    model = build(family)
     options = {"tokenizer": processor_for(model, tokenizer), "effort": "fast"}
-    with pytest.raises(UserError, match=r"about 150 short recordings.*--calibration-tokens 0"):
+    with pytest.raises(UserError, match=f"about 150 {wanted}.*--calibration-tokens 0"):
         structsurgeon.convert(model, **options)
     assert "weights alone" in structsurgeon.convert(model, calibration_tokens=0, **options)["warnings"][0]
 

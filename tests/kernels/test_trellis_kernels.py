@@ -7,11 +7,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from structsurgeon.formats.trellis import Trellis
 from structsurgeon.kernels import cpu
 from structsurgeon.kernels.cpu import call, library
 from structsurgeon.kernels.packing import CoreForm
+from structsurgeon.nn.cores.quantized import Quantized
+from structsurgeon.nn.embedding import EmbeddingMatrix
+from structsurgeon.registry import MIXERS
 
-from ..tiny import matrix_of
+from ..tiny import matrix_of, shake
 from .test_kernels import instruction_set, random_paths  # noqa: F401
 
 on_every_instruction_set = pytest.mark.usefixtures("instruction_set")
@@ -80,6 +84,21 @@ def random_trellis(rows, columns, tail=0, rates=RATES, refined=False, dtype=torc
     column_scales = ((torch.rand(columns) + 0.5) / columns**0.5).to(dtype)
     tensors = [codes, row_rates, torch.randint(144, 160, (rows,)).byte(), tails, column_scales]
     return CoreForm("trellis", rows, columns, tensors, int(refined))
+
+
+@on_every_instruction_set
+@pytest.mark.parametrize("mixer", [None, "bidiag", "vardim", "capacitance", "sprugnoli"])
+@torch.no_grad()
+def test_a_lookup_of_a_few_rows_gives_those_of_the_dense_matrix_and_sees_changes(mixer):
+    form, ids = random_trellis(40, 67, 2), torch.tensor([[39, 0], [7, 7]])
+    mixer = mixer and shake(MIXERS[mixer].factors(67, 3), 0.3)
+    table = EmbeddingMatrix(Quantized.holding(Trellis(*form.tensors)), mixer, torch.randn(67))
+    for _ in range(2):
+        dense = slow_dense(table.core.kernel_form()) @ (mixer.to_dense() if mixer else torch.eye(67)).double()
+        assert_close(table.lookup(ids).double(), (dense + table.mean_row)[ids], atol=1e-4, rtol=1e-4)
+        table.core.column_scales.data = table.core.column_scales * 2
+    with pytest.raises(IndexError):
+        table.lookup(torch.tensor([40]))
 
 
 def with_tensor(form, index, tensor):

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -15,6 +16,7 @@ from transformers.models.llama import modeling_llama
 
 from structsurgeon.kernels.cpu.transformer import Transformer
 from structsurgeon.runtime.forward import why_not_fused
+from structsurgeon.runtime.snapshot import Snapshot
 
 from .models import converted, padded
 
@@ -70,6 +72,34 @@ def test_a_change_after_the_first_call_is_seen(change, plain):
     assert (why_not_fused(model) is None) == (change in STAYS_FUSED) and (found - before).abs().max() > 0.01
     with plain():
         assert_close(found, model(ids).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("through", ["logits_processor", "streamer", "hook"])
+def test_a_hook_that_a_callback_adds_in_the_middle_of_generate_is_called(through, steps):
+    model, calls, seen = converted("llama"), [], []
+
+    def call_back(*given):
+        calls.append(None)
+        if len(calls) == 3:
+            model.model.layers[0].mlp.register_forward_hook(lambda *_: seen.append(None))
+        return given[1] if through == "logits_processor" else None
+
+    options = {"logits_processor": [call_back], "streamer": SimpleNamespace(put=call_back, end=list)}
+    if through == "hook":
+        model.lm_head.register_forward_hook(call_back)
+    chosen = {name: each for name, each in options.items() if name == through}
+    model.generate(torch.tensor([[5, 6]]), max_new_tokens=6, min_new_tokens=6, **chosen)
+    assert len(seen) >= 3 and len(steps[1:]) + len(seen) == 6
+
+
+def test_a_plain_generate_checks_the_model_once_and_the_next_call_checks_again(monkeypatch):
+    model, checks, holds = converted("llama"), [], Snapshot.holds
+    assert why_not_fused(model) is None
+    monkeypatch.setattr(Snapshot, "holds", lambda self: checks.append(None) or holds(self))
+    model.generate(torch.tensor([[5, 6]]), max_new_tokens=6, min_new_tokens=6)
+    assert len(checks) == 1
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    assert "has a hook" in why_not_fused(model)
 
 
 def test_it_is_fused_again_once_the_cause_is_gone(steps):

@@ -47,6 +47,8 @@ class Call:
         if core is not None and core.kind == "trellis" and out_mixer is not None:
             raise ValueError("The trellis core takes no output mixer.")
         self.inputs, self.outputs = inputs, inputs if core is None else core.rows
+        # Whether the routine `decode_rows` can apply the input mixer too.
+        self.looks_up = core is not None and core.kind == "trellis" and (not in_mixer or in_mixer.kind == Kind.PRODUCT)
         self._copies: list[Tensor] = []  # of tensors that the kernel cannot read as they are
         self._read: list[int] = []
         self._sources: list[int] | None = None

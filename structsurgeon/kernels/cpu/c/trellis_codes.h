@@ -196,6 +196,11 @@ ROUTINE void decode_trellis_row(
     if (!mixed) {
         weights = butterfly(weights, own + room, layout->hashes, n, 1);
         for (int64_t j = 0; j < n; j++) weights[j] *= core->column_scales.at[j];
+        for (int64_t k = call->in_mixer.depth - 1; k >= 0; k--) { /* The transpose of a PRODUCT. */
+            const uint16_t *order = call->in_mixer.order + k * n;
+            const float *c = call->in_mixer.coefficients.at + k * (n - 1);
+            for (int64_t i = n - 1; i > 0; i--) weights[order[i]] += c[i - 1] * weights[order[i - 1]];
+        }
     }
     write_floats(call->y, weights, to * n, n, call->type);
 }
