@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _STEP = "_fused_step"
 _OFF_BY_DEFAULT = ("output_attentions", "output_hidden_states")
+_UNREAD = ("num_items_in_batch", "tokenizer")  # The Trainer and `generate` pass these on, and no block reads them.
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate", "assistant_model")
 _checked_in_generate = ContextVar["set[Step] | None"]("checked_in_generate", default=None)
 
@@ -94,7 +95,7 @@ def _wrap_generate() -> None:
 
 def _fused(model: Any, family: Family, plain: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     given = {name: x for name, x in kwargs.items() if x is not None and not (x is False and name in _OFF_BY_DEFAULT)}
-    given.pop("num_items_in_batch", None)  # The Trainer passes it, for the loss.
+    given = {name: x for name, x in given.items() if name not in _UNREAD}
     use_cache, as_dict = given.pop("use_cache", None), given.pop("return_dict", model.config.return_dict)
     if len(args) + ("input_ids" in kwargs) > 1 or not given.keys() <= {*Inputs._fields}:
         return None

@@ -102,6 +102,11 @@ def test_a_plain_generate_checks_the_model_once_and_the_next_call_checks_again(m
     assert "has a hook" in why_not_fused(model)
 
 
+def test_generate_with_a_tokenizer_as_transformers_serve_calls_it_is_fused(tokenizer, steps):
+    converted("llama").generate(torch.tensor([[5, 6]]), max_new_tokens=3, min_new_tokens=3, tokenizer=tokenizer)
+    assert steps[1:] == [2, 1, 1]
+
+
 def test_it_is_fused_again_once_the_cause_is_gone(steps):
     model, (ids, _) = converted("gpt2"), padded(9)
     with model.transformer.wpe.register_forward_hook(lambda *_: None):
