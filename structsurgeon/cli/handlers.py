@@ -69,6 +69,8 @@ def _next_command(report: Report, out: Path, source: Source) -> str:
         command = ["run", folder, *use.example * use.reads_files]
     except UserError:
         command = ["evaluate", folder, "--against", source.name, "--data", "YOUR_DATA"]
+    if report["recipe"].get("runtime") == "onnx":
+        command = ["export", folder, "--format", "onnx", "--out", f"{out.resolve() if not out.name else folder}-onnx"]
     return shlex.join(["structsurgeon", *command, *["--trust-remote-code"] * source.trust_remote_code])
 
 

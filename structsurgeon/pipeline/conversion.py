@@ -81,7 +81,8 @@ def _replace(job: Job, plan: Plan, limit: Limit | None) -> Report | None:
     if not job.cache.is_main_process:
         return None
     modules = fitted.replacements(plan)
-    measured = measure(job, modules, functools.partial(swapped, job.model, modules), plan.runtime)
+    timed = plan.recipe.runtime is None  # Our kernels' times say nothing of another runtime's.
+    measured = measure(job, modules, functools.partial(swapped, job.model, modules), plan.runtime, timed=timed)
     report = report_layers(job.model, plan, fitted.layers)
     report = add_results(report, job, fitted, measured, data_warnings(plan, job.data, statistics))
     if found:

@@ -30,11 +30,13 @@ class Measured(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant, runtime: Runtime | None = None) -> Measured:
+def measure(
+    job: Job, parts: Mapping[str, nn.Module], converted: Variant, runtime: Runtime | None = None, *, timed: bool = True
+) -> Measured:
     """`parts` are already rounded to their saved dtype, so what is measured is what will be saved.
 
     A CPU runs a half-precision model in float32, and once more as it is saved. If that is worse, it is reported,
-    and if it overflows, it is refused. Another runtime's blocks have no kernel here, so they get no timing.
+    and if it overflows, it is refused.
     """
     (task, _, held_out), original = job.data, as_is(job.model)
     if task is None or held_out is None:
@@ -42,7 +44,7 @@ def measure(job: Job, parts: Mapping[str, nn.Module], converted: Variant, runtim
     with ready_to_run(job, parts):
         with fused_activations(job.model):
             scores = collect(converted, original, task, held_out.batches, "Measuring")
-        speed = None if job.placement.stream or runtime else compare_speed(original, converted, task, rounds=3)
+        speed = compare_speed(original, converted, task, rounds=3) if timed and not job.placement.stream else None
     samples = None
     if isinstance(task, CausalTask) and not runtime and not isinstance(task.tokenizer, Numerals):
         # A streamed original would be widened for each token.

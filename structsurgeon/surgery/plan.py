@@ -229,7 +229,7 @@ def _why_unfit(slot: Slot) -> str | None:
     if slot.weight.numel() >= 2**31 and isinstance(slot, EmbeddingSlot):
         return "an embedding of 2^31 weights or more"
     if min(slot.weight.shape) < _LEAST_WIDTH:
-        return f"narrower than {_LEAST_WIDTH} channels"
+        return f"its weight has under {_LEAST_WIDTH} rows or columns"
     return None
 
 

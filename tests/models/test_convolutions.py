@@ -121,7 +121,7 @@ def test_what_stays_is_listed_with_its_reason():
         "a weight that is computed from others, as by weight normalisation": nn.utils.parametrizations.weight_norm(
             nn.Conv1d(32, 32, 3)
         ),
-        "narrower than 8 channels": nn.Conv2d(32, 3, 3),
+        "its weight has under 8 rows or columns": nn.Conv2d(32, 3, 3),
     }
     model.others = nn.ModuleList([*others.values(), nn.Conv2d(32, 32, 1)])
     plan = make_plan(model, Recipe.of(bits=4))

@@ -438,6 +438,9 @@ def test_a_runtime_holds_the_rows_to_its_widths(run, wide, four_bits, text_file)
         tensors = load_file(Path(folder, "model.safetensors"))
         return {width for name, each in tensors.items() if name.endswith(".widths") for width in each.tolist()}
 
+    assert report["speed"] is None
+    screen = run("convert", wide, "--calibration-tokens=0", "--runtime=onnx", "--out=quick")
+    assert screen.rstrip().endswith("structsurgeon export quick --format onnx --out quick-onnx")
     assert {2, 4} <= widths("held") <= {2, 4, 8} and 3 in widths(quantized)
     assert file_size("held") == pytest.approx(file_size(quantized), rel=0.02)
     assert run("inspect", wide, "--patch=held", "--json")["recipe"] == report["recipe"]
