@@ -84,12 +84,19 @@ def start_job(setup: Setup, recipe: Recipe, *, for_a_limit: bool) -> Job:
         if data.task is not None and data.fitting is not None:
             first = functools.partial(data.task.run, model, data.fitting.batches[0])
             first()
+            _settle_attention(model, data.task, data.fitting.batches)
             if effort.reconstructs and not (reconstructed := replayable_blocks(model, first)):
                 logger.warning("This model's blocks cannot be trained one at a time, so --effort best only fits them.")
         data = _checked(model, data)
     fitted_on = data.task and data.fitting and batches_digest(data.task, data.fitting.batches)
     key = digest(origin, fitted_on, reconstructed, quantizes_activations())
     return Job(model, placement, cache, data, key, reconstructed)
+
+
+def _settle_attention(model: PreTrainedModel, task: Task, batches: Sequence[Batch]) -> None:
+    """A short input switches BigBird to full attention for good, which must not happen between two passes."""
+    if getattr(model.config, "attention_type", None) == "block_sparse":
+        task.run(model, min(batches, key=lambda batch: batch.inputs.get("input_ids", torch.empty(0)).shape[-1]))
 
 
 def _checked(model: PreTrainedModel, data: Calibration) -> Calibration:

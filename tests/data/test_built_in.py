@@ -16,7 +16,7 @@ from structsurgeon.data.tasks.base import IGNORED
 from structsurgeon.report.schema import RUINED
 from structsurgeon.report.verdict import verdict
 
-from ..tiny import build, processor_for, shake
+from ..tiny import TEXT, build, processor_for, shake
 from .test_tasks import model_for
 
 FAST = {"effort": "fast", "calibration_tokens": 1024}
@@ -78,6 +78,12 @@ def test_a_model_whose_output_varies_in_length_names_the_way_out(tokenizer):
     with pytest.raises(UserError, match=r"(?s)cannot be compared.*--calibration-tokens 0"):
         structsurgeon.convert(model, calibration_tokens=128, **options)
     assert structsurgeon.convert(model, calibration_tokens=0, **options)["quality"]["metric"] is None
+
+
+def test_a_model_that_changes_its_attention_on_a_short_input_is_calibrated():
+    sparse = {"block_size": 4, "num_random_blocks": 1, "max_position_embeddings": 128, "sep_token_id": 0}
+    report = structsurgeon.convert(tf.BigBirdModel(tf.BigBirdConfig(**TEXT | sparse)).eval(), bits=6, effort="fast")
+    assert report["quality"]["after"] > 0.99
 
 
 def test_a_short_answer_is_not_found_inside_the_name_of_its_role(tokenizer):

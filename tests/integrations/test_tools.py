@@ -34,7 +34,8 @@ def test_the_next_command_and_the_cards_example_run(run, capsys, family, tokeniz
     (model := build(family, max_position_embeddings=128)).save_pretrained("tiny")
     processor_for(model, tokenizer).save_pretrained("tiny")
     shutil.copy(image_folder / "LABEL_0/0.png", "photo.jpg")
-    command = shlex.split(run("convert", "tiny", "--effort", "fast", "--calibration-tokens", 256).splitlines()[-1])
+    options = "--effort=fast", "--calibration-tokens=256", *[f"--data={image_folder}"] * (family == "vit")
+    command = shlex.split(run("convert", "tiny", *options).splitlines()[-1])
     assert len(run(*command[1:], "--max-new-tokens", 2, "--json")["turns"]) == 1
     exec(Path("tiny-bidiag/README.md").read_text().split("```python")[1].split("```")[0], found := {})
     assert type(found["model"]) is type(model) and capsys.readouterr().out
