@@ -29,14 +29,19 @@ def missing_package(error: Exception) -> str | None:
 
 
 @contextmanager
-def explained(what: str, *kinds: type[Exception], cause: Callable[[Exception], str] = first_line) -> Iterator[None]:
+def explained(
+    what: str,
+    *kinds: type[Exception],
+    cause: Callable[[Exception], str] = first_line,
+    raising: type[UserError] = UserError,
+) -> Iterator[None]:
     """A library's error of one of these kinds becomes the user's error `what: cause`."""
     try:
         yield
     except UserError:
         raise
     except kinds as error:
-        raise UserError(f"{what}: {cause(error)}") from error
+        raise raising(f"{what}: {cause(error)}") from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

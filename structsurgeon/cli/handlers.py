@@ -64,14 +64,16 @@ def _next_command(report: Report, out: Path, source: Source) -> str:
     if commands := runtime_commands(report, str(out)):
         return "\n  ".join(commands)
     folder = f"./{out}" if str(out).startswith("-") else str(out)
+    trust = ["--trust-remote-code"] * source.trust_remote_code
+    if report["recipe"].get("runtime") == "onnx":
+        exported = f"{folder if out.name else out.resolve()}-onnx"
+        return shlex.join(["structsurgeon", "export", folder, "--format", "onnx", "--out", exported, *trust])
     try:
         use = use_for(Source(folder, trust_remote_code=source.trust_remote_code))
         command = ["run", folder, *use.example * use.reads_files]
     except UserError:
         command = ["evaluate", folder, "--against", source.name, "--data", "YOUR_DATA"]
-    if report["recipe"].get("runtime") == "onnx":
-        command = ["export", folder, "--format", "onnx", "--out", f"{out.resolve() if not out.name else folder}-onnx"]
-    return shlex.join(["structsurgeon", *command, *["--trust-remote-code"] * source.trust_remote_code])
+    return shlex.join(["structsurgeon", *command, *trust])
 
 
 def _run(arguments: Namespace) -> Outcome | None:

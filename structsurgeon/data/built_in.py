@@ -29,11 +29,16 @@ class PlainImages(transformers.ViTImageProcessorPil):
     """In place of an image processor."""
 
 
+def image_size(model: PreTrainedModel) -> list[int]:
+    """The height and the width, for a model that has no processor to say them."""
+    side = getattr(getattr(model.config, "vision_config", model.config), "image_size", _SIDE)
+    return np.broadcast_to(side, 2).tolist()
+
+
 def stand_in_processor(model: PreTrainedModel, media: str | None) -> Any:
     """For a model that has none. There is none for sounds."""
     if media == IMAGE:
-        side = getattr(getattr(model.config, "vision_config", model.config), "image_size", _SIDE)
-        height, width = np.broadcast_to(side, 2).tolist()
+        height, width = image_size(model)
         return PlainImages(size={"height": height, "width": width})
     config = model.config.get_text_config()
     if media is not None or not (count := getattr(config, "vocab_size", 0)):

@@ -149,17 +149,17 @@ def _written_by_itself(
 def _built_in(
     model: PreTrainedModel, task: Task, eval_data: Corpus | None, tokens: int, measured: int
 ) -> tuple[Split, Split]:
-    held_out, own = eval_data and _measured_on(task, eval_data, measured), Split("", [])
+    held_out = eval_data and _measured_on(task, eval_data, measured)
     if held_out and not tokens:
-        return own, held_out
+        return Split("", []), held_out
     with asking_for_data(model), torch.no_grad():
         corpus = corpus_for(task, max(tokens * 5 // 4, 2 * measured))
         examples = task.examples(corpus)
         if held_out is None:
             examples, rest = task.hold_out(examples, 5)
             held_out = sampled_split(task, f"{_PARTS[5]} of {corpus.name}", rest, measured)
-        own = make_split(task, corpus.name, shuffled(examples), tokens) if tokens else own
-        task.run(model, (own.batches or held_out.batches)[0])
+        own = make_split(task, corpus.name, shuffled(examples), tokens)
+        task.run(model, own.batches[0])
     return own, held_out
 
 

@@ -95,7 +95,8 @@ def _wrap_generate() -> None:
 
 def _fused(model: Any, family: Family, plain: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     given = {name: x for name, x in kwargs.items() if x is not None and not (x is False and name in _OFF_BY_DEFAULT)}
-    given = {name: x for name, x in given.items() if name not in _UNREAD}
+    for name in _UNREAD:
+        given.pop(name, None)
     use_cache, as_dict = given.pop("use_cache", None), given.pop("return_dict", model.config.return_dict)
     if len(args) + ("input_ids" in kwargs) > 1 or not given.keys() <= {*Inputs._fields}:
         return None

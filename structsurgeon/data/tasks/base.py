@@ -4,15 +4,15 @@ import inspect
 import logging
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...errors import UnsuitableData, UserError, first_line, suggest
+from ...errors import UnsuitableData, UserError, explained, suggest
 from ..corpus import Corpus, Example
 from .metrics import Metric
 
@@ -195,14 +195,9 @@ def _closest(name: str, names: Iterable[str]) -> str:
     return near[0] if len(near) == 1 else name
 
 
-@contextmanager
-def failing_as(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except (AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise UnsuitableData(f"{name} fails on this data: {first_line(error)}") from error
+def failing_as(name: str) -> AbstractContextManager[None]:
+    kinds = AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError
+    return explained(f"{name} fails on this data", *kinds, raising=UnsuitableData)
 
 
 def cut_last(items: list[Any], parts: int) -> tuple[list[Any], list[Any]]:

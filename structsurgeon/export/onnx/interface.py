@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel
 from transformers.cache_utils import DummyLayer, DynamicSlidingWindowLayer
 
+from ...data.built_in import image_size
 from ...data.tasks import is_causal
 from ...errors import UserError
 
@@ -126,7 +127,7 @@ def _pixels(model: PreTrainedModel, processor: Any, batch: int) -> Tensor:
     """Smooth blots of colour."""
     random, config = np.random.default_rng(0), getattr(model.config, "vision_config", model.config)
     if processor is None:
-        size = np.broadcast_to(getattr(config, "image_size", 224), 2)
+        size = image_size(model)
         return torch.from_numpy(random.standard_normal((batch, getattr(config, "num_channels", 3), *size), np.float32))
     images = [
         Image.fromarray(each).resize((224, 224)) for each in random.integers(256, size=(batch, 6, 6, 3), dtype="u1")
